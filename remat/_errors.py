@@ -1,0 +1,20 @@
+"""The exceptions and warnings that remat raises."""
+
+from __future__ import annotations
+
+from typing import Any
+
+
+class BudgetError(ValueError):
+    """No plan fits the budget. `minimum_bytes` is a budget that one was measured to fit."""
+
+    def __init__(self, message: str, minimum_bytes: int) -> None:
+        super().__init__(message)
+        self.minimum_bytes = minimum_bytes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.args[0], self.minimum_bytes)
+
+
+class RematWarning(UserWarning):
+    """The result is right, but it may not save or guarantee what was asked for."""

@@ -1,0 +1,1 @@
+"""A jaxpr as a graph: inlining, costs, source lines and re-evaluation."""

@@ -1,0 +1,178 @@
+"""A jaxpr flattened into numbered values and ops, and its re-evaluation."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import jax
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn, Literal
+
+from remat._compat import op_name, op_params, open_jaxpr
+
+Value: TypeAlias = int
+Env: TypeAlias = dict[Value, Any]
+
+_NOT_SIDE_EFFECTS = frozenset({"NamedAxisEffect", "InternalMutableArrayEffect"})
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """One equation, with the inlined calls that led to it, outermost first."""
+
+    eqn: JaxprEqn
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    callers: tuple[JaxprEqn, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return op_name(self.eqn)
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return op_params(self.eqn)
+
+    @property
+    def has_side_effects(self) -> bool:
+        return any(type(effect).__name__ not in _NOT_SIDE_EFFECTS for effect in self.eqn.effects)
+
+    def bind(self, *operands: Any, **changed_params: Any) -> list[Any]:
+        """Apply the op again, under its original source line and name scope."""
+        eqn = self.eqn
+        params = eqn.primitive.get_bind_params(eqn.params | changed_params)
+        scope = source_info_util.current_name_stack()
+        for step in (*self.callers, eqn):
+            scope += step.source_info.name_stack
+        with source_info_util.user_context(eqn.source_info.traceback, name_stack=scope), eqn.ctx.manager:
+            results = eqn.primitive.bind(*operands, **params)
+        return list(results) if eqn.primitive.multiple_results else [results]
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """Ops in execution order. A value is an index into `avals`; `constants` holds literals and consts."""
+
+    avals: Sequence[Any]
+    constants: Mapping[Value, Any]
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    ops: tuple[Op, ...]
+
+    def size_bytes(self, value: Value) -> int:
+        return aval_bytes(self.avals[value])
+
+    def environment(self, args: Sequence[Any]) -> Env:
+        return {**self.constants, **dict(zip(self.inputs, args, strict=True))}
+
+    def __call__(self, *args: Any) -> list[Any]:
+        env = self.environment(args)
+        run(self.ops, env)
+        return [env[value] for value in self.outputs]
+
+
+def is_plain_call(eqn: JaxprEqn) -> bool:
+    """Whether the equation only calls a jaxpr, so that inlining it changes nothing."""
+    if eqn.primitive.name in ("closed_call", "core_call", "eval_jaxpr"):
+        return True
+    if eqn.primitive.name != "jit":
+        return False
+    placed = (*eqn.params["in_shardings"], *eqn.params["out_shardings"])
+    return not any(isinstance(sharding, jax.sharding.Sharding) for sharding in placed)
+
+
+def body_of(eqn: JaxprEqn) -> Any:
+    """The one jaxpr that a call, checkpoint, scan, shard_map or custom derivative rule evaluates."""
+    params = op_params(eqn)
+    if "traced" in params:
+        return params["traced"].jaxpr
+    return params["jaxpr"] if "jaxpr" in params else params["call_jaxpr"]
+
+
+def flatten(jaxpr: Any, opens: Callable[[JaxprEqn], bool] = is_plain_call) -> Graph:
+    """The graph of a closed or open jaxpr, with the body of each equation that `opens` accepts inlined."""
+    avals: list[Any] = []
+    constants: Env = {}
+    ops: list[Op] = []
+
+    def fresh(aval: Any) -> Value:
+        avals.append(aval)
+        return len(avals) - 1
+
+    def constant(aval: Any, content: Any) -> Value:
+        constants[value := fresh(aval)] = content
+        return value
+
+    def inline(closed: Any, args: Sequence[Value], callers: tuple[JaxprEqn, ...]) -> tuple[Value, ...]:
+        body, constvars, consts = open_jaxpr(closed)
+        known = {var: constant(var.aval, const) for var, const in zip(constvars, consts, strict=True)}
+        known.update(zip(body.invars, args, strict=True))
+
+        def read(atoms: Iterable[Any]) -> tuple[Value, ...]:
+            return tuple(constant(a.aval, a.val) if isinstance(a, Literal) else known[a] for a in atoms)
+
+        for eqn in body.eqns:
+            if opens(eqn):
+                results = inline(body_of(eqn), read(eqn.invars), (*callers, eqn))
+            else:
+                operands = read(eqn.invars)
+                results = tuple(fresh(var.aval) for var in eqn.outvars)
+                ops.append(Op(eqn, operands, results, callers))
+            known.update(zip(eqn.outvars, results, strict=True))
+        return read(body.outvars)
+
+    inputs = tuple(fresh(var.aval) for var in open_jaxpr(jaxpr)[0].invars)
+    outputs = inline(jaxpr, inputs, ())
+    return Graph(tuple(avals), constants, inputs, outputs, tuple(ops))
+
+
+def run(ops: Iterable[Op], env: Env) -> None:
+    """Evaluate `ops` in order, adding their results to `env`."""
+    for op in ops:
+        env.update(zip(op.outputs, op.bind(*(env[value] for value in op.inputs)), strict=True))
+
+
+def needed_ops(ops: Sequence[Op], wanted: Iterable[Value]) -> tuple[Op, ...]:
+    """The ops that `wanted` or a side effect depends on."""
+    live = set(wanted)
+    kept = []
+    for op in reversed(ops):
+        if op.has_side_effects or not live.isdisjoint(op.outputs):
+            kept.append(op)
+            live.update(op.inputs)
+    return tuple(reversed(kept))
+
+
+def free_values(ops: Iterable[Op]) -> tuple[Value, ...]:
+    """What `ops` read but do not make, in order of first use."""
+    made: set[Value] = set()
+    free: dict[Value, None] = {}
+    for op in ops:
+        free.update((value, None) for value in op.inputs if value not in made)
+        made.update(op.outputs)
+    return tuple(free)
+
+
+def inner_jaxprs(eqn: JaxprEqn) -> Iterator[Any]:
+    """Every jaxpr among an equation's parameters."""
+    for key, param in op_params(eqn).items():
+        if key == "traced":
+            yield param.jaxpr
+        else:
+            yield from (p for p in (param if isinstance(param, tuple) else (param,)) if hasattr(p, "eqns"))
+
+
+def all_eqns(jaxpr: Any) -> Iterator[JaxprEqn]:
+    """Every equation of a jaxpr, at any depth."""
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for inner in inner_jaxprs(eqn):
+            yield from all_eqns(inner)
+
+
+def aval_bytes(aval: Any) -> int:
+    """The size of a whole array of this type; 0 for a token."""
+    return int(math.prod(aval.shape) * aval.dtype.itemsize) if hasattr(aval, "dtype") else 0

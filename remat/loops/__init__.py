@@ -1,0 +1,3 @@
+"""Loops whose backward pass holds few carries."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Schedule nodes, schedules and their executor."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Meshes, placements and the compile guard."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""From a byte budget to a plan that the compiler confirms."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""What a step keeps and why, and what less memory would cost."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Helpers for pytrees, and adapters for stateful modules."""
+
+__all__: list[str] = []

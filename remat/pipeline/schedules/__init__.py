@@ -1,0 +1,7 @@
+"""Schedules as data: building, checking, simulating and saving them. Nothing here imports JAX."""
+
+from remat.pipeline.schedules.actions import Action as Action
+from remat.pipeline.schedules.schedule import Schedule
+from remat.pipeline.schedules.simulation import Simulation as Simulation
+
+__all__ = ["Schedule"]

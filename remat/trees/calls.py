@@ -1,0 +1,207 @@
+"""An ordinary Python call, as a pure function of a flat list of arrays."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import types
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from remat.trees import linen, nnx
+from remat.trees.containers import KeyOrders, key_orders, reordered, unchanged
+from remat.trees.marks import without_gradient
+from remat.trees.partition import Static, Whole, array_paths, partition
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a trace of `Call.pure` learnt: how its flat outputs become a result and new module state."""
+
+    result: Static
+    orders: KeyOrders
+    state: Static
+    nnx_places: tuple[int, ...]
+    linen_places: tuple[linen.Path, ...]
+
+
+class Call:
+    """One call of a function. See `lift`.
+
+    Calls with equal `static` and equal array types differ only in what their functions close over.
+    Whoever reuses the trace of such a call copies its `outcome` too.
+    """
+
+    def __init__(self, fun: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        operands = (fun, args, kwargs)
+        self._tree, self._objects = nnx.take_apart(operands)
+        self._orders = key_orders(operands)
+        self.arrays, self._static = partition(self._tree)
+        self.frozen = self._static.frozen
+        self.outcome: Outcome | None = None
+        self._variables = linen.Variables.of(map(_unwrapped, self._static.leaves))
+
+    @property
+    def static(self) -> Hashable:
+        """Everything about the call but its arrays, the function included."""
+        return self._static, self._objects.graphdef
+
+    @functools.cached_property
+    def owners(self) -> list[int | None]:
+        """For each array, the index of the positional argument that holds it."""
+        return [path[1].idx if path[0].idx == 1 else None for path in array_paths(self._tree)]
+
+    @functools.cached_property
+    def paths(self) -> list[str]:
+        """For each array, where it is, such as `args[0]['w']`."""
+        return [_describe(path) for path in array_paths(self._tree)]
+
+    @property
+    def result_count(self) -> int:
+        """How many of `pure`'s outputs belong to the result."""
+        return self._traced().result.count
+
+    @property
+    def mutates_state(self) -> bool:
+        outcome = self._traced()
+        return bool(outcome.nnx_places or outcome.linen_places)
+
+    def pure(self, *arrays: Any) -> list[Any]:
+        """The arrays of the result, in tree order, and then those of the module state that changed."""
+        plain = [without_gradient(a) if mark else a for a, mark in zip(arrays, self.frozen, strict=True)]
+        operands, objects = nnx.put_together(self._static.fill(plain, marks=False), self._objects)
+        fun, args, kwargs = reordered(operands, self._orders)
+        try:
+            with unchanged(operands, _describe):
+                result = _unwrapped(fun)(
+                    *map(_unwrapped, args), **{key: _unwrapped(value) for key, value in kwargs.items()}
+                )
+        finally:
+            written = dict(self._variables.undo())
+        changed = dict(objects.changes())
+        outputs, result_static = partition(result)
+        state, state_static = partition(([*changed.values()], [*written.values()]))
+        self.outcome = Outcome(result_static, key_orders(result), state_static, (*changed,), (*written,))
+        return [*outputs, *state]
+
+    def result(self, outputs: Sequence[Any]) -> Any:
+        """The function's result, from the outputs of `pure`."""
+        outcome = self._traced()
+        return reordered(outcome.result.fill(outputs[: outcome.result.count]), outcome.orders)
+
+    def finish(self, outputs: Sequence[Any]) -> Any:
+        """Write the new state to the caller's modules, and return the function's result."""
+        outcome = self._traced()
+        changed, written = outcome.state.fill(outputs[outcome.result.count :])
+        self._objects.write(list(zip(outcome.nnx_places, changed, strict=True)))
+        self._variables.write(list(zip(outcome.linen_places, written, strict=True)))
+        return self.result(outputs)
+
+    def _traced(self) -> Outcome:
+        assert self.outcome is not None, "`pure` has not been traced"
+        return self.outcome
+
+
+def lift(
+    fun: Callable[..., Any],
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    static_argnums: int | Iterable[int] = (),
+    static_argnames: str | Iterable[str] = (),
+) -> Call:
+    """Prepare `fun(*args, **kwargs)` for tracing. Leaves that are not arrays are static.
+
+    The arrays of `fun` itself come first, if it is a module, a method of one or a partial.
+
+    >>> call = lift(lambda x, *, unit: (2 * x, unit), [jax.numpy.ones(2)], {"unit": "m"})
+    >>> call.finish(jax.jit(call.pure)(*call.arrays))
+    (Array([2., 2.], dtype=float32), 'm')
+    """
+    numbers, names = _static_arguments(fun, len(args), static_argnums, static_argnames)
+    return Call(
+        _opened(fun),
+        tuple(_static(arg) if number in numbers else arg for number, arg in enumerate(args)),
+        {name: _static(arg) if name in names else arg for name, arg in (kwargs or {}).items()},
+    )
+
+
+def _static(value: Any) -> Any:
+    # An NNX object must be rebuilt inside the trace for its state to change there.
+    return value if nnx.is_object(value) else Whole(value)
+
+
+def _unwrapped(value: Any) -> Any:
+    return value.value if isinstance(value, Whole) else value
+
+
+@jax.tree_util.register_pytree_with_keys_class
+@dataclass(frozen=True)
+class _Bound:
+    """A bound method or a partial, as a pytree."""
+
+    fun: Any
+    args: tuple[Any, ...]
+    keywords: dict[str, Any]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return _unwrapped(self.fun)(*self.args, *args, **(self.keywords | kwargs))
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[str, Any]], None]:
+        return [("", self.fun), (".args", self.args), (".keywords", self.keywords)], None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, children: Any) -> _Bound:
+        return cls(*children)
+
+
+def _opened(fun: Any) -> Any:
+    """`fun` as a pytree that shows its arrays, or as one static leaf if it has none."""
+    tree = fun
+    if isinstance(fun, types.MethodType):
+        tree = _Bound(fun.__func__, (fun.__self__,), {})
+    elif type(fun) is functools.partial:
+        tree = _Bound(_opened(fun.func), fun.args, fun.keywords)
+    if any(map(nnx.is_object, jax.tree.leaves(tree, is_leaf=nnx.is_object))) or partition(tree)[0]:
+        return tree
+    return Whole(fun)
+
+
+def _describe(path: Sequence[Any]) -> str:
+    return ("fun", "args", "kwargs")[path[0].idx] + "".join(map(str, path[1:]))
+
+
+def _static_arguments(
+    fun: Callable[..., Any], count: int, argnums: int | Iterable[int], argnames: str | Iterable[str]
+) -> tuple[set[int], set[str]]:
+    """The static positions and keywords, each completed from the other, since callers may use either."""
+    numbers = {argnums} if isinstance(argnums, int) else set(argnums)
+    names = {argnames} if isinstance(argnames, str) else set(argnames)
+    if not numbers and not names:
+        return numbers, names
+    positional, keywords = _parameters(fun)
+    for number in numbers:
+        if not -count <= number < max(count, len(positional)):
+            raise ValueError(
+                f"static_argnums has {number}, but the call has {count} positional arguments. "
+                "Use static_argnames for keyword-only ones."
+            )
+    if keywords is not None and (unknown := sorted(names - {*keywords, *positional})):
+        raise ValueError(f"static_argnames has {unknown[0]!r}, but the function takes only {keywords}.")
+    numbers = {number + count if number < 0 else number for number in numbers}
+    both = [(number, name) for number, name in enumerate(positional) if number in numbers or name in names]
+    return numbers | {number for number, _ in both}, names | {name for _, name in both}
+
+
+def _parameters(fun: Callable[..., Any]) -> tuple[list[str], list[str] | None]:
+    """The names of the positional parameters, and of all of them, or None if any keyword goes."""
+    try:
+        parameters = inspect.signature(fun).parameters.values()
+    except (TypeError, ValueError):
+        return [], None
+    positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+    return positional, None if takes_any else [p.name for p in parameters]

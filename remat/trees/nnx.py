@@ -1,0 +1,124 @@
+"""Flax NNX objects, which change in place, as values that go into a pure function and come out of it."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+Path = tuple[Any, ...]
+Changes = list[tuple[int, Any]]
+
+
+def is_object(value: Any) -> bool:
+    """Whether `value` is an NNX module, generator or variable. Never imports Flax."""
+    nnx = sys.modules.get("flax.nnx")
+    return nnx is not None and isinstance(value, nnx.Pytree | nnx.Variable)
+
+
+@jax.tree_util.register_pytree_with_keys_class
+@dataclass(frozen=True)
+class _Contents:
+    """Stands in a tree for one object. What an earlier object shares with it is left out."""
+
+    paths: tuple[Path, ...]
+    entries: Sequence[Any]
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Path, ...]]:
+        names = ("".join(f"[{k}]" if isinstance(k, int) else f".{k}" for k in p[1:]) for p in self.paths)
+        return list(zip(names, self.entries, strict=True)), self.paths
+
+    @classmethod
+    def tree_unflatten(cls, paths: tuple[Path, ...], entries: Sequence[Any]) -> _Contents:
+        return cls(paths, entries)
+
+
+@dataclass(frozen=True)
+class Objects:
+    """The NNX objects in a tree, split together so that what they share stays shared."""
+
+    roots: list[Any]
+    graphdef: Any
+    paths: list[Path]
+    entries: list[Any]  # Variables, and arrays held without one.
+    leaves: list[list[Any]]  # What each entry held at the split.
+
+    @classmethod
+    def of(cls, roots: list[Any]) -> Objects:
+        if not roots:
+            return cls([], None, [], [], [])
+        nnx = sys.modules["flax.nnx"]
+        graphdef, state = nnx.split(roots, graph=True)
+        flat = nnx.to_flat_state(state)
+        entries = [entry for _, entry in flat]
+        return cls(roots, graphdef, [path for path, _ in flat], entries, [*map(jax.tree.leaves, entries)])
+
+    def changes(self) -> Changes:
+        """The position and the new content of each entry that changed since the split."""
+        now = Objects.of(self.roots)
+        if now.paths != self.paths or now.graphdef != self.graphdef:
+            raise ValueError(_structure_error(self, now))
+        return [
+            (index, entry.get_raw_value() if is_object(entry) else entry)
+            for index, entry in enumerate(now.entries)
+            if list(map(id, now.leaves[index])) != list(map(id, self.leaves[index]))
+        ]
+
+    def write(self, changes: Changes) -> None:
+        for index, content in changes:
+            if is_object(entry := self.entries[index]):
+                entry.set_raw_value(content)  # Unlike `nnx.update`, refuses to leak a tracer.
+            else:
+                *parents, last = self.paths[index]
+                _assign(self.roots, parents, last, content)
+
+
+def take_apart(tree: Any) -> tuple[Any, Objects]:
+    """`tree` with plain data in place of its NNX objects, and those objects."""
+    leaves, treedef = jax.tree.flatten(tree, is_leaf=is_object)
+    places = [index for index, leaf in enumerate(leaves) if is_object(leaf)]
+    objects = Objects.of([leaves[place] for place in places])
+    if not places:
+        return tree, objects
+    owned: list[list[int]] = [[] for _ in places]
+    for index, path in enumerate(objects.paths):
+        owned[path[0]].append(index)
+    for place, own in zip(places, owned, strict=True):
+        leaves[place] = _Contents(tuple(objects.paths[i] for i in own), [objects.entries[i] for i in own])
+    return treedef.unflatten(leaves), objects
+
+
+def put_together(tree: Any, like: Objects) -> tuple[Any, Objects]:
+    """The inverse of `take_apart`. The objects are new, and may be changed in the current trace."""
+    if not like.roots:
+        return tree, like
+    nnx = sys.modules["flax.nnx"]
+    leaves, treedef = jax.tree.flatten(tree, is_leaf=lambda node: isinstance(node, _Contents))
+    places = [index for index, leaf in enumerate(leaves) if isinstance(leaf, _Contents)]
+    entries = [entry for place in places for entry in leaves[place].entries]
+    roots = nnx.merge(like.graphdef, nnx.from_flat_state(zip(like.paths, entries, strict=True)))
+    for place, root in zip(places, roots, strict=True):
+        leaves[place] = root
+    return treedef.unflatten(leaves), Objects.of(roots)
+
+
+def _assign(node: Any, parents: Sequence[Any], last: Any, content: Any) -> None:
+    for key in parents:
+        node = getattr(node, key) if is_object(node) and isinstance(key, str) else node[key]
+    if is_object(node) and isinstance(last, str):
+        setattr(node, last, content)
+    else:
+        node[last] = content
+
+
+def _structure_error(before: Objects, after: Objects) -> str:
+    moved = sorted(".".join(map(str, path[1:])) for path in set(before.paths) ^ set(after.paths))
+    what = f"added or removed {', '.join(moved)}" if moved else "changed an attribute that is not an array"
+    kinds = ", ".join(dict.fromkeys(type(root).__name__ for root in before.roots))
+    return (
+        f"The function {what} in an NNX object ({kinds}). Only new values of existing variables can be "
+        "carried out of it. Create the variable, or set the attribute, before the call."
+    )

@@ -1,0 +1,103 @@
+"""Any pytree, split into its arrays and a remainder that can key a cache."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import jax
+
+from remat.trees.marks import Frozen, is_array, is_frozen
+
+
+class _Hole(enum.Enum):
+    ARRAY = enum.auto()
+    FROZEN = enum.auto()
+
+
+@dataclass(frozen=True, eq=False)
+class Static:
+    """A pytree without its arrays. Leaves compare by type and value, or by identity if unhashable."""
+
+    treedef: Any
+    leaves: tuple[Any, ...]
+
+    @property
+    def frozen(self) -> list[bool]:
+        """For each array, whether it was frozen."""
+        return [leaf is _Hole.FROZEN for leaf in self.leaves if isinstance(leaf, _Hole)]
+
+    @property
+    def count(self) -> int:
+        """How many arrays `fill` takes."""
+        return len(self.frozen)
+
+    def fill(self, arrays: Iterable[Any], *, marks: bool = True) -> Any:
+        """The tree with `arrays` in place of its own, frozen as those were unless `marks` is False."""
+        leaves = list(self.leaves)
+        holes = [index for index, leaf in enumerate(leaves) if isinstance(leaf, _Hole)]
+        for index, array in zip(holes, arrays, strict=True):
+            leaves[index] = Frozen(array) if marks and leaves[index] is _Hole.FROZEN else array
+        return self.treedef.unflatten(leaves)
+
+    @cached_property
+    def _key(self) -> Hashable:
+        return self.treedef, tuple(map(_leaf_key, self.leaves))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Static) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+
+@dataclass(frozen=True, eq=False)
+class Whole:
+    """Makes any value one static leaf, whatever it holds."""
+
+    value: Any
+
+
+def partition(tree: Any) -> tuple[list[Any], Static]:
+    """The plain arrays of `tree`, in tree order, and the rest of it.
+
+    >>> arrays, static = partition({"act": "relu", "w": jax.numpy.ones(2)})
+    >>> static.fill([2 * array for array in arrays])
+    {'act': 'relu', 'w': Array([2., 2.], dtype=float32)}
+    """
+    leaves, treedef = jax.tree.flatten(tree, is_leaf=is_frozen)
+    arrays = [_plain(leaf) for leaf in leaves if is_array(_plain(leaf))]
+    return arrays, Static(treedef, tuple(map(_hollow, leaves)))
+
+
+def array_paths(tree: Any) -> list[tuple[Any, ...]]:
+    """The key path of each array that `partition` returns."""
+    return [path for path, leaf in jax.tree.leaves_with_path(tree, is_frozen) if is_array(_plain(leaf))]
+
+
+def _plain(leaf: Any) -> Any:
+    return leaf.value if is_frozen(leaf) else leaf
+
+
+def _hollow(leaf: Any) -> Any:
+    if not is_array(_plain(leaf)):
+        return leaf
+    return _Hole.FROZEN if is_frozen(leaf) else _Hole.ARRAY
+
+
+def _leaf_key(leaf: Any) -> Hashable:
+    if isinstance(leaf, Whole):
+        leaves, treedef = jax.tree.flatten(leaf.value)
+        return treedef, tuple(map(_leaf_key, leaves))
+    if isinstance(leaf, float | complex):
+        return type(leaf), repr(leaf)  # Tells 0.0 from -0.0, and lets NaN equal itself.
+    if isinstance(leaf, jax.core.Tracer):
+        return id(leaf)
+    try:
+        hash(leaf)
+    except TypeError:
+        return id(leaf)  # `Static.leaves` keeps the object alive, so the id stays its own.
+    return type(leaf), leaf

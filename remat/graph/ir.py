@@ -12,6 +12,7 @@ from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 
 from remat._compat import op_name, op_params, open_jaxpr
+from remat.graph.sources import Source, origin, scope_of, source_of
 
 Value: TypeAlias = int
 Env: TypeAlias = dict[Value, Any]
@@ -37,6 +38,14 @@ class Op:
         return op_params(self.eqn)
 
     @property
+    def source(self) -> Source:
+        return source_of((*self.callers, self.eqn))
+
+    @property
+    def scope(self) -> str:
+        return scope_of((*self.callers, self.eqn))
+
+    @property
     def has_side_effects(self) -> bool:
         return any(type(effect).__name__ not in _NOT_SIDE_EFFECTS for effect in self.eqn.effects)
 
@@ -47,7 +56,8 @@ class Op:
         scope = source_info_util.current_name_stack()
         for step in (*self.callers, eqn):
             scope += step.source_info.name_stack
-        with source_info_util.user_context(eqn.source_info.traceback, name_stack=scope), eqn.ctx.manager:
+        traceback = origin((*self.callers, eqn)).source_info.traceback
+        with source_info_util.user_context(traceback, name_stack=scope), eqn.ctx.manager:
             results = eqn.primitive.bind(*operands, **params)
         return list(results) if eqn.primitive.multiple_results else [results]
 

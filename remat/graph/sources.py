@@ -1,0 +1,94 @@
+"""Which line of the user's own code an equation came from."""
+
+from __future__ import annotations
+
+import functools
+import linecache
+import os
+import re
+import sys
+import sysconfig
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import CodeType
+
+from jax.extend.core import JaxprEqn
+
+_USER, _LIBRARY, _MACHINERY = range(3)
+_OUR_FOLDER = str(Path(__file__).parent.parent) + os.sep
+_STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"] + os.sep
+_TRANSFORM = re.compile(r"\b(?:jvp|transpose|vmap|jit)\(([^()]*)\)")
+_NOT_SCOPES = frozenset({"", "checkpoint", "rematted_computation"})
+
+
+@dataclass(frozen=True, order=True)
+class Source:
+    file: str
+    line: int
+    function: str = ""
+
+    @property
+    def code(self) -> str:
+        return linecache.getline(self.file, self.line).strip()
+
+    def __str__(self) -> str:
+        return f"{_short_name(self.file)}:{self.line}" if self.line else "unknown line"
+
+
+UNKNOWN = Source("", 0)
+
+
+def origin(eqns: Sequence[JaxprEqn]) -> JaxprEqn:
+    """Of nested equations, outermost first, the one whose traceback best locates the innermost."""
+    return eqns[0] if len(eqns) == 1 else min(reversed(eqns), key=lambda eqn: _best_frame(eqn)[0])
+
+
+def source_of(eqns: Sequence[JaxprEqn]) -> Source:
+    """The innermost line of user code behind nested equations, or failing that, of a library."""
+    eqn = origin(eqns)
+    _, code, instruction = _best_frame(eqn)
+    if code is None or eqn.source_info.traceback is None:
+        return UNKNOWN
+    return Source(code.co_filename, eqn.source_info.traceback.code_addr2line(code, instruction), code.co_name)
+
+
+def scope_of(eqns: Sequence[JaxprEqn]) -> str:
+    """The `jax.named_scope` path of nested equations, without the transformations applied to it."""
+    path = "/".join(str(eqn.source_info.name_stack) for eqn in eqns)
+    while (plainer := _TRANSFORM.sub(r"\1", path)) != path:
+        path = plainer
+    return "/".join(part for part in path.split("/") if part not in _NOT_SCOPES)
+
+
+def _best_frame(eqn: JaxprEqn) -> tuple[int, CodeType | None, int]:
+    best: tuple[int, CodeType | None, int] = (_MACHINERY, None, 0)
+    if eqn.source_info.traceback is None:
+        return best
+    for code, instruction in zip(*eqn.source_info.traceback.raw_frames(), strict=True):
+        rank = _rank(code.co_filename)
+        if rank == _MACHINERY and code.co_name.startswith("trace_to_jaxpr"):
+            break  # traces are cached, so the frames beyond may belong to an earlier caller
+        if rank < best[0]:
+            best = rank, code, instruction
+        if rank == _USER:
+            break
+    return best
+
+
+@functools.cache
+def _rank(file: str) -> int:
+    parts = Path(file).parts
+    if file.startswith((_OUR_FOLDER, "<frozen", "<string>")) or ("jax" in parts and "_src" in parts):
+        return _LIBRARY if file == "<string>" else _MACHINERY
+    if "site-packages" in parts or "dist-packages" in parts:
+        return _LIBRARY
+    return _MACHINERY if file.startswith(_STANDARD_LIBRARY) else _USER
+
+
+def _short_name(file: str) -> str:
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    if shell is not None and (cell := shell.compile.format_code_name(file)):
+        return " ".join(cell)
+    path = Path(file)
+    return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else path.name

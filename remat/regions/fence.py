@@ -1,0 +1,59 @@
+"""A conditional that XLA cannot see through, which makes it compile a checkpoint on its own.
+
+Without one, the CPU backend may merge a replay with the forward pass, or schedule every replay at
+once, and the checkpoint then saves nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from remat.graph.ir import inner_jaxprs
+from remat.regions._compat import FENCE_NEEDED
+
+__all__ = ["FENCE_NEEDED", "fence_depth", "fenced", "unfenced"]
+
+# No such platform exists. Listed beside "cpu", it tells our conditionals from a user's after any transformation.
+_MARK = "remat_fence"
+
+
+def fenced(flat_fun: Callable[..., Any]) -> Callable[..., Any]:
+    """`flat_fun`, usually a checkpoint, behind a fence when it is compiled for CPU.
+
+    The fence doubles the function's lowered code. Eager calls and other platforms do not get one.
+    """
+
+    def on_cpu(*args: Any) -> Any:
+        opaque = lax.optimization_barrier(np.True_)
+        if not isinstance(opaque, jax.core.Tracer):
+            return flat_fun(*args)
+        return lax.cond(opaque, flat_fun, flat_fun, *args)
+
+    return lambda *args: lax.platform_dependent(*args, default=flat_fun, cpu=on_cpu, **{_MARK: on_cpu})
+
+
+def unfenced(eqn: JaxprEqn) -> Any | None:
+    """What a fence encloses, as a jaxpr of `eqn.invars[1:]`. None for any other equation.
+
+    After differentiation, open a fence's forward and backward halves both or neither: each branch
+    lays out its residuals in its own way.
+    """
+    platforms = eqn.params.get("branches_platforms")
+    return eqn.params["branches"][-1] if platforms and _MARK in (platforms[0] or ()) else None
+
+
+def fence_depth(jaxpr: Any) -> int:
+    """How deeply fences nest in `jaxpr`."""
+    depth = 0
+    for eqn in jaxpr.eqns:
+        if (body := unfenced(eqn)) is not None:
+            depth = max(depth, 1 + fence_depth(body))
+        else:
+            depth = max([depth, *map(fence_depth, inner_jaxprs(eqn))])
+    return depth

@@ -1,0 +1,146 @@
+"""Naming an op's results so that a checkpoint which saves the name runs the op once.
+
+A plain `checkpoint_name(exp(x))` is not enough. The derivative of `exp` reads the result from before
+the name, so the checkpoint keeps the named copy and still runs `exp` again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+from jax.custom_derivatives import SymbolicZero, zero_from_primal
+from jax.extend import source_info_util
+
+from remat.graph.ir import Env, Graph, Op, Value, flatten, free_values, run
+from remat.graph.sources import origin
+from remat.regions._compat import names_in_jvp_rules_are_saved
+
+# fmt: off
+REARRANGING = frozenset({
+    "copy", "expand_dims", "name", "reshape", "reshard", "rev", "sharding_constraint", "squeeze",
+    "stop_gradient", "transpose",
+})
+LINEAR = REARRANGING | {
+    "add", "add_any", "all_gather", "all_to_all", "broadcast_in_dim", "concatenate", "convert_element_type",
+    "cumsum", "device_put", "neg", "pad", "ppermute", "psum", "psum_invariant", "pvary", "reduce_precision",
+    "reduce_scatter", "reduce_sum", "slice", "split", "stack", "sub", "unstack",
+}
+# Linear in each floating operand, so the derivative computes nothing from the operands: it only reads them.
+MULTILINEAR = LINEAR | {
+    "conv_general_dilated", "dot_general", "dynamic_slice", "dynamic_update_slice", "gather", "mul",
+    "ragged_dot_general", "scatter-add", "select_n",
+}
+# fmt: on
+_READS_ONLY_INPUTS = MULTILINEAR | {"cos", "erf", "integer_pow", "log", "log1p", "sin", "square"}
+
+
+def bind_saved(op: Op, operands: Sequence[Any], label: str, *, residuals: bool = True) -> list[Any]:
+    """Apply `op` and name its results, in such a way that its derivative reads the named ones.
+
+    With `residuals`, whatever else the derivative takes from the op's own work is named too, such as
+    the row sums of a fused attention. Under `JAX_REMAT3=1` those are always recomputed.
+    """
+    differentiable = _has_inexact(op.eqn.invars) and _has_inexact(op.eqn.outvars)
+    if op.name in _READS_ONLY_INPUTS or op.has_side_effects or not differentiable:
+        return named(op, op.bind(*operands), label)
+    if names_in_jvp_rules_are_saved():
+        return _named_in_rule(op, operands, label, residuals)
+    return _read_by_rule(op, operands, named(op, op.bind(*operands), label))
+
+
+def named(op: Op, results: Sequence[Any], label: str) -> list[Any]:
+    """`results` under the name `label`, on the source line and in the name scope of `op`."""
+    eqns = (*op.callers, op.eqn)
+    scope = source_info_util.current_name_stack()
+    for eqn in eqns:
+        scope += eqn.source_info.name_stack
+    with source_info_util.user_context(origin(eqns).source_info.traceback, name_stack=scope):
+        return [checkpoint_name(x, label) if isinstance(x, jax.Array) else x for x in results]
+
+
+def _named_in_rule(op: Op, operands: Sequence[Any], label: str, residuals: bool) -> list[Any]:
+    def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        graph, env = _derivative(op, primals, tangents)
+        results = graph.outputs[: len(op.outputs)]
+        own = _ancestors(graph, results)
+        kept = {*results, *(free_values(o for o in graph.ops if o not in own) if residuals else ())}
+        for step in graph.ops:
+            run([step], env)
+            if step in own:
+                chosen = [value for value in step.outputs if value in kept]
+                env.update(zip(chosen, named(op, [env[value] for value in chosen], label), strict=True))
+        made = {value for step in own for value in step.outputs}
+        outputs = [env[v] if v in made else named(op, [env[v]], label)[0] for v in results]
+        return outputs, _tangents(graph, env, outputs, len(primals))
+
+    saved = jax.custom_jvp(lambda *xs: named(op, op.bind(*xs), label))
+    saved.defjvp(rule, symbolic_zeros=True)
+    return list(saved(*operands))
+
+
+def _read_by_rule(op: Op, operands: Sequence[Any], results: list[Any]) -> list[Any]:
+    """`results`, with the op's derivative computed from them. Their own serves only at higher orders."""
+
+    def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        (inputs, outputs), (input_tangents, _) = primals, tangents
+        graph, env = _derivative(op, inputs, input_tangents)
+        given = dict(zip(graph.outputs, outputs, strict=False))
+        env = given | env
+        needed = _ancestors(graph, graph.outputs, given)
+        run((step for step in graph.ops if step in needed), env)
+        return outputs, _tangents(graph, env, outputs, len(inputs))
+
+    attached = jax.custom_jvp(lambda _, outputs: outputs)
+    attached.defjvp(rule, symbolic_zeros=True)
+    return list(attached(list(operands), results))
+
+
+def _derivative(op: Op, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Graph, Env]:
+    """The op's results and then its floating results' tangents, as a graph with its inputs filled in."""
+    moving = [i for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero) and _is_inexact(t)]
+
+    def linearized(xs: Sequence[Any], dots: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        def of_moving(*moved: Any) -> list[Any]:
+            return op.bind(*(dict(enumerate(xs)) | dict(zip(moving, moved, strict=True))).values())
+
+        outputs, linear = jax.linearize(of_moving, *(xs[i] for i in moving))
+        return outputs, [t for t in linear(*dots) if _is_inexact(t)]
+
+    dots = [tangents[i] for i in moving]
+    graph = flatten(jax.make_jaxpr(linearized)(primals, dots))
+    return graph, graph.environment([*primals, *dots])
+
+
+def _tangents(graph: Graph, env: Env, outputs: Sequence[Any], primal_count: int) -> list[Any]:
+    """One tangent for each output. Zeros stay symbolic, or a later `0 * inf` could make a NaN."""
+    moving = set(graph.inputs[primal_count:])
+    for op in graph.ops:
+        if not moving.isdisjoint(op.inputs):
+            moving.update(op.outputs)
+    values = iter(graph.outputs[len(outputs) :])
+    found = [next(values) if _is_inexact(output) else -1 for output in outputs]
+    return [
+        env[value] if value in moving else zero_from_primal(output, symbolic_zeros=True)
+        for value, output in zip(found, outputs, strict=True)
+    ]
+
+
+def _ancestors(graph: Graph, wanted: Collection[Value], given: Collection[Value] = ()) -> set[Op]:
+    live, found = set(wanted), set()
+    for op in reversed(graph.ops):
+        if any(value in live and value not in given for value in op.outputs):
+            found.add(op)
+            live.update(op.inputs)
+    return found
+
+
+def _has_inexact(atoms: Sequence[Any]) -> bool:
+    return any(hasattr(atom.aval, "dtype") and _is_inexact(atom.aval) for atom in atoms)
+
+
+def _is_inexact(array: Any) -> bool:
+    return bool(jnp.issubdtype(array.dtype if hasattr(array, "dtype") else type(array), jnp.inexact))

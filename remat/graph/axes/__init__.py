@@ -1,0 +1,22 @@
+"""Proofs that part of a graph is independent along an axis, and its evaluation one tile at a time.
+
+Each primitive has a rule that says how it splits, if it does. What has no rule, has side effects or draws
+random bits never splits.
+"""
+
+from remat.graph.axes.cuts import Cut, Tile, is_float
+from remat.graph.axes.lanes import ELEMENTWISE
+from remat.graph.axes.proof import Prover, is_random, separate_batch
+from remat.graph.axes.separation import Mixing, Separation
+
+__all__ = [
+    "ELEMENTWISE",
+    "Cut",
+    "Mixing",
+    "Prover",
+    "Separation",
+    "Tile",
+    "is_float",
+    "is_random",
+    "separate_batch",
+]

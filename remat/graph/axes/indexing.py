@@ -1,0 +1,218 @@
+"""Rules for the ops that depend on where an entry lies: reshape, slice, iota and gather."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from remat.graph.axes.cuts import Cut, Shape, Split, Tile, port_shapes
+from remat.graph.ir import Op, Value
+
+if TYPE_CHECKING:
+    from remat.graph.axes.proof import Prover
+
+# Index arithmetic is evaluated only while it is this small and this shallow.
+_MOST_ENTRIES = 2**24
+_MOST_STEPS = 12
+
+
+def split_reshape(prover: Prover, op: Op, port: int, cut: Cut) -> Split | None:
+    """The rows survive a reshape if they lie within one axis on both sides."""
+    shapes = port_shapes(op)
+    if op.params["dimensions"] is not None or 0 in shapes[0]:
+        return None
+    known, other = shapes[port], shapes[1 - port]
+    before = math.prod(known[: cut.axis]) * cut.outer
+    after = math.prod(known[cut.axis + 1 :]) * cut.inner
+    for axis in range(len(other)):
+        outer, spare_before = divmod(before, math.prod(other[:axis]))
+        inner, spare_after = divmod(after, math.prod(other[axis + 1 :]))
+        if not spare_before and not spare_after:
+            found = Cut(axis, outer, inner, cut.offset)
+            source, out = (found, cut) if port else (cut, found)
+            break
+    else:
+        return None
+    return Split((source,), (out,), lambda tile, xs: op.bind(*xs, new_sizes=out.tile_shape(shapes[1], tile)))
+
+
+def split_slice(prover: Prover, op: Op, port: int, cut: Cut) -> Split | None:
+    """A slice along the rows only narrows which rows exist, so within a tile it does nothing."""
+    shapes = port_shapes(op)
+    starts, limits = list(op.params["start_indices"]), list(op.params["limit_indices"])
+    strides, axis = op.params["strides"], cut.axis
+    if strides is not None and strides[axis] != 1:
+        return None
+    if not (cuts := _narrowed(cut, port > 0, starts[axis], shapes[1][axis], shapes[0][axis])):
+        return None
+
+    def apply(tile: Tile, operands: Sequence[Any]) -> Sequence[Any]:
+        return op.bind(
+            *operands,
+            start_indices=_with(starts, axis, 0),
+            limit_indices=_with(limits, axis, operands[0].shape[axis]),
+        )
+
+    return Split(cuts[:1], cuts[1:], apply)
+
+
+def split_iota(prover: Prover, op: Op, port: int, cut: Cut) -> Split | None:
+    (shape,), dtype = port_shapes(op), op.params["dtype"]
+
+    def apply(tile: Tile, operands: Sequence[Any]) -> Sequence[Any]:
+        if cut.axis != op.params["dimension"]:
+            return op.bind(shape=cut.tile_shape(shape, tile))
+        positions = replace(cut, axis=0).take(lax.iota(dtype, shape[cut.axis]), tile)
+        sharding = op.params.get("sharding")
+        return [
+            lax.broadcast_in_dim(positions, cut.tile_shape(shape, tile), (cut.axis,), out_sharding=sharding)
+        ]
+
+    return Split((), (cut,), apply)
+
+
+class _GatherLane(NamedTuple):
+    """An axis of the operand, the indices and the result. Index `column` counts along it from `first`."""
+
+    operand: int | None
+    indices: int | None
+    out: int
+    column: int | None = None
+    first: int = 0
+
+
+def split_gather(prover: Prover, op: Op, port: int, cut: Cut) -> Split | None:
+    shapes = port_shapes(op)
+    lane = next((lane for lane in _gather_lanes(prover, op, shapes) if lane[port] == cut.axis), None)
+    if lane is None:
+        return None
+    source = out = cut
+    if lane.operand is not None:
+        cuts = _narrowed(cut, port > 0, lane.first, shapes[2][lane.out], shapes[0][lane.operand])
+        if cuts is None:
+            return None
+        source, out = cuts
+
+    def apply(tile: Tile, operands: Sequence[Any]) -> Sequence[Any]:
+        operand, indices = operands
+        sizes = op.params["slice_sizes"]
+        if lane.indices is None:
+            assert lane.operand is not None
+            sizes = _with(sizes, lane.operand, operand.shape[lane.operand])
+        elif lane.column is not None:
+            is_column = lax.broadcasted_iota(jnp.int32, indices.shape, indices.ndim - 1) == lane.column
+            rows = lax.broadcasted_iota(indices.dtype, indices.shape, lane.indices)
+            indices = jnp.where(is_column, rows, indices)
+        return op.bind(operand, indices, slice_sizes=sizes)
+
+    inputs = (source, lane.operand), (out, lane.indices)
+    return Split(
+        tuple(None if axis is None else replace(like, axis=int(axis)) for like, axis in inputs),
+        (replace(out, axis=int(lane.out)),),
+        apply,
+    )
+
+
+def _gather_lanes(prover: Prover, op: Op, shapes: list[Shape]) -> Iterator[_GatherLane]:
+    numbers, sizes = op.params["dimension_numbers"], op.params["slice_sizes"]
+    operand, indices, out = shapes
+    dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
+    windows = [axis for axis in range(len(operand)) if axis not in dropped]
+    for axis, out_axis in zip(windows, numbers.offset_dims, strict=True):
+        if sizes[axis] == operand[axis] and axis not in numbers.start_index_map:
+            yield _GatherLane(axis, None, out_axis)
+
+    paired = dict(zip(numbers.start_indices_batching_dims, numbers.operand_batching_dims, strict=True))
+    columns = {
+        column: _column(prover, op.inputs[1], column, indices)
+        for column, axis in enumerate(numbers.start_index_map)
+        if axis in numbers.collapsed_slice_dims
+    }
+    for axis, out_axis in enumerate(a for a in range(len(out)) if a not in numbers.offset_dims):
+        lane = _GatherLane(paired.get(axis), axis, out_axis)
+        for column, entries in columns.items():
+            # `lp[arange(n), y]` pairs row i with row i, as a batching axis would.
+            target, first = numbers.start_index_map[column], _counts_from(entries, axis)
+            if lane.operand is None and first is not None and 0 <= first <= operand[target] - indices[axis]:
+                lane = _GatherLane(target, axis, out_axis, column, first)
+        yield lane
+
+
+def _narrowed(cut: Cut, of_result: bool, first: int, count: int, size: int) -> tuple[Cut, Cut] | None:
+    """The cuts of an axis of `size` entries and of `count` of them from `first`, given either one."""
+    if count == size:
+        return cut, cut
+    if cut.outer > 1 or any(n % cut.inner for n in (first, count, size)) or count < 2 * cut.inner:
+        return None
+    shift = int(first) // cut.inner
+    if of_result:
+        return replace(cut, offset=cut.offset - shift), cut
+    return cut, replace(cut, offset=cut.offset + shift)
+
+
+def _with(sizes: Sequence[int], axis: int, size: int) -> Shape:
+    return (*sizes[:axis], size, *sizes[axis + 1 :])
+
+
+def _counts_from(entries: Any, axis: int) -> int | None:
+    """`first`, if `entries` is `first + i` at position `i` of `axis`."""
+    if entries is None or entries.size == 0:
+        return None
+    first = int(entries.flat[0])
+    counted = first + np.arange(entries.shape[axis])
+    return first if (np.moveaxis(entries, axis, -1) == counted).all() else None
+
+
+def _column(prover: Prover, indices: Value, column: int, shape: Shape) -> Any:
+    """One component of a gather's index vectors, if it is known before the program runs."""
+    op = prover.producers.get(indices)
+    if op and op.name == "concatenate" and op.params["dimension"] == len(shape) - 1:
+        if len(op.inputs) != shape[-1] or any(part[-1] != 1 for part in port_shapes(op)[:-1]):
+            return None
+        indices, column = op.inputs[column], 0
+    entries = _known(prover, indices, _MOST_STEPS)
+    return None if entries is None else entries[..., column]
+
+
+def _known(prover: Prover, value: Value, steps: int) -> Any:
+    """The entries of an integer or boolean value that only constants determine, or None."""
+    aval = prover.graph.avals[value]
+    if getattr(aval.dtype, "kind", None) not in ("b", "i", "u") or aval.size > _MOST_ENTRIES:
+        return None
+    if value in prover.graph.constants:
+        constant = prover.graph.constants[value]
+        return None if isinstance(constant, jax.core.Tracer) else np.asarray(constant, aval.dtype)
+    op = prover.producers.get(value)
+    if not steps or op is None or op.name not in _EVALUATORS:
+        return None
+    operands = []
+    for operand in op.inputs:
+        if (entries := _known(prover, operand, steps - 1)) is None:
+            return None
+        operands.append(entries)
+    return np.asarray(_EVALUATORS[op.name](op.params, *operands)).astype(aval.dtype)
+
+
+def _spread(entries: Any, shape: Shape, axes: Sequence[int]) -> Any:
+    order = np.argsort(axes)
+    new_axes = tuple(axis for axis in range(len(shape)) if axis not in axes)
+    return np.broadcast_to(np.expand_dims(entries.transpose(order), new_axes), shape)
+
+
+_EVALUATORS: dict[str, Callable[..., Any]] = {
+    "add": lambda p, x, y: np.add(x, y),
+    "broadcast_in_dim": lambda p, x: _spread(x, p["shape"], p["broadcast_dimensions"]),
+    "convert_element_type": lambda p, x: x,
+    "iota": lambda p: _spread(np.arange(p["shape"][p["dimension"]]), p["shape"], (p["dimension"],)),
+    "lt": lambda p, x, y: x < y,
+    "pvary": lambda p, x: x,
+    "reshape": lambda p, x: x.transpose(p["dimensions"] or range(x.ndim)).reshape(p["new_sizes"]),
+    "select_n": lambda p, which, *cases: np.choose(which.astype(int), cases, mode="clip"),
+}

@@ -1,0 +1,188 @@
+"""Following an axis from op to op."""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from typing import TypeAlias, cast
+
+import jax.numpy as jnp
+
+from remat.graph.axes import bodies, indexing
+from remat.graph.axes.cuts import SUMMED, Cut, Split, Summed
+from remat.graph.axes.lanes import LANES, split_along_lane
+from remat.graph.axes.separation import Mixing, Separation
+from remat.graph.ir import Graph, Op, Value
+
+Rule: TypeAlias = Callable[["Prover", Op, int, Cut], Split | None]
+Seeds: TypeAlias = Iterable[tuple[Value, Cut]]
+States: TypeAlias = dict[Value, Cut | Summed | None]
+
+_RULES: dict[str, Rule] = {
+    **dict.fromkeys(LANES, lambda prover, op, port, cut: split_along_lane(op, port, cut)),
+    "checkpoint": bodies.split_checkpoint,
+    "cond": bodies.split_cond,
+    "custom_jvp_call": bodies.split_custom_jvp,
+    "gather": indexing.split_gather,
+    "iota": indexing.split_iota,
+    "reshape": indexing.split_reshape,
+    "scan": bodies.split_scan,
+    "slice": indexing.split_slice,
+}
+
+
+def is_random(op: Op) -> bool:
+    return op.name.startswith(("random_", "rng_", "threefry"))
+
+
+class Prover:
+    """Proves parts of one graph separable. `order` counts the derivative rules that it lies within."""
+
+    def __init__(self, graph: Graph, order: int = 0) -> None:
+        self.graph, self.order = graph, order
+        self.producers = {value: op for op in graph.ops for value in op.outputs}
+        self._inner: dict[Hashable, Prover] = {}
+        self._splits: dict[tuple[Op, int, Cut], Split | None] = {}
+
+    def inner(self, key: Hashable, graph: Callable[[], Graph], orders: int = 0) -> Prover:
+        """The prover of a body, made once."""
+        if key not in self._inner:
+            self._inner[key] = Prover(graph(), self.order + orders)
+        return self._inner[key]
+
+    def split(self, op: Op, port: int, cut: Cut) -> Split | None:
+        """How `op` runs on tiles when its `port` (inputs first, then outputs) has this cut."""
+        if (op, port, cut) not in self._splits:
+            rule = None if op.has_side_effects else _RULES.get(op.name)
+            split = rule(self, op, port, cut) if rule else None
+            if split and SUMMED in split.outputs and op.eqn.outvars[0].aval.dtype == jnp.bool_:
+                split = None
+            self._splits[op, port, cut] = split
+        return self._splits[op, port, cut]
+
+    def separate(
+        self, ops: Sequence[Op], seeds: Seeds, *, optional: Collection[Op] = (), given: Iterable[Value] = ()
+    ) -> Separation | Mixing:
+        """Follow the seeds through `ops`, both towards their inputs and towards their outputs.
+
+        An `optional` op is split only if that suits all its readers. The `given` inputs arrive either whole
+        or as tiles. Other inputs arrive whole, and each reader slices them as it needs.
+        """
+        tracked = {*given, *(value for op in ops if op not in optional for value in op.outputs)}
+        states: States = {value: cut for value, cut in seeds if value in tracked}
+        splits = self._spread(ops, optional, tracked, states)
+        if isinstance(splits, Mixing):
+            return splits
+        cuts = {value: state for value, state in states.items() if isinstance(state, Cut)}
+        sums = tuple(value for op in ops for value in op.outputs if states.get(value) is SUMMED)
+        after = self._after(ops, splits, sums)
+        if isinstance(after, Mixing):
+            return after
+        self._split_optional(ops, optional, splits, cuts)
+        return Separation(splits, cuts, sums, after)
+
+    def separate_body(self, seeds: Seeds) -> Separation | Mixing:
+        """`separate` for the whole graph, any of whose inputs may arrive as tiles."""
+        graph = self.graph
+        fixed = _independent(graph.ops, graph.inputs, lambda op: not is_random(op))
+        return self.separate(graph.ops, seeds, optional=fixed, given=graph.inputs)
+
+    def _spread(
+        self, ops: Sequence[Op], optional: Collection[Op], tracked: set[Value], states: States
+    ) -> dict[Op, Split] | Mixing:
+        """Split each op that touches a cut value, until every tracked value has one state for all its ops."""
+        ports = defaultdict(list)
+        for number, op in enumerate(ops):
+            for port, value in enumerate((*op.inputs, *op.outputs)):
+                ports[value].append((number, port, value))
+        # Earliest op first, so that the blame falls where the program first mixes.
+        queue = sorted(entry for value in states for entry in ports[value])
+        splits: dict[Op, Split] = {}
+        while queue:
+            number, port, value = heapq.heappop(queue)
+            if (op := ops[number]) in splits:
+                continue
+            if op in optional or (split := self.split(op, port, cast(Cut, states[value]))) is None:
+                return Mixing(op, _why_not(op))
+            splits[op] = split
+            for other, state in zip((*op.inputs, *op.outputs), (*split.inputs, *split.outputs), strict=True):
+                if other in tracked and other not in states:
+                    states[other] = state
+                    for entry in ports[other] if isinstance(state, Cut) else ():
+                        heapq.heappush(queue, entry)
+                elif other in tracked and states[other] != state:
+                    if SUMMED in (state, states[other]) and other in self.producers:
+                        return Mixing(self.producers[other], _READS_SUM)
+                    return Mixing(op, "pairs each position along the axis with others")
+        return splits
+
+    def _after(
+        self, ops: Sequence[Op], splits: Mapping[Op, Split], sums: Sequence[Value]
+    ) -> tuple[Op, ...] | Mixing:
+        """The ops that depend on a sum. None of them may be needed for a tile."""
+        origins = {value: self.producers[value] for value in sums}
+        after = []
+        for op in ops if sums else ():
+            if origin := next((origins[value] for value in op.inputs if value in origins), None):
+                if op in splits:
+                    return Mixing(origin, _READS_SUM)
+                origins.update(dict.fromkeys(op.outputs, origin))
+                after.append(op)
+        return tuple(after)
+
+    def _split_optional(
+        self, ops: Sequence[Op], optional: Collection[Op], splits: dict[Op, Split], cuts: dict[Value, Cut]
+    ) -> None:
+        wanted: dict[Value, set[Cut | None]] = defaultdict(set, {v: {None} for v in self.graph.outputs})
+        for op in reversed(ops):
+            if op in optional and len(op.outputs) == 1 and len(wishes := wanted[op.outputs[0]]) == 1:
+                (cut,) = wishes
+                if cut and (found := self.split(op, len(op.inputs), cut)):
+                    splits[op], cuts[op.outputs[0]] = found, cut
+            split = splits.get(op)
+            for port, value in enumerate(op.inputs):
+                wanted[value].add(split.inputs[port] if split else None)
+
+
+def separate_batch(graph: Graph, axes: Mapping[Value, int]) -> Separation | Mixing:
+    """Prove that a graph treats the examples along these axes of its inputs apart, down to sums.
+
+    The axes must have one length, of at least 2. In the result, `cuts` has every value that has the batch
+    axis, `sums` are added over microbatches, and `after` is what the graph then does with the sums.
+    """
+    lengths = {graph.avals[value].shape[axis] for value, axis in axes.items()}
+    assert len(lengths) <= 1
+    assert min(lengths, default=2) >= 2
+    seeds = [(value, Cut(axis)) for value, axis in axes.items()]
+    fixed = _independent(graph.ops, axes, lambda op: True)
+    found = Prover(graph).separate(graph.ops, seeds, optional=fixed, given=axes)
+    if isinstance(found, Separation) and (op := found.narrowing_op()):
+        return Mixing(op, "picks some positions along the axis")
+    return found
+
+
+def _independent(ops: Iterable[Op], sources: Iterable[Value], passes: Callable[[Op], bool]) -> set[Op]:
+    """The ops that `sources` do not reach by way of ops that `passes` accepts."""
+    reached, independent = set(sources), set()
+    for op in ops:
+        if passes(op) and not reached.isdisjoint(op.inputs):
+            reached.update(op.outputs)
+        else:
+            independent.add(op)
+    return independent
+
+
+_READS_SUM = "adds along the axis, and each position then reads the total"
+
+
+def _why_not(op: Op) -> str:
+    if op.has_side_effects:
+        return "has side effects"
+    if is_random(op):
+        return "draws random bits"
+    if op.name == "custom_vjp_call":
+        return "has a custom_vjp rule, which may mix positions along the axis"
+    if op.name == "custom_jvp_call":
+        return "mixes positions along the axis, or has a derivative rule that may"
+    return "mixes positions along the axis" if op.name in _RULES else "has no axis rule"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -49,17 +50,23 @@ class Op:
     def has_side_effects(self) -> bool:
         return any(type(effect).__name__ not in _NOT_SIDE_EFFECTS for effect in self.eqn.effects)
 
-    def bind(self, *operands: Any, **changed_params: Any) -> list[Any]:
-        """Apply the op again, under its original source line and name scope."""
-        eqn = self.eqn
-        params = eqn.primitive.get_bind_params(eqn.params | changed_params)
+    @contextmanager
+    def context(self) -> Iterator[None]:
+        """The op's original source line, name scope and settings."""
+        eqns = (*self.callers, self.eqn)
         scope = source_info_util.current_name_stack()
-        for step in (*self.callers, eqn):
-            scope += step.source_info.name_stack
-        traceback = origin((*self.callers, eqn)).source_info.traceback
-        with source_info_util.user_context(traceback, name_stack=scope), eqn.ctx.manager:
-            results = eqn.primitive.bind(*operands, **params)
-        return list(results) if eqn.primitive.multiple_results else [results]
+        for eqn in eqns:
+            scope += eqn.source_info.name_stack
+        traceback = origin(eqns).source_info.traceback
+        with source_info_util.user_context(traceback, name_stack=scope), self.eqn.ctx.manager:
+            yield
+
+    def bind(self, *operands: Any, **changed_params: Any) -> list[Any]:
+        """Apply the op again, in its original context."""
+        primitive = self.eqn.primitive
+        with self.context():
+            results = primitive.bind(*operands, **primitive.get_bind_params(self.eqn.params | changed_params))
+        return list(results) if primitive.multiple_results else [results]
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,0 +1,102 @@
+"""Which values carry a gradient, and what each op's derivative reads."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from remat.graph import kinds
+from remat.graph.ir import Graph, Op, Value, flatten, free_values, needed_ops
+
+_LINEAR = (kinds.ALIASES | kinds.MOVES | {"add", "add_any", "sub", "neg", "reduce_sum", "cumsum"}) - {
+    "dynamic_slice"
+} | (kinds.COLLECTIVES - {"pmax", "pmin"})
+_BILINEAR = frozenset({"mul", "dot_general", "conv_general_dilated"})
+
+
+@dataclass(frozen=True)
+class Residuals:
+    """What an op's backward pass reads: operands and results by position, and values of its own making.
+
+    `derived_bytes` follow cheaply from the listed operands. `private_bytes` need the op to run.
+    """
+
+    operands: tuple[int, ...] = ()
+    results: tuple[int, ...] = ()
+    derived_bytes: int = 0
+    private_bytes: int = 0
+
+
+def is_inexact(aval: Any) -> bool:
+    return hasattr(aval, "dtype") and bool(jax.dtypes.issubdtype(aval.dtype, jnp.inexact))
+
+
+def active_values(graph: Graph, sources: Iterable[Value], targets: Iterable[Value]) -> frozenset[Value]:
+    """The values on a differentiable path from `sources` to `targets`."""
+    varied = {value for value in sources if is_inexact(graph.avals[value])}
+    for op in graph.ops:
+        if op.name != "stop_gradient" and not varied.isdisjoint(op.inputs):
+            varied.update(value for value in op.outputs if is_inexact(graph.avals[value]))
+    active = varied.intersection(targets)
+    for op in reversed(graph.ops):
+        if not active.isdisjoint(op.outputs):
+            active.update(varied.intersection(op.inputs))
+    return frozenset(active)
+
+
+def residuals_of(graph: Graph, op: Op, active: Collection[Value]) -> Residuals:
+    """Asks the op's own derivative rule, which is the only authority for a custom one."""
+    varied = [position for position, value in enumerate(op.inputs) if value in active]
+    if op.name in _LINEAR or not any(value in active for value in op.outputs):
+        return Residuals()
+    if op.name in _BILINEAR:
+        return Residuals(operands=tuple(sorted(1 - position for position in varied)))
+    try:
+        forward = flatten(_forward_jaxpr(graph, op, varied))
+    except Exception:
+        # Some rules trace only in context, such as inside a shard_map. The compiler has the last word.
+        return Residuals(operands=tuple(range(len(op.inputs))))
+    return _classified(forward, len(op.outputs))
+
+
+def _forward_jaxpr(graph: Graph, op: Op, varied: list[int]) -> Any:
+    """The jaxpr from the op's operands to its results, followed by its residuals."""
+
+    def forward(*operands: Any) -> list[Any]:
+        def apply(changed: dict[int, Any]) -> list[Any]:
+            return op.bind(*(changed.get(position, x) for position, x in enumerate(operands)))
+
+        results, pullback = jax.vjp(apply, {position: operands[position] for position in varied})
+        return [*results, *jax.tree.leaves(pullback)]
+
+    with op.eqn.ctx.manager:
+        return jax.make_jaxpr(forward)(*(graph.avals[value] for value in op.inputs))
+
+
+def _classified(forward: Graph, result_count: int) -> Residuals:
+    results = forward.outputs[:result_count]
+    operands: set[Value] = set()
+    needed: set[Value] = set()
+    derived = private = 0
+    for residual in set(forward.outputs[result_count:]) - set(forward.constants):
+        makers = needed_ops(forward.ops, [residual])
+        if residual in forward.inputs:
+            operands.add(residual)
+        elif residual in results:
+            needed.add(residual)
+        elif all(op.name in kinds.FUSIBLE and set(results).isdisjoint(op.outputs) for op in makers):
+            sources = set(free_values(makers)).intersection(forward.inputs)
+            operands |= sources
+            derived += forward.size_bytes(residual) if sources else 0
+        else:
+            private += forward.size_bytes(residual)
+    return Residuals(
+        tuple(position for position, value in enumerate(forward.inputs) if value in operands),
+        tuple(position for position, value in enumerate(results) if value in needed),
+        derived,
+        private,
+    )

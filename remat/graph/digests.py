@@ -1,0 +1,58 @@
+"""Fingerprints of traced programs that are the same in every process.
+
+They cover ops, types and wiring, which decide memory. They leave out the values of constants, which do not.
+"""
+
+from __future__ import annotations
+
+import enum
+import hashlib
+from typing import Any
+
+import numpy as np
+
+from remat._compat import scan_arity
+from remat.graph.ir import Graph, Op, Value, flatten, inner_jaxprs
+
+# Spelt differently by different JAX versions, or mere labels.
+_IGNORED_PARAMS = frozenset({"name", "num_carry", "num_consts", "num_streams", "linear", "_split_transpose"})
+
+
+def type_text(aval: Any) -> str:
+    """A type as in `float32[8,64]`."""
+    return f"{aval.dtype}[{','.join(map(str, aval.shape))}]" if hasattr(aval, "dtype") else "token"
+
+
+def outline(graph: Graph, op: Op) -> str:
+    """An op as people can compare it: `tanh -> float32[8,64]`."""
+    return f"{op.name} -> {', '.join(type_text(graph.avals[value]) for value in op.outputs)}"
+
+
+def signature(graph: Graph, op: Op) -> str:
+    """Everything about an op but its place in the graph."""
+    operands = [type_text(graph.avals[value]) for value in op.inputs]
+    params = {key: _text(param) for key, param in sorted(op.params.items()) if key not in _IGNORED_PARAMS}
+    bodies = [digest(flatten(body)) for body in inner_jaxprs(op.eqn)]
+    arity = scan_arity(op.eqn) if op.name == "scan" else ()
+    return repr((outline(graph, op), operands, {k: text for k, text in params.items() if text}, bodies, arity))
+
+
+def digest(graph: Graph) -> str:
+    numbers: dict[Value, int] = {value: number for number, value in enumerate(graph.inputs)}
+    state = hashlib.sha256(repr([type_text(graph.avals[value]) for value in graph.inputs]).encode())
+    for op in graph.ops:
+        state.update(f"{signature(graph, op)}{[numbers.get(value) for value in op.inputs]}".encode())
+        for value in op.outputs:
+            numbers[value] = len(numbers)
+    state.update(repr([numbers.get(value) for value in graph.outputs]).encode())
+    return state.hexdigest()
+
+
+def _text(param: Any) -> str:
+    """A parameter's plain data. Objects such as functions have no stable spelling, and give none."""
+    if isinstance(param, tuple | list):
+        parts = [_text(part) for part in param]
+        return f"({','.join(parts)})" if any(parts) else ""
+    if isinstance(param, enum.Enum):
+        return param.name
+    return str(param) if isinstance(param, int | float | str | np.dtype | np.integer) else ""

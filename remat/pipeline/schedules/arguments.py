@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-Amounts: TypeAlias = float | Iterable[float]
+from remat._units import parse_size
 
-# Stages times microbatches. At this size a schedule takes about half a GiB.
-MAX_PAIRS = 2**20
+Amounts: TypeAlias = float | Sequence[float]
+
+# Stages times microbatches: 64 ranks with 8 chunks and 1,024 microbatches.
+MAX_PAIRS = 2**19
 
 
 def count(value: Any, what: str) -> int:
@@ -30,19 +32,42 @@ def check_size(stages: int, microbatches: int) -> None:
         )
 
 
+def infer_chunks(ranks: int, *per_stage: Any) -> int:
+    """The stages per rank that the first argument with an entry per stage implies, or else 1."""
+    stages = next((len(value) for value in per_stage if _is_several(value)), ranks)
+    if stages % ranks or not stages:
+        raise ValueError(f"The costs are for {stages} stages, which {ranks} ranks cannot share equally.")
+    return stages // ranks
+
+
 def amounts(value: Amounts, length: int, what: str, per: str = "stage") -> tuple[float, ...]:
-    """One number for each of `length` places, from one for all or one for each."""
-    if not is_several(value):
-        return (_amount(value, what),) * length
-    values = tuple(value)  # type: ignore[arg-type]
-    if len(values) != length:
-        raise ValueError(f"{what} has {len(values)} entries. Give one number, or {length}: one per {per}.")
-    return tuple(_amount(each, f"{what}[{index}]") for index, each in enumerate(values))
+    """A number for each of `length` places, from one for all or one for each."""
+    return tuple(_amount(each, name) for each, name in _spread(value, length, what, per))
 
 
-def is_several(value: Any) -> bool:
-    is_scalar = isinstance(value, str | bytes | Mapping) or getattr(value, "ndim", None) == 0
-    return isinstance(value, Iterable) and not is_scalar
+def sizes(value: Any, length: int, what: str, per: str) -> tuple[float, ...]:
+    """Like `amounts`, but entries may also be infinite, or strings such as "2GiB"."""
+
+    def size(each: Any, name: str) -> float:
+        if isinstance(each, str):
+            return parse_size(each, what=name)
+        return math.inf if each == math.inf else _amount(each, name)
+
+    return tuple(size(each, name) for each, name in _spread(value, length, what, per))
+
+
+def _spread(value: Any, length: int, what: str, per: str) -> list[tuple[Any, str]]:
+    if not _is_several(value):
+        return [(value, what)] * length
+    if len(value) != length:
+        raise ValueError(f"{what} has {len(value)} entries. Give one number, or {length}: one per {per}.")
+    return [(each, f"{what}[{index}]") for index, each in enumerate(value)]
+
+
+def _is_several(value: Any) -> bool:
+    return getattr(value, "ndim", 0) > 0 or (
+        isinstance(value, Sequence) and not isinstance(value, str | bytes)
+    )
 
 
 def _amount(value: Any, what: str) -> float:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from remat.pipeline.schedules.actions import Action, Rows, peak_held
@@ -54,6 +55,24 @@ class Span(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Run:
+    """The actions that ran, each after all that it waits for. Plain lists keep large schedules quick."""
+
+    placement: Sequence[int]
+    actions: list[Action]
+    starts: list[float]
+    ends: list[float]
+
+    @property
+    def makespan(self) -> float:
+        return max(self.ends, default=0)
+
+    def spans(self) -> tuple[Span, ...]:
+        ranks = (self.placement[action.stage] for action in self.actions)
+        return tuple(map(Span, self.starts, self.ends, ranks, self.actions))
+
+
+@dataclass(frozen=True)
 class Simulation:
     """A schedule's simulated step.
 
@@ -62,25 +81,29 @@ class Simulation:
         bubble: The share of all ranks' time that is idle, from 0 to 1.
         peak_live: Per rank, the most activations held at once. A stage holds one per microbatch,
             from its F to its B or W.
-        spans: Every action's start and end, each listed after all that it waits for.
     """
 
     makespan: float
     bubble: float
     peak_live: tuple[int, ...]
-    spans: tuple[Span, ...] = field(repr=False)
+    _run: Run = field(repr=False, compare=False)
+
+    @cached_property
+    def spans(self) -> tuple[Span, ...]:
+        """Every action's start and end, each listed after all that it waits for."""
+        return self._run.spans()
 
 
 def simulate(rows: Rows, placement: Sequence[int], microbatches: int, costs: Costs) -> Simulation:
-    spans = play(rows, placement, microbatches, costs)
-    makespan = max(span.end for span in spans)
+    run = play(rows, placement, microbatches, costs)
+    makespan = run.makespan
     busy = microbatches * (sum(costs.forward) + sum(costs.backward_input) + sum(costs.backward_weight))
     bubble = max(0.0, 1 - busy / (len(rows) * makespan)) if makespan else 0.0
     ones = [1] * len(placement)
-    return Simulation(makespan, bubble, tuple(int(peak_held(row, ones)) for row in rows), tuple(spans))
+    return Simulation(makespan, bubble, tuple(int(peak_held(row, ones)) for row in rows), run)
 
 
-def play(rows: Rows, placement: Sequence[int], microbatches: int, costs: Costs) -> list[Span]:
+def play(rows: Rows, placement: Sequence[int], microbatches: int, costs: Costs) -> Run:
     """Run each rank until it must wait, and resume it when a neighbour sends. Stops short on a deadlock."""
     last = len(placement) - 1
     durations, delays = costs.durations(), costs.delays(placement)
@@ -89,7 +112,7 @@ def play(rows: Rows, placement: Sequence[int], microbatches: int, costs: Costs) 
     gradients: list[list[float | None]] = [[0 if s == last else None] * microbatches for s in range(last + 1)]
     position = [0] * len(rows)
     clock: list[float] = [0] * len(rows)
-    spans: list[Span] = []
+    run = Run(placement, [], [], [])
     awake = dict.fromkeys(range(len(rows)))  # a set with a fixed order
     while awake:
         rank, _ = awake.popitem()
@@ -101,7 +124,9 @@ def play(rows: Rows, placement: Sequence[int], microbatches: int, costs: Costs) 
                 break
             start = arrival if arrival > now else now
             now = start + durations[kind][stage]
-            spans.append(Span(start, now, rank, action))
+            run.actions.append(action)
+            run.starts.append(start)
+            run.ends.append(now)
             if kind == "F":
                 if stage < last:
                     inputs[stage + 1][microbatch] = now + delays[stage]
@@ -111,4 +136,4 @@ def play(rows: Rows, placement: Sequence[int], microbatches: int, costs: Costs) 
                 awake[placement[stage - 1]] = None
             index += 1
         position[rank], clock[rank] = index, now
-    return spans
+    return run

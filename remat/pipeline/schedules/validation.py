@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from remat.pipeline.schedules.actions import KINDS, Action, Rows
 from remat.pipeline.schedules.arguments import check_size
@@ -11,6 +12,23 @@ from remat.pipeline.schedules.simulation import Costs, play
 
 # The kind that a stage last ran for a microbatch ("" for none), and the kinds that may follow it.
 _NEXT = {"": "F", "F": "BI", "I": "W", "B": "", "W": ""}
+
+
+def as_rows(rows: Iterable[Iterable[Any]]) -> tuple[tuple[Action, ...], ...]:
+    """Rows of actions, from rows of `(stage, kind, microbatch)`."""
+
+    def action(cell: Any, rank: int) -> Action:
+        if not isinstance(cell, tuple | list) or len(cell) != 3:
+            raise TypeError(
+                f"Rank {rank} has {cell!r}, but an action is (stage, kind, microbatch). "
+                "For a table of text, use Schedule.parse or Schedule.load."
+            )
+        return Action(*cell)
+
+    return tuple(
+        tuple(cell if type(cell) is Action else action(cell, rank) for cell in row)
+        for rank, row in enumerate(rows)
+    )
 
 
 def validate(rows: Rows) -> tuple[tuple[int, ...], int]:
@@ -94,10 +112,10 @@ def _highest(placement: Sequence[int], progress: Sequence[Sequence[str]]) -> str
 
 
 def _check_no_deadlock(rows: Rows, placement: Sequence[int], microbatches: int) -> None:
-    spans = play(rows, placement, microbatches, Costs.of(len(placement)))
-    if len(spans) == sum(map(len, rows)):
+    ran = play(rows, placement, microbatches, Costs.of(len(placement))).actions
+    if len(ran) == sum(map(len, rows)):
         return
-    done = Counter(span.rank for span in spans)
+    done = Counter(placement[action.stage] for action in ran)
     rank = next(rank for rank, row in enumerate(rows) if done[rank] < len(row))
     waits: dict[int, str] = {}
     while rank not in waits:  # follow the waits until they close a cycle

@@ -1,0 +1,11 @@
+"""Running the sub-graphs around large values as loops over tiles.
+
+`find_groups` offers what is provably separable, the planner picks a way and a tile count for each group,
+and `run_group` emits the loop.
+"""
+
+from remat.planner.tiling.emit import run_group
+from remat.planner.tiling.groups import Group, Refusal, Tilings, Way
+from remat.planner.tiling.search import find_groups
+
+__all__ = ["Group", "Refusal", "Tilings", "Way", "find_groups", "run_group"]

@@ -1,0 +1,134 @@
+"""Which ops belong with a large value."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from remat.graph.axes import is_float
+from remat.graph.ir import Op, Value
+from remat.graph.kinds import MATMULS, REDUCTIONS
+from remat.planner.tiling.draft import Draft
+
+MOST_OPS = 400
+
+_SHRINKING = MATMULS | REDUCTIONS | {"gather"}
+
+# Ops that are affine in all their float inputs at once, and ops that are so in any one of the listed inputs.
+_AFFINE = frozenset(
+    """add add_any broadcast_in_dim concatenate convert_element_type copy name neg pad reduce_sum reshape
+    reshard select_n sharding_constraint slice squeeze stack sub transpose""".split()  # noqa: SIM905
+)
+_AFFINE_IN_ONE = {"div": (0,), "dot_general": (0, 1), "gather": (0,), "mul": (0, 1)}
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """Values of about one size, and every op that touches them or lies between those that do."""
+
+    values: frozenset[Value]
+    ops: frozenset[Op]
+
+
+def cluster_around(draft: Draft, seed: Value, tried: Collection[Value]) -> Cluster:
+    """Grow a cluster from `seed`. It has no ops if it sprawls, or if another group lies within it."""
+    for stay_near in (False, True):
+        values, touching = _touching(draft, seed, tried, stay_near)
+        between = _between(draft, touching) if len(touching) <= MOST_OPS else None
+        if between is None or any(op in draft.claimed for op in between):
+            continue
+        # A matmul in between means that some value, such as a learned bias, is shared by several layers.
+        if stay_near or not any(op.name in MATMULS for op in between):
+            return Cluster(frozenset(values), frozenset(touching | between))
+    return Cluster(frozenset(values), frozenset())
+
+
+def _touching(
+    draft: Draft, seed: Value, tried: Collection[Value], stay_near: bool
+) -> tuple[set[Value], set[Op]]:
+    size = draft.count(seed)
+
+    def is_far(value: Value, reader: Op) -> bool:
+        return stay_near and draft.depth_at(reader) - draft.depth[value] >= 2
+
+    def joins(value: Value, op: Op) -> bool:
+        # The halves of a gated MLP join, but not the small side of a matmul.
+        if (2 if op.name in _SHRINKING else 4) * draft.count(value) <= size:
+            return False
+        if value in values or value in tried or value in draft.views:
+            return False
+        if value in op.outputs:
+            return True
+        cheap = value in draft.passive or (value in draft.generated and seed not in draft.generated)
+        return not cheap and not is_far(value, op) and draft.producers[value] not in draft.claimed
+
+    values, ops, stack = {seed}, set(), [seed]
+    while stack and len(ops) <= MOST_OPS:
+        value = stack.pop()
+        for op in (draft.producers[value], *(op for op in draft.readers[value] if not is_far(value, op))):
+            if op not in ops and op not in draft.claimed:
+                ops.add(op)
+                joined = [other for other in (*op.inputs, *op.outputs) if joins(other, op)]
+                values.update(joined)
+                stack += joined
+    return values, ops
+
+
+def _between(draft: Draft, ops: set[Op]) -> set[Op] | None:
+    """The other ops on paths from one of `ops` to another, or None if there are too many to look at."""
+    last = max(map(draft.position.__getitem__, ops))
+    below, stack = set(), list(ops)
+    while stack:
+        for reader in (reader for value in stack.pop().outputs for reader in draft.readers[value]):
+            if reader not in ops and reader not in below and draft.position[reader] < last:
+                below.add(reader)
+                stack.append(reader)
+        if len(below) > 10 * MOST_OPS:
+            return None
+    return _above(draft, ops, below)
+
+
+def _above(draft: Draft, ops: Collection[Op], among: set[Op]) -> set[Op]:
+    """Those of `among` that lead to `ops` without leaving `among`."""
+    above, stack = set(), list(ops)
+    while stack:
+        for producer in map(draft.producers.get, stack.pop().inputs):
+            if producer is not None and producer in among and producer not in above:
+                above.add(producer)
+                stack.append(producer)
+    return above
+
+
+def path_to_loss(draft: Draft, ops: Collection[Op], loss: Value) -> tuple[set[Op], list[Op]] | None:
+    """The ops from `ops` to the loss: those that must join the loop, and the affine tail that follows it."""
+    below: set[Op] = set()
+    queue = sorted(draft.position[op] for op in ops)
+    while queue:
+        for value in draft.graph.ops[heapq.heappop(queue)].outputs:
+            for reader in draft.readers[value]:
+                if reader not in ops and reader not in below:
+                    if reader in draft.claimed:
+                        return None
+                    below.add(reader)
+                    heapq.heappush(queue, draft.position[reader])
+    if (last := draft.producers.get(loss)) in ops:
+        return set(), []
+    if last is None or last not in below:
+        return None
+
+    path = _above(draft, [last], below) | {last}
+    varying = {value for op in (*ops, *path) for value in op.outputs}
+    tail: set[Op] = set()
+    for op in reversed(draft.in_order(path)):
+        readers = (reader for value in op.outputs for reader in draft.readers[value] if reader in path)
+        if tail.issuperset(readers) and _is_affine(draft, op, varying):
+            tail.add(op)
+    return path - tail, draft.in_order(tail)
+
+
+def _is_affine(draft: Draft, op: Op, varying: set[Value]) -> bool:
+    ports = [port for port, value in enumerate(op.inputs) if value in varying]
+    if not all(is_float(draft.avals[value]) for value in (*(op.inputs[p] for p in ports), *op.outputs)):
+        return False
+    return op.name in _AFFINE or (len(ports) == 1 and ports[0] in _AFFINE_IN_ONE.get(op.name, ()))

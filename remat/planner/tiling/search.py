@@ -1,0 +1,190 @@
+"""Dividing a graph into tileable groups, largest value first."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import jax.numpy as jnp
+
+from remat.graph.axes import is_float
+from remat.graph.ir import Graph, Op, Value, free_values, needed_ops
+from remat.graph.kinds import MATMULS
+from remat.planner.tiling.draft import Draft
+from remat.planner.tiling.groups import Group, Refusal, Tilings, Way
+from remat.planner.tiling.growth import cluster_around, path_to_loss
+from remat.planner.tiling.ways import Loop, find_ways
+
+_NO_BOUNDARY = "The values around it are about as large, so a loop over tiles would save little."
+_INTERLEAVED = "Its ops are interleaved with side effects, or with those of another tiled part."
+_RANDOM = "Random bits are made whole, so that they are the same as without tiling."
+_PASSIVE = "It is made from integers or constants alone, and no tiled part can make it piece by piece."
+_VIEW = "It is an argument of the function, rearranged or cast."
+
+
+@dataclass(frozen=True, eq=False)
+class _Candidate:
+    """A proved loop, and the ops of the draft that it and its `tail` stand for."""
+
+    loop: Loop
+    ways: tuple[Way, ...]
+    replaces: frozenset[Op]
+    tail: Sequence[Op] = ()
+    loss: Value | None = None
+
+    @property
+    def ops(self) -> list[Op]:
+        return [*self.loop.ops, *self.tail]
+
+
+def find_groups(
+    graph: Graph, *, loss: Value | None, is_sharded: Callable[[Value, int], bool], min_bytes: int
+) -> Tilings:
+    """The groups around values of at least `min_bytes`, and why the other such values stay whole.
+
+    `loss` is the scalar that will be differentiated, if the graph has one. Dead ops are dropped, and a
+    group's copies of cheap ops make new values.
+    """
+    draft = Draft(graph, graph.outputs if loss is None else (*graph.outputs, loss))
+    search = _Search(draft, is_sharded)
+    # A generated value is a seed only if some reader is left once the groups have taken their copies.
+    for generated in (False, True):
+        for seed in _large_values(draft, search.live_ops(), min_bytes):
+            if (seed in draft.generated) == generated:
+                search.try_seed(seed)
+    if loss is not None:
+        search.reach_loss(loss)
+
+    ops, groups = search.arrange()
+    tiled = {value for group in groups for op in ops[group.start : group.stop] for value in op.outputs}
+    refusals = [Refusal(v, search.reason(v)) for v in _large_values(draft, ops, min_bytes) if v not in tiled]
+    return Tilings(replace(graph, avals=tuple(draft.avals), ops=ops), groups, tuple(refusals))
+
+
+def _large_values(draft: Draft, ops: Iterable[Op], min_bytes: int) -> list[Value]:
+    size = draft.graph.size_bytes
+    large = [
+        value for op in ops for value in op.outputs if size(value) >= min_bytes and draft.count(value) > 1
+    ]
+    return sorted(large, key=lambda value: -size(value))
+
+
+class _Search:
+    def __init__(self, draft: Draft, is_sharded: Callable[[Value, int], bool]) -> None:
+        self.draft, self.is_sharded = draft, is_sharded
+        self.candidates: list[_Candidate] = []
+        self.reasons: dict[Value, str] = {}
+
+    def try_seed(self, seed: Value) -> None:
+        draft = self.draft
+        if seed in self.reasons or seed in draft.views or seed in draft.passive or seed in draft.originals:
+            return
+        if draft.producers[seed] in draft.claimed:
+            return
+        cluster = cluster_around(draft, seed, self.reasons)
+        found = self._prove(seed, cluster.values, cluster.ops) if cluster.ops else _NO_BOUNDARY
+        if isinstance(found, str):
+            self.reasons.update(dict.fromkeys(cluster.values, found))
+        else:
+            self.candidates.append(found)
+            draft.claim(found.replaces, found.ops)
+
+    def reach_loss(self, loss: Value) -> None:
+        """Extend the largest group that can be extended to the loss. Groups cannot share their tails."""
+        draft, size = self.draft, self.draft.graph.size_bytes
+        for old in sorted(self.candidates, key=lambda candidate: -size(candidate.loop.seed)):
+            if (path := path_to_loss(draft, old.replaces, loss)) is None:
+                continue
+            joining, tail = path
+            ops = old.replaces | joining
+            if sum(size(value) for op in joining for value in op.outputs) > size(old.loop.seed):
+                continue
+            if not all(_scales_safely(draft, value) for op in (*ops, *tail) for value in op.outputs):
+                continue
+            new = self._prove(old.loop.seed, old.loop.large, ops) if joining else old
+            if not isinstance(new, str):
+                ending = replace(new, replaces=ops.union(tail), tail=tail, loss=loss)
+                self.candidates[self.candidates.index(old)] = ending
+                draft.claim(ending.replaces, ending.ops)
+                return
+
+    def _prove(self, seed: Value, large: Iterable[Value], ops: frozenset[Op]) -> _Candidate | str:
+        draft, count = self.draft, self.draft.count
+        results = draft.results(ops)
+        passed_on = [value for value in results if draft.is_read_outside(value, ops)]
+        if 2 * sum(map(count, passed_on)) > count(seed) or set(results).issuperset(large):
+            return _NO_BOUNDARY
+        loop = Loop(seed, frozenset(large), *draft.with_copies(ops, count(seed)), results)
+        expands = all(2 * count(value) <= count(seed) for value in free_values(loop.ops))
+        if not expands and not any(op.name in MATMULS for op in ops):
+            return _NO_BOUNDARY
+        ways = find_ways(draft, loop, self.is_sharded)
+        return ways if isinstance(ways, str) else _Candidate(loop, ways, ops)
+
+    def reason(self, value: Value) -> str:
+        if value in self.reasons or value in self.draft.views:
+            return self.reasons.get(value, _VIEW)
+        if value not in self.draft.passive:
+            return _INTERLEAVED
+        return _RANDOM if value in self.draft.random else _PASSIVE
+
+    def live_ops(self) -> list[Op]:
+        """The ops outside the groups that something still needs."""
+        read = [value for candidate in self.candidates for value in free_values(candidate.ops)]
+        outside = [op for op in self.draft.graph.ops if op not in self.draft.claimed]
+        return list(needed_ops(outside, [*self.draft.wanted, *read]))
+
+    def arrange(self) -> tuple[tuple[Op, ...], tuple[Group, ...]]:
+        """Order the ops as nearly as before with each group contiguous, giving up a group that cannot be."""
+        position = self.draft.position
+        while True:
+            placed: dict[int, Sequence[Op]] = {position[op]: [op] for op in self.live_ops()}
+            ends = {max(map(position.__getitem__, found.replaces)): found for found in self.candidates}
+            placed.update((end, found.ops) for end, found in ends.items())
+            order = _topological(placed)
+            if len(order) == len(placed):
+                break
+            stuck = ends[min(set(ends) - set(order))]
+            self.candidates.remove(stuck)
+            self.draft.claimed -= stuck.replaces
+
+        ops: list[Op] = []
+        groups = []
+        for key in order:
+            start = len(ops)
+            ops += placed[key]
+            if found := ends.get(key):
+                outputs, tail = tuple(self.draft.results(found.replaces)), len(ops) - len(found.tail)
+                groups.append(Group(start, len(ops), found.loop.seed, outputs, found.ways, tail, found.loss))
+        return tuple(ops), tuple(groups)
+
+
+def _scales_safely(draft: Draft, value: Value) -> bool:
+    """A gradient made for cotangent 1 and scaled later would underflow in float16, defeating loss scaling."""
+    aval = draft.avals[value]
+    return not is_float(aval) or aval.dtype in (jnp.bfloat16, jnp.float32, jnp.float64)
+
+
+def _topological(blocks: dict[int, Sequence[Op]]) -> list[int]:
+    """The keys of the blocks, each as early as its inputs and earlier side effects allow, lowest first."""
+    makers = {value: key for key, ops in blocks.items() for op in ops for value in op.outputs}
+    needs = {key: {makers[v] for v in free_values(ops) if v in makers} for key, ops in blocks.items()}
+    effects = sorted(key for key, ops in blocks.items() if any(op.has_side_effects for op in ops))
+    for earlier, later in itertools.pairwise(effects):
+        needs[later].add(earlier)
+    waiting = defaultdict(list)
+    for key, needed in needs.items():
+        for other in needed:
+            waiting[other].append(key)
+
+    ready, order = sorted(key for key, needed in needs.items() if not needed), []
+    while ready:
+        order.append(done := heapq.heappop(ready))
+        for key in waiting[done]:
+            needs[key].remove(done)
+            if not needs[key]:
+                heapq.heappush(ready, key)
+    return order

@@ -17,9 +17,9 @@ from jax.extend.core import JaxprEqn
 from remat.graph.ir import inner_jaxprs
 from remat.regions._compat import FENCE_NEEDED
 
-__all__ = ["FENCE_NEEDED", "fence_depth", "fenced", "unfenced"]
+__all__ = ["FENCE_NEEDED", "fence_depth", "fenced", "fenced_checkpoint", "unfenced"]
 
-# No such platform exists. Listed beside "cpu", it tells our conditionals from a user's after any transformation.
+# Not a real platform. Listed beside "cpu", it tells our conditionals from a user's, even once transformed.
 _MARK = "remat_fence"
 
 
@@ -36,6 +36,18 @@ def fenced(flat_fun: Callable[..., Any]) -> Callable[..., Any]:
         return lax.cond(opaque, flat_fun, flat_fun, *args)
 
     return lambda *args: lax.platform_dependent(*args, default=flat_fun, cpu=on_cpu, **{_MARK: on_cpu})
+
+
+def fenced_checkpoint(
+    flat_fun: Callable[..., Any], *, policy: Callable[..., Any] | None = None
+) -> Callable[..., Any]:
+    """`jax.checkpoint(flat_fun, policy=policy)`, fenced, and with the same residuals.
+
+    A conditional returns copies of the arguments that its backward half reads, so in a scan
+    `fenced(jax.checkpoint(f))` stacks the weights. A second checkpoint outside keeps the arguments
+    themselves, and replays only that copying.
+    """
+    return jax.checkpoint(fenced(jax.checkpoint(flat_fun)), policy=policy)
 
 
 def unfenced(eqn: JaxprEqn) -> Any | None:

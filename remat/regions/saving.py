@@ -7,7 +7,8 @@ the name, so the checkpoint keeps the named copy and still runs `exp` again.
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,8 @@ from jax.extend import source_info_util
 from remat.graph.ir import Env, Graph, Op, Value, flatten, free_values, run
 from remat.graph.sources import origin
 from remat.regions._compat import names_in_jvp_rules_are_saved
+
+Labels: TypeAlias = Sequence[str | None]
 
 # fmt: off
 REARRANGING = frozenset({
@@ -38,46 +41,60 @@ MULTILINEAR = LINEAR | {
 _READS_ONLY_INPUTS = MULTILINEAR | {"cos", "erf", "integer_pow", "log", "log1p", "sin", "square"}
 
 
-def bind_saved(op: Op, operands: Sequence[Any], label: str, *, residuals: bool = True) -> list[Any]:
+def bind_saved(op: Op, operands: Sequence[Any], label: str | Labels, *, residuals: bool = True) -> list[Any]:
     """Apply `op` and name its results, in such a way that its derivative reads the named ones.
 
-    With `residuals`, whatever else the derivative takes from the op's own work is named too, such as
-    the row sums of a fused attention. Under `JAX_REMAT3=1` those are always recomputed.
+    `label` is one for all the results, or a label or None for each. With `residuals`, whatever else
+    the derivative takes from the op's own work is named too, such as the row sums of a fused
+    attention. Under `JAX_REMAT3=1` those are always recomputed.
     """
-    differentiable = _has_inexact(op.eqn.invars) and _has_inexact(op.eqn.outvars)
-    if op.name in _READS_ONLY_INPUTS or op.has_side_effects or not differentiable:
-        return named(op, op.bind(*operands), label)
+    labels = [label] * len(op.outputs) if isinstance(label, str) else label
+    if op.name in _READS_ONLY_INPUTS or op.has_side_effects or not is_differentiable(op):
+        return named(op, op.bind(*operands), labels)
     if names_in_jvp_rules_are_saved():
-        return _named_in_rule(op, operands, label, residuals)
-    return _read_by_rule(op, operands, named(op, op.bind(*operands), label))
+        return _named_in_rule(op, operands, labels, residuals)
+    return _read_by_rule(op, operands, named(op, op.bind(*operands), labels))
 
 
-def named(op: Op, results: Sequence[Any], label: str) -> list[Any]:
-    """`results` under the name `label`, on the source line and in the name scope of `op`."""
+def named(op: Op, results: Sequence[Any], labels: Labels) -> list[Any]:
+    """Each of `results` under its label, if it has one."""
+    with located(op):
+        return [
+            checkpoint_name(x, label) if label is not None and isinstance(x, jax.Array) else x
+            for x, label in zip(results, labels, strict=True)
+        ]
+
+
+def located(op: Op) -> AbstractContextManager[Any]:
+    """A context in which new equations get the source line and the name scope of `op`."""
     eqns = (*op.callers, op.eqn)
     scope = source_info_util.current_name_stack()
     for eqn in eqns:
         scope += eqn.source_info.name_stack
-    with source_info_util.user_context(origin(eqns).source_info.traceback, name_stack=scope):
-        return [checkpoint_name(x, label) if isinstance(x, jax.Array) else x for x in results]
+    return source_info_util.user_context(origin(eqns).source_info.traceback, name_stack=scope)
 
 
-def _named_in_rule(op: Op, operands: Sequence[Any], label: str, residuals: bool) -> list[Any]:
+def is_differentiable(op: Op) -> bool:
+    """Whether `op` takes a floating operand to a floating result."""
+    return _has_inexact(op.eqn.invars) and _has_inexact(op.eqn.outvars)
+
+
+def _named_in_rule(op: Op, operands: Sequence[Any], labels: Labels, residuals: bool) -> list[Any]:
     def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         graph, env = _derivative(op, primals, tangents)
         results = graph.outputs[: len(op.outputs)]
         own = _ancestors(graph, results)
-        kept = {*results, *(free_values(o for o in graph.ops if o not in own) if residuals else ())}
+        shared = free_values(step for step in graph.ops if step not in own) if residuals else ()
+        pending = dict.fromkeys(shared, next(filter(None, labels))) | dict(zip(results, labels, strict=True))
         for step in graph.ops:
-            run([step], env)
+            values = step.bind(*(env[value] for value in step.inputs))
             if step in own:
-                chosen = [value for value in step.outputs if value in kept]
-                env.update(zip(chosen, named(op, [env[value] for value in chosen], label), strict=True))
-        made = {value for step in own for value in step.outputs}
-        outputs = [env[v] if v in made else named(op, [env[v]], label)[0] for v in results]
+                values = named(op, values, [pending.pop(value, None) for value in step.outputs])
+            env.update(zip(step.outputs, values, strict=True))
+        outputs = named(op, [env[value] for value in results], [pending.get(value) for value in results])
         return outputs, _tangents(graph, env, outputs, len(primals))
 
-    saved = jax.custom_jvp(lambda *xs: named(op, op.bind(*xs), label))
+    saved = jax.custom_jvp(lambda *xs: named(op, op.bind(*xs), labels))
     saved.defjvp(rule, symbolic_zeros=True)
     return list(saved(*operands))
 

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import functools
 import inspect
-import types
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import jax
-
 from remat.trees import linen, nnx
+from remat.trees.callables import as_tree
 from remat.trees.containers import KeyOrders, key_orders, reordered, unchanged
 from remat.trees.marks import without_gradient
-from remat.trees.partition import Static, Whole, array_paths, partition
+from remat.trees.partition import Static, Whole, array_paths, partition, unwrapped
 
 
 @dataclass(frozen=True)
@@ -42,7 +40,7 @@ class Call:
         self.arrays, self._static = partition(self._tree)
         self.frozen = self._static.frozen
         self.outcome: Outcome | None = None
-        self._variables = linen.Variables.of(map(_unwrapped, self._static.leaves))
+        self._variables = linen.Variables.of(map(unwrapped, self._static.leaves))
 
     @property
     def static(self) -> Hashable:
@@ -76,9 +74,12 @@ class Call:
         fun, args, kwargs = reordered(operands, self._orders)
         try:
             with unchanged(operands, _describe):
-                result = _unwrapped(fun)(
-                    *map(_unwrapped, args), **{key: _unwrapped(value) for key, value in kwargs.items()}
+                result = fun(
+                    *map(unwrapped, args), **{key: unwrapped(value) for key, value in kwargs.items()}
                 )
+        except Exception as error:
+            nnx.explain(error)
+            raise
         finally:
             written = dict(self._variables.undo())
         changed = dict(objects.changes())
@@ -115,15 +116,17 @@ def lift(
 ) -> Call:
     """Prepare `fun(*args, **kwargs)` for tracing. Leaves that are not arrays are static.
 
-    The arrays of `fun` itself come first, if it is a module, a method of one or a partial.
+    The arrays of `fun` itself come first, if it is a module, a method of one or a partial, or
+    closes over an NNX object.
 
+    >>> import jax
     >>> call = lift(lambda x, *, unit: (2 * x, unit), [jax.numpy.ones(2)], {"unit": "m"})
     >>> call.finish(jax.jit(call.pure)(*call.arrays))
     (Array([2., 2.], dtype=float32), 'm')
     """
     numbers, names = _static_arguments(fun, len(args), static_argnums, static_argnames)
     return Call(
-        _opened(fun),
+        as_tree(fun),
         tuple(_static(arg) if number in numbers else arg for number, arg in enumerate(args)),
         {name: _static(arg) if name in names else arg for name, arg in (kwargs or {}).items()},
     )
@@ -132,42 +135,6 @@ def lift(
 def _static(value: Any) -> Any:
     # An NNX object must be rebuilt inside the trace for its state to change there.
     return value if nnx.is_object(value) else Whole(value)
-
-
-def _unwrapped(value: Any) -> Any:
-    return value.value if isinstance(value, Whole) else value
-
-
-@jax.tree_util.register_pytree_with_keys_class
-@dataclass(frozen=True)
-class _Bound:
-    """A bound method or a partial, as a pytree."""
-
-    fun: Any
-    args: tuple[Any, ...]
-    keywords: dict[str, Any]
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return _unwrapped(self.fun)(*self.args, *args, **(self.keywords | kwargs))
-
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[str, Any]], None]:
-        return [("", self.fun), (".args", self.args), (".keywords", self.keywords)], None
-
-    @classmethod
-    def tree_unflatten(cls, _: None, children: Any) -> _Bound:
-        return cls(*children)
-
-
-def _opened(fun: Any) -> Any:
-    """`fun` as a pytree that shows its arrays, or as one static leaf if it has none."""
-    tree = fun
-    if isinstance(fun, types.MethodType):
-        tree = _Bound(fun.__func__, (fun.__self__,), {})
-    elif type(fun) is functools.partial:
-        tree = _Bound(_opened(fun.func), fun.args, fun.keywords)
-    if any(map(nnx.is_object, jax.tree.leaves(tree, is_leaf=nnx.is_object))) or partition(tree)[0]:
-        return tree
-    return Whole(fun)
 
 
 def _describe(path: Sequence[Any]) -> str:

@@ -20,7 +20,7 @@ def detach(tree: Any) -> Any:
     >>> jax.grad(lambda x: x * detach(x))(3.0)
     Array(3., dtype=float32, weak_type=True)
     """
-    return _map_arrays(without_gradient, tree)
+    return map_arrays(without_gradient, tree)
 
 
 def detach_and_requires_grad(tree: Any) -> Any:
@@ -48,7 +48,7 @@ def clone(tree: Any) -> Any:
     >>> y
     Array([1., 1.], dtype=float32)
     """
-    return _map_arrays(_copy, tree)
+    return map_arrays(_copy, tree)
 
 
 def clone_and_clear_dataptr(tree: Any, clear_dataptr: bool = False) -> Any:
@@ -60,10 +60,11 @@ def clone_and_clear_dataptr(tree: Any, clear_dataptr: bool = False) -> Any:
     >>> clone_and_clear_dataptr([jnp.ones(1), None, "s", 123])
     [Array([1.], dtype=float32)]
     """
-    return _map_arrays(_husk if clear_dataptr else _copy, _only_arrays(tree))
+    return map_arrays(_husk if clear_dataptr else _copy, _only_arrays(tree))
 
 
-def _map_arrays(change: Callable[[Any], Any], tree: Any) -> Any:
+def map_arrays(change: Callable[[Any], Any], tree: Any) -> Any:
+    """`tree` with `change` applied to each array, and with its dicts in their own order."""
     changed = jax.tree.map(lambda leaf: change(leaf) if is_array(leaf) else leaf, tree)
     return reordered(changed, key_orders(tree))
 

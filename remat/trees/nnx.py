@@ -12,6 +12,11 @@ import jax
 Path = tuple[Any, ...]
 Changes = list[tuple[int, Any]]
 
+_ADVICE = (
+    "remat carries the state of the NNX objects that it can see: the function, its arguments and the "
+    "variables that it closes over, but not globals. Pass the object as an argument."
+)
+
 
 def is_object(value: Any) -> bool:
     """Whether `value` is an NNX module, generator or variable. Never imports Flax."""
@@ -103,6 +108,12 @@ def put_together(tree: Any, like: Objects) -> tuple[Any, Objects]:
     for place, root in zip(places, roots, strict=True):
         leaves[place] = root
     return treedef.unflatten(leaves), Objects.of(roots)
+
+
+def explain(error: Exception) -> None:
+    """Add the way out to Flax's refusal to change an object from another trace."""
+    if type(error).__name__ == "TraceContextError" and _ADVICE not in getattr(error, "__notes__", ()):
+        error.add_note(_ADVICE)
 
 
 def _assign(node: Any, parents: Sequence[Any], last: Any, content: Any) -> None:

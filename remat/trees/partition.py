@@ -60,6 +60,13 @@ class Whole:
 
     value: Any
 
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.value(*args, **kwargs)
+
+
+def unwrapped(leaf: Any) -> Any:
+    return leaf.value if isinstance(leaf, Whole) else leaf
+
 
 def partition(tree: Any) -> tuple[list[Any], Static]:
     """The plain arrays of `tree`, in tree order, and the rest of it.

@@ -1,0 +1,56 @@
+"""Keeping prints and callbacks out of a checkpoint, whose replay would fire them again."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from remat.graph.ir import Graph, Op, free_values, needed_ops, run
+
+_PRINTS = frozenset({"DebugEffect", "OrderedDebugEffect"})
+_CALLS = frozenset({"IOEffect", "OrderedIOEffect"})
+
+
+def has_callbacks(jaxpr: Any) -> bool:
+    return not _effect_names(jaxpr).isdisjoint(_PRINTS | _CALLS)
+
+
+def around(graph: Graph, wrap: Callable[[Graph], Callable[..., Any]]) -> Callable[..., list[Any]]:
+    """`graph` as a function that runs its callbacks itself, in order, and the rest through `wrap`.
+
+    A callback that returns nothing runs afterwards, on extra results of the wrapped part. One whose
+    result is needed runs before, so the ops that feed it run once more. A print in a loop or a branch
+    that also computes something stays where it is.
+    """
+    early = [index for index, op in enumerate(graph.ops) if _must_run_first(op)]
+    before = needed_ops(graph.ops[: early[-1] + 1], ()) if early else ()
+    done = [op for op in before if op.has_side_effects]
+    after = [op for op in graph.ops if op not in done and _can_run_last(op)]
+    given = tuple(value for op in done for value in op.outputs)
+    outputs = (*graph.outputs, *free_values(after))
+    outside = {*done, *after}
+    ops = needed_ops([op for op in graph.ops if op not in outside], outputs)
+    inside = wrap(dataclasses.replace(graph, inputs=graph.inputs + given, outputs=outputs, ops=ops))
+
+    def body(*args: Any) -> list[Any]:
+        env = graph.environment(args)
+        run(before, env)
+        env.update(zip(outputs, inside(*args, *(env[value] for value in given)), strict=True))
+        run(after, env)
+        return [env[value] for value in graph.outputs]
+
+    return body
+
+
+def _must_run_first(op: Op) -> bool:
+    return not _effect_names(op.eqn).isdisjoint(_CALLS) and not _can_run_last(op)
+
+
+def _can_run_last(op: Op) -> bool:
+    effects = _effect_names(op.eqn) - {"NamedAxisEffect"}
+    return bool(effects) and effects <= _PRINTS | _CALLS and not op.outputs
+
+
+def _effect_names(source: Any) -> set[str]:
+    return {type(effect).__name__ for effect in source.effects}

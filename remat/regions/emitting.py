@@ -1,0 +1,158 @@
+"""Decisions, carried out: a body that names what is kept, and a JAX policy that keeps those names."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive, primitives
+
+from remat._compat import op_name, op_params
+from remat.graph.ir import Op, all_eqns, aval_bytes, inner_jaxprs
+from remat.graph.kinds import MATMULS
+from remat.regions._compat import shard_map_like
+from remat.regions.deciding import Decisions
+from remat.regions.dissolving import MUST_OFFLOAD_LABEL, MUST_RECOMPUTE_LABEL, MUST_SAVE_LABEL
+from remat.regions.fence import fenced, unfenced
+from remat.regions.policy import Fate, Policy, Site, Step, Verdict
+from remat.regions.saving import bind_saved, located, named
+
+Binder = Callable[[Op, Sequence[Any], Decisions], list[Any]]
+
+_MUST_LABELS = {
+    Fate.SAVE: MUST_SAVE_LABEL,
+    Fate.RECOMPUTE: MUST_RECOMPUTE_LABEL,
+    Fate.OFFLOAD: MUST_OFFLOAD_LABEL,
+}
+
+
+@dataclass(frozen=True)
+class Keeper:
+    """The policy that `jax.checkpoint` gets. Equal ones share JAX's caches, so eager calls compile once.
+
+    It also sees what differentiation takes out of custom rules, and judges the names and matmuls there.
+    """
+
+    policy: Policy
+    answers: frozenset[tuple[str, Any]]  # For each label in the body.
+    own_prefix: str
+    judges_matmuls: bool  # False if a matmul in the body is dropped, since none can be told from it.
+    on_use: Callable[[], None] | None = field(default=None, compare=False)
+
+    @classmethod
+    def of(cls, decisions: Decisions, policy: Policy) -> Keeper:
+        """A user's label does the keeping where all its values share a fate, and ours elsewhere."""
+        judged = [(b.sites[value], v) for b in decisions.walk() for value, v in b.verdicts.items()]
+        taken = labels_in(decisions.graph.ops)  # Inner regions' labels among them.
+        prefixes = (f"remat.kept{number}" for number in itertools.count())
+        prefix = next(p for p in prefixes if not any(label.startswith(p) for label in taken))
+        fates = defaultdict(set)
+        for site, verdict in judged:
+            for label in (*site.labels, _own_label(prefix, verdict)):
+                fates[label].add(verdict.for_jax)
+        answers = frozenset(
+            (label, found.pop() if len(found) == 1 else False) for label, found in fates.items()
+        )
+        dropped = {site.step.primitive.name for site, verdict in judged if not verdict.for_jax}
+        return cls(policy, answers, prefix, dropped.isdisjoint(MATMULS))
+
+    def __call__(self, primitive: Primitive, /, *operands: Any, **params: Any) -> Any:
+        if self.on_use is not None:
+            self.on_use()
+        if primitive is primitives.name_p:
+            if (answer := dict(self.answers).get(params["name"])) is not None:
+                return answer
+            results, labels = operands, frozenset([params["name"]])
+        elif primitive.name in MATMULS and self.judges_matmuls:
+            results, labels = (primitive.abstract_eval(*operands, **params)[0],), frozenset()
+        else:
+            return False
+        site = Site(Step(primitive, params, operands, results), aval_bytes(results[0]), labels, labels)
+        return self.policy.verdict(site).for_jax
+
+    def __repr__(self) -> str:
+        return repr(self.policy)
+
+    def bind(self, op: Op, operands: Sequence[Any], decisions: Decisions) -> list[Any]:
+        """Apply `op`, with each result that is kept under a label that this policy keeps."""
+        if op.name == "name":
+            (result,) = op.outputs
+            label = self._label(decisions, decisions.original.get(result, result))
+            if label == op.params["name"]:  # Its operand may have this name already.
+                return list(operands) if result in decisions.original else op.bind(*operands)
+        labels = [self._label(decisions, value) for value in op.outputs]
+        if not any(labels):
+            return op.bind(*operands)
+        # A label asks for one value. Any other verdict is on the op, which then should not run again.
+        by_label = any(decisions.sites[value].labels for value in op.outputs)
+        return bind_saved(op, operands, labels, residuals=not by_label)
+
+    def _label(self, decisions: Decisions, value: int) -> str | None:
+        if value not in decisions.verdicts or not (verdict := decisions.verdicts[value]).for_jax:
+            return None
+        usable = (
+            label for label in decisions.sites[value].labels if (label, verdict.for_jax) in self.answers
+        )
+        return min(usable, default=_own_label(self.own_prefix, verdict))
+
+
+def bind_musts(op: Op, operands: Sequence[Any], decisions: Decisions) -> list[Any]:
+    """Apply `op`, and name the results about which the policy insists."""
+    verdicts = [decisions.verdicts.get(value) for value in op.outputs]
+    return named(op, op.bind(*operands), [_MUST_LABELS[v.fate] if v and v.must else None for v in verdicts])
+
+
+def emit(decisions: Decisions, bind: Binder, *, fences: bool = True) -> Callable[..., list[Any]]:
+    """The graph as a function that applies each op with `bind`, inner fences left out on request."""
+    graph = decisions.graph
+
+    def body(*args: Any) -> list[Any]:
+        env = graph.environment(args)
+        for op in graph.ops:
+            operands = [env[value] for value in op.inputs]
+            if op in decisions.inner:
+                bodies = [emit(inner, bind, fences=fences) for inner in decisions.inner[op]]
+                results = _with_bodies(op, bodies, operands, fences)
+            else:
+                results = bind(op, operands, decisions)
+            env.update(zip(op.outputs, results, strict=True))
+        return [env[value] for value in graph.outputs]
+
+    return body
+
+
+def labels_in(ops: Sequence[Op]) -> set[str]:
+    """The label of every name among `ops`, at any depth."""
+    inner = (eqn for op in ops for jaxpr in inner_jaxprs(op.eqn) for eqn in all_eqns(jaxpr))
+    eqns = itertools.chain((op.eqn for op in ops), inner)
+    return {op_params(eqn)["name"] for eqn in eqns if op_name(eqn) == "name"}
+
+
+def _own_label(prefix: str, verdict: Verdict) -> str:
+    if verdict.fate is Fate.OFFLOAD:
+        return f"{prefix}.on_{verdict.route[1]}"
+    return prefix if verdict.for_jax else f"{prefix}.not"
+
+
+def _with_bodies(op: Op, bodies: list[Callable[..., Any]], operands: list[Any], fences: bool) -> list[Any]:
+    """Apply an op that has jaxprs, with `bodies` in their place."""
+    params = op.params
+    if unfenced(op.eqn) is not None:
+        fun, operands = fenced(bodies[0]) if fences else bodies[0], operands[1:]
+    elif op.name == "checkpoint":
+        fun = jax.checkpoint(
+            bodies[0], policy=params["policy"], prevent_cse=params["prevent_cse"] is not False
+        )
+    elif op.name == "shard_map":
+        fun = shard_map_like(params, bodies[0])
+    else:
+        key, olds = ("branches", params["branches"]) if op.name == "cond" else ("jaxpr", [params["jaxpr"]])
+        with op.eqn.ctx.manager:
+            news = tuple(jax.make_jaxpr(new)(*old.in_avals) for new, old in zip(bodies, olds, strict=True))
+        return op.bind(*operands, **{key: news if op.name == "cond" else news[0]})
+    with located(op), op.eqn.ctx.manager:
+        return list(fun(*operands))

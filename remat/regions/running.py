@@ -1,0 +1,132 @@
+"""One call of a region: trace it, decide what to keep, and emit the checkpoint."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax.ad_checkpoint import checkpoint_name
+
+from remat.graph.ir import Graph, flatten
+from remat.regions import callbacks
+from remat.regions._compat import asks_custom_policies
+from remat.regions.checks import warn, warn_of_typos
+from remat.regions.deciding import Decisions, decide, replayed
+from remat.regions.dissolving import is_dissolved
+from remat.regions.emitting import Keeper, bind_musts, emit
+from remat.regions.fence import FENCE_NEEDED, fence_depth, fenced_checkpoint
+from remat.regions.flag import recompute_context
+from remat.regions.policy import SAVE_EVERYTHING, SAVE_NOTHING, Policy, function_name
+from remat.regions.selective import confirm
+from remat.trees.calls import Call, lift
+
+FlatFun = Callable[..., Any]
+
+# Each level of fences doubles the code that is compiled.
+_MOST_NESTED_FENCES = 3
+
+
+@dataclass(frozen=True)
+class Region:
+    """The options of `checkpoint`."""
+
+    policy: Policy = SAVE_NOTHING
+    static_argnums: tuple[int, ...] = ()
+    static_argnames: tuple[str, ...] = ()
+    prevent_cse: bool = True
+
+    def __call__(self, fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        call = lift(
+            fun, args, kwargs, static_argnums=self.static_argnums, static_argnames=self.static_argnames
+        )
+        return call.finish(self._outputs(call, function_name(fun)))
+
+    def _outputs(self, call: Call, name: str) -> Any:
+        if self.policy == SAVE_EVERYTHING or (is_dissolved() and self.policy == SAVE_NOTHING):
+            with recompute_context:
+                return call.pure(*call.arrays)
+        jaxpr = _trace(call, name)
+        if is_dissolved():
+            return emit(self._decide(flatten(jaxpr), name), bind_musts)(*call.arrays)
+        wrap = functools.partial(
+            self._checkpoint, name=name, fences=fence_depth(jaxpr) if FENCE_NEEDED else 0
+        )
+        if callbacks.has_callbacks(jaxpr):
+            return callbacks.around(flatten(jaxpr), wrap)(*call.arrays)
+        graph = flatten(jaxpr, opens=lambda _: False) if self.policy == SAVE_NOTHING else flatten(jaxpr)
+        return wrap(graph)(*call.arrays)
+
+    def _decide(self, graph: Graph, name: str) -> Decisions:
+        decisions = decide(graph, self.policy)
+        warn_of_typos(self.policy, decisions, name)
+        return decisions
+
+    def _checkpoint(self, graph: Graph, name: str, fences: int) -> FlatFun:
+        # Run eagerly, a fence saves nothing and compiles on every call.
+        fencing = FENCE_NEEDED and _is_staging()
+        if self.policy == SAVE_NOTHING and (fencing or not fences):
+            body, keeper = graph.__call__, None
+        else:
+            body, keeper = _keeping(self._decide(graph, name), self.policy, fencing)
+        if fencing and self.prevent_cse and fences < _MOST_NESTED_FENCES:
+            return fenced_checkpoint(body, policy=keeper)
+        return jax.checkpoint(body, policy=keeper, prevent_cse=self.prevent_cse)
+
+
+def _trace(call: Call, name: str) -> Any:
+    """A new trace every time: a cached one would miss a change to what the function closes over."""
+
+    def body(*arrays: Any) -> list[Any]:
+        return call.pure(*arrays)
+
+    body.__name__ = name
+    try:
+        with recompute_context:
+            return jax.make_jaxpr(body)(*call.arrays)
+    except (jax.errors.ConcretizationTypeError, jax.errors.TracerIntegerConversionError) as error:
+        error.add_note(
+            f"The arrays in the region {name} are traced, even in an eager call. Pass a Python value "
+            "instead, or list the argument in static_argnums or static_argnames."
+        )
+        raise
+
+
+def _keeping(decisions: Decisions, policy: Policy, fences: bool) -> tuple[FlatFun, Callable[..., Any]]:
+    """A body and a JAX policy that together keep what `decisions` say."""
+    asked = [step for step in replayed(decisions) if step.answers]
+    keeper = Keeper.of(decisions, policy)
+    body = emit(decisions, keeper.bind, fences=fences)
+    if not asks_custom_policies():
+        return body, _names_only(keeper, bool(asked))
+    if not asked:
+        return body, keeper
+
+    @functools.cache
+    def ask_again() -> None:
+        for step in asked:
+            confirm(step)
+
+    def marked(*args: Any) -> list[Any]:
+        # JAX consults a policy when it differentiates, but under JAX_REMAT3=1 only if there is a name.
+        return checkpoint_name(body(*args), f"{keeper.own_prefix}.not")  # type: ignore[no-any-return]
+
+    return marked, dataclasses.replace(keeper, on_use=ask_again)
+
+
+def _names_only(keeper: Keeper, asks_again: bool) -> Callable[..., Any]:
+    mode = f"With JAX_REMAT3=1, jax {jax.__version__}"
+    if any(not isinstance(answer, bool) for _, answer in keeper.answers):
+        warn(f"{mode} cannot offload, so {keeper.policy!r} keeps those values on the device.")
+    if asks_again:
+        warn(f"{mode} does not report replays, so {keeper.policy!r} is not asked with is_recompute=True.")
+    kept = (label for label, answer in keeper.answers if answer)
+    return jax.checkpoint_policies.save_only_these_names(*kept)  # type: ignore[no-any-return]
+
+
+def _is_staging() -> bool:
+    """Whether ops are being recorded for a compiler, as under `jit` but not under `grad` alone."""
+    return isinstance(jax.lax.iota(int, 1), jax.core.Tracer)

@@ -1,0 +1,102 @@
+"""PyTorch's selective checkpointing: a function that is asked about each op."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+
+from remat.regions.policy import Fate, Policy, Site, Step, Verdict, function_name
+
+
+class CheckpointPolicy(enum.Enum):
+    """What to do with an op's result. A region honours all six; the planner may overrule a `PREFER_`."""
+
+    MUST_SAVE = 0
+    PREFER_SAVE = 1
+    MUST_RECOMPUTE = 2
+    PREFER_RECOMPUTE = 3
+    MUST_CPU_OFFLOAD = 4
+    PREFER_CPU_OFFLOAD = 5
+
+
+@dataclass(kw_only=True, eq=False)
+class SelectiveCheckpointContext:
+    """The first argument of a function given to `policies.selective`.
+
+    `is_recompute` is True when the question is about the backward pass's replay. `op_output` is the
+    op's result, or a tuple of its results: a tracer, so its shape and dtype are known but not its values.
+    """
+
+    is_recompute: bool
+    op_output: Any = None
+
+
+_VERDICTS = {
+    CheckpointPolicy.MUST_SAVE: Verdict(Fate.SAVE, must=True),
+    CheckpointPolicy.PREFER_SAVE: Verdict(Fate.SAVE),
+    CheckpointPolicy.MUST_RECOMPUTE: Verdict(Fate.RECOMPUTE, must=True),
+    CheckpointPolicy.PREFER_RECOMPUTE: Verdict(Fate.RECOMPUTE),
+    CheckpointPolicy.MUST_CPU_OFFLOAD: Verdict(Fate.OFFLOAD, must=True),
+    CheckpointPolicy.PREFER_CPU_OFFLOAD: Verdict(Fate.OFFLOAD),
+}
+
+
+@dataclass(frozen=True, repr=False)
+class Selective(Policy):
+    function: Callable[..., Any] = field(hash=False)
+
+    def verdict(self, site: Site) -> Verdict:
+        step = site.step
+        if step.source is None:  # It was asked about the custom rule as a whole.
+            return Verdict(Fate.RECOMPUTE)
+        if self not in step.answers:
+            step.answers[self] = self.ask(step, is_recompute=False)
+        return _VERDICTS[step.answers[self]]
+
+    def ask(self, step: Step, *, is_recompute: bool) -> CheckpointPolicy:
+        answers = []
+
+        def ask(operands: list[Any], results: list[Any]) -> None:
+            output = results[0] if len(results) == 1 else tuple(results)
+            context = SelectiveCheckpointContext(is_recompute=is_recompute, op_output=output)
+            answers.append(self.function(context, step.primitive, *operands, **step.params))
+
+        jax.eval_shape(ask, [*map(_stand_in, step.operands)], [*map(_stand_in, step.results)])
+        (answer,) = answers
+        if isinstance(answer, bool | np.bool_):
+            return CheckpointPolicy.PREFER_SAVE if answer else CheckpointPolicy.PREFER_RECOMPUTE
+        if not isinstance(answer, CheckpointPolicy):
+            raise TypeError(
+                f"{self!r} returned {answer!r} for {_describe(step)}. It must return a CheckpointPolicy or "
+                "a bool, decided from shapes, dtypes and parameters: array values are not known yet."
+            )
+        return answer
+
+    def __repr__(self) -> str:
+        return f"selective({function_name(self.function)})"
+
+
+def confirm(step: Step) -> None:
+    """Ask again about a step that the backward pass replays."""
+    for policy, first in step.answers.items():
+        if (second := policy.ask(step, is_recompute=True)) is not first:
+            raise ValueError(
+                f"{policy!r} changed its answer about {_describe(step)}: {first.name} in the forward pass, "
+                f"{second.name} when asked again with is_recompute=True. What is saved is fixed by then, "
+                "so the answer must not depend on ctx.is_recompute or on earlier calls."
+            )
+
+
+def _stand_in(aval: Any) -> Any:
+    if not hasattr(aval, "dtype"):
+        return None
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=getattr(aval, "weak_type", False))
+
+
+def _describe(step: Step) -> str:
+    return f"{step.primitive.name} at {step.source() if step.source else 'a custom rule'}"

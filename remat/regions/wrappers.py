@@ -1,0 +1,152 @@
+"""The ways to make a region."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ParamSpec, TypeVar, overload
+
+import jax
+from jax.ad_checkpoint import checkpoint_name
+
+from remat.regions.modules import checkpointed_class, checkpointed_module, is_module_class
+from remat.regions.policy import PolicyLike, as_policy
+from remat.regions.running import Region
+from remat.trees.callables import as_tree
+from remat.trees.copies import map_arrays
+
+F = TypeVar("F", bound=Callable[..., Any])
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+@overload
+def checkpoint(
+    fun: F,
+    *,
+    policy: PolicyLike | None = ...,
+    static_argnums: int | Iterable[int] = ...,
+    static_argnames: str | Iterable[str] = ...,
+    prevent_cse: bool = ...,
+) -> F: ...
+@overload
+def checkpoint(
+    fun: None = None,
+    *,
+    policy: PolicyLike | None = ...,
+    static_argnums: int | Iterable[int] = ...,
+    static_argnames: str | Iterable[str] = ...,
+    prevent_cse: bool = ...,
+) -> Callable[[F], F]: ...
+def checkpoint(
+    fun: Callable[..., Any] | None = None,
+    *,
+    policy: PolicyLike | None = None,
+    static_argnums: int | Iterable[int] = (),
+    static_argnames: str | Iterable[str] = (),
+    prevent_cse: bool = True,
+) -> Any:
+    """Make `fun` a region: its gradient keeps its arguments, and runs it again for everything else.
+
+    The cost is one more forward pass of `fun`, less what `policy` keeps. Leaves that are not arrays
+    are static, and `static_argnums` and `static_argnames` make whole arguments so. A Flax or Equinox
+    module, or its class, comes back as one. `prevent_cse=False` is a little faster inside a scan, and
+    anywhere else lets the compiler undo the saving.
+
+    >>> @checkpoint
+    ... def layer(x, *, scale):
+    ...     return jax.numpy.sin(x) * scale
+    >>> jax.grad(layer)(0.0, scale=2)
+    Array(2., dtype=float32, weak_type=True)
+    """
+    if not isinstance(prevent_cse, bool):
+        raise TypeError(f"prevent_cse must be True or False, but it is {prevent_cse!r}.")
+    numbers = _several(static_argnums, int, "static_argnums")
+    names = _several(static_argnames, str, "static_argnames")
+    wrap = functools.partial(_wrap, Region(as_policy(policy), numbers, names, prevent_cse))
+    return wrap if fun is None else wrap(fun)
+
+
+def recompute(fun: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    """Call `fun` as a region. Every keyword goes to `fun`.
+
+    >>> recompute(jax.numpy.clip, jax.numpy.arange(3), max=1)
+    Array([0, 1, 1], dtype=int32)
+    """
+    _require_callable(fun)
+    result: T = Region()(fun, *args, **kwargs)
+    return result
+
+
+def checkpoint_sequential(
+    functions: Iterable[Callable[[Any], Any]], segments: int, x: Any, *, policy: PolicyLike | None = None
+) -> Any:
+    """Apply `functions` to `x` in turn, as `segments` runs of equal length, each a region but the last.
+
+    The last also takes the remainder. Its backward pass comes first, so replaying it would save nothing.
+    About the square root of the number of functions keeps the least.
+
+    >>> checkpoint_sequential([lambda x: 2 * x] * 7, 3, jax.numpy.ones(1))
+    Array([128.], dtype=float32)
+    """
+    functions = list(getattr(functions, "layers", functions))  # The Sequential of Flax or Equinox.
+    for function in functions:
+        _require_callable(function)
+    if not 1 <= operator.index(segments) <= len(functions):
+        raise ValueError(f"segments must be from 1 to the {len(functions)} functions, but it is {segments}.")
+    length = len(functions) // segments
+    starts = range(0, length * segments, length)
+    region = Region(as_policy(policy))
+    for start, stop in itertools.pairwise(starts):
+        x = region(_segment, [as_tree(function) for function in functions[start:stop]], x)
+    return _segment(functions[starts[-1] :], x)
+
+
+def name(tree: T, label: str) -> T:
+    """Label the arrays in `tree`, for policies such as `save_names`. It does nothing at run time.
+
+    >>> name(jax.numpy.ones(1), "hidden")
+    Array([1.], dtype=float32)
+    """
+    if not isinstance(label, str):
+        raise TypeError(
+            f"A label must be a string, but this is a {type(label).__name__}. Call name(tree, label)."
+        )
+    labelled: T = map_arrays(lambda x: checkpoint_name(x, label) if isinstance(x, jax.Array) else x, tree)
+    return labelled
+
+
+def _wrap(region: Region, fun: Any) -> Any:
+    if isinstance(fun, staticmethod | classmethod):
+        return type(fun)(_wrap(region, fun.__func__))
+    _require_callable(fun)
+    if is_module_class(fun):
+        return checkpointed_class(fun, region)
+    if is_module_class(type(fun)):
+        return checkpointed_module(fun, region)
+
+    @functools.wraps(fun, updated=["__dict__"] if isinstance(fun, type(_wrap)) else [])
+    def checkpointed(*args: Any, **kwargs: Any) -> Any:
+        return region(fun, *args, **kwargs)
+
+    return checkpointed
+
+
+def _segment(functions: Sequence[Callable[[Any], Any]], x: Any) -> Any:
+    for function in functions:
+        x = function(x)
+    return x
+
+
+def _require_callable(fun: Any) -> None:
+    if not callable(fun):
+        raise TypeError(f"A region needs a callable, but this is {fun!r}. Options go by keyword, as policy=.")
+
+
+def _several(given: Any, kind: type[T], option: str) -> tuple[T, ...]:
+    items = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    if not all(isinstance(item, kind) and not isinstance(item, bool) for item in items):
+        raise TypeError(f"{option} must be one {kind.__name__} or several, but it is {given!r}.")
+    return items

@@ -42,6 +42,12 @@ class TileLoop:
     def inputs(self) -> tuple[Value, ...]:
         return free_values(needed_ops(self.ops, self.results))
 
+    @functools.cached_property
+    def _transposed(self) -> list[Value]:
+        whole = [op for op in self.ops if op not in self.way.separation.splits]
+        moved = [op.inputs[0] for op in whole if op.name == "transpose"]
+        return [value for value in (*free_values(needed_ops(whole, moved)), *moved) if value in self.inputs]
+
     def __call__(self, inputs: Env) -> Env:
         """Differentiating this recomputes each tile, and keeps only the inputs."""
         wide = {value: _widen(x) for value, x in inputs.items() if self._is_narrow(value)}
@@ -91,7 +97,9 @@ class TileLoop:
             yield span, size, starts, due - starts if len(rows) % size else None
 
     def _tile(self, span: Span, tile: Tile, inputs: Env) -> Env:
-        env = dict(inputs)
+        # `lax.scan` would hoist `embed.T` out of the loop as a copy, were it not tied to the trip.
+        viewed = {value: inputs[value] for value in self._transposed}
+        env = inputs | (lax.optimization_barrier((viewed, tile.start))[0] if viewed else {})
         self.way.separation.run(needed_ops(self.ops, span.results), env, tile)
         return {value: env[value] for value in span.results}
 

@@ -1,3 +1,7 @@
 """Schedule nodes, schedules and their executor."""
 
-__all__: list[str] = []
+from remat.pipeline.nodes import ScheduleChunk, ScheduleNode
+from remat.pipeline.pipeline import Pipeline
+from remat.pipeline.schedules import Schedule
+
+__all__ = ["Pipeline", "Schedule", "ScheduleChunk", "ScheduleNode"]

@@ -1,0 +1,146 @@
+"""Which devices each rank has, and moving arrays to them."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+
+from remat.pipeline.schedules import Schedule
+from remat.pipeline.schedules.arguments import count
+from remat.pipeline.schedules.kinds import KINDS
+from remat.placement import ProcessMesh
+from remat.trees.marks import is_array
+
+
+def meshes_of(devices: Any) -> list[Mesh]:
+    """A mesh for each entry of `devices`. One mesh stands for its slices along the first axis."""
+    if isinstance(devices, Mesh | ProcessMesh):
+        whole = _as_mesh(devices, 0)
+        rest = {"axis_names": whole.axis_names[1:], "axis_types": whole.axis_types[1:]}
+        return [Mesh(np.asarray(part), **rest) for part in np.atleast_1d(whole.devices)]
+    entries = [devices] if isinstance(devices, jax.Device) else devices
+    if not isinstance(entries, Sequence | np.ndarray) or isinstance(entries, str) or not len(entries):
+        raise ValueError(
+            f"devices={devices!r} names no device. Give a list with a device or a mesh per rank."
+        )
+    return [_as_mesh(entry, index) for index, entry in enumerate(entries)]
+
+
+def _as_mesh(entry: Any, index: int) -> Mesh:
+    mesh = entry.jax_mesh if isinstance(entry, ProcessMesh) else entry
+    if isinstance(mesh, jax.Device):
+        return Mesh(np.array(mesh), ())
+    if not isinstance(mesh, Mesh):
+        raise TypeError(f"devices[{index}] is {entry!r}. Give a jax.Device, a Mesh or a ProcessMesh.")
+    return mesh
+
+
+def arrange(
+    stages: int, schedule: str | Schedule, microbatches: int, devices: Any
+) -> tuple[Schedule, list[Mesh]]:
+    """The schedule for this many stages, and the mesh of each rank. Neighbours share if there are too few."""
+    meshes = meshes_of(jax.devices() if devices is None else devices)
+    microbatches = count(microbatches, "microbatches")
+    if isinstance(schedule, str):
+        usable = len(meshes) if devices is not None else min(len(meshes), max(stages // 2, 1))
+        ranks = _ranks(schedule, stages, usable)
+        schedule = Schedule.build(schedule, ranks=ranks, microbatches=microbatches, chunks=stages // ranks)
+    elif not isinstance(schedule, Schedule):
+        raise TypeError(f"schedule={schedule!r} is neither the name of a schedule nor a Schedule.")
+    if (schedule.stages, schedule.microbatches) != (stages, microbatches):
+        raise ValueError(
+            f"The schedule has {schedule.stages} stages and {schedule.microbatches} microbatches, but the "
+            f"pipeline has {stages} stages and microbatches={microbatches}. Build one of the same size."
+        )
+    spreads = len(meshes) < schedule.ranks or (devices is None and jax.process_count() > 1)
+    chosen = [rank * len(meshes) // schedule.ranks if spreads else rank for rank in range(schedule.ranks)]
+    return schedule, [meshes[index] for index in chosen]
+
+
+def _ranks(kind: str, stages: int, meshes: int) -> int:
+    chunks = KINDS[kind].chunks if kind in KINDS else 1  # `Schedule.build` refuses an unknown kind.
+    if chunks is None:
+        return max(ranks for ranks in range(1, meshes + 1) if stages % ranks == 0)
+    if stages % chunks:
+        raise ValueError(f"{kind!r} puts {chunks} stages on each rank, so it cannot run {stages} stages.")
+    return stages // chunks
+
+
+@functools.lru_cache(maxsize=1024)
+def processes_of(mesh: Mesh) -> tuple[int, ...]:
+    return tuple(sorted({device.process_index for device in mesh.devices.flat}))
+
+
+def is_local(mesh: Mesh) -> bool:
+    """Whether this process has any of the mesh's devices."""
+    return jax.process_index() in processes_of(mesh)
+
+
+def type_on(array: Any, mesh: Mesh) -> jax.ShapeDtypeStruct:
+    """The type that `array` has on `mesh`. It stays split over those of its axes that the mesh has too."""
+    aval = jax.typeof(array) if not isinstance(array, jax.ShapeDtypeStruct) else array
+    spec = getattr(getattr(array, "sharding", None), "spec", jax.P())
+    return _type(aval.shape, aval.dtype, aval.weak_type, mesh, spec)
+
+
+@functools.lru_cache(maxsize=2**14)
+def _type(shape: tuple[int, ...], dtype: Any, weak: bool, mesh: Mesh, spec: Any) -> jax.ShapeDtypeStruct:
+    def kept(size: int, axes: Any) -> tuple[str, ...] | None:
+        names = tuple(name for name in jax.tree.leaves(axes) if name in mesh.axis_names)
+        return names if names and size % ways(mesh, names) == 0 else None
+
+    parts = [kept(size, axes) for size, axes in zip(shape, spec, strict=False)]
+    while parts and parts[-1] is None:
+        parts.pop()
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, jax.P(*parts)), weak_type=weak)
+
+
+def ways(mesh: Mesh, axes: Any) -> int:
+    """Into how many parts one entry of a partition spec splits a dimension."""
+    return math.prod(mesh.shape[name] for name in jax.tree.leaves(axes))
+
+
+def device_bytes(shape: Any) -> int:
+    """How much of an array of this type each of its devices holds."""
+    return int(math.prod(shape.sharding.shard_shape(shape.shape)) * shape.dtype.itemsize)
+
+
+def put(array: Any, sharding: Any) -> Any:
+    """`jax.device_put`, for random keys too. With several hosts, each must make this call in the same order."""
+    if getattr(array, "sharding", None) == sharding:
+        return array
+    if jnp.issubdtype(array.dtype, jax.dtypes.prng_key) and jax.process_count() > 1:
+        data = put(jax.random.key_data(array), sharding)  # JAX moves only plain arrays between hosts.
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
+    return jax.device_put(array, sharding)
+
+
+def moved(tree: Any, mesh: Mesh) -> Any:
+    """`tree` with its arrays on `mesh`. Those that are there already are not copied."""
+
+    def move(leaf: Any) -> Any:
+        if not is_array(leaf):
+            return leaf
+        shape = type_on(leaf, mesh)
+        return shape if isinstance(leaf, jax.ShapeDtypeStruct) else put(leaf, shape.sharding)
+
+    return jax.tree.map(move, tree)
+
+
+def stand_in(shape: Any) -> Any:
+    """An array that another process computes: it holds nothing here, and is zero where it must hold something."""
+    if jnp.issubdtype(shape.dtype, jax.dtypes.prng_key):
+        data = jax.eval_shape(jax.random.key_data, shape)
+        raw = stand_in(jax.ShapeDtypeStruct(data.shape, data.dtype, sharding=shape.sharding))
+        return jax.random.wrap_key_data(raw, dtype=shape.dtype)
+    local = shape.sharding.addressable_devices
+    part = shape.sharding.shard_shape(shape.shape)
+    shards = [jax.device_put(np.zeros(part, shape.dtype), device) for device in local]
+    return jax.make_array_from_single_device_arrays(shape.shape, shape.sharding, shards, dtype=shape.dtype)

@@ -1,0 +1,265 @@
+"""The core of every pipeline: stages and a schedule in, a loss and gradients out."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from remat._units import Size
+from remat.pipeline import hosts
+from remat.pipeline.batches import count_rows, microbatch_sizes, named_arrays, row_unit
+from remat.pipeline.cotangents import scale_of
+from remat.pipeline.devices import is_local, moved, processes_of, put, stand_in, type_on
+from remat.pipeline.gradients import as_gradients
+from remat.pipeline.objectives import Objective
+from remat.pipeline.recording import Recorder
+from remat.pipeline.runs import Run
+from remat.pipeline.schedules import Schedule
+from remat.pipeline.stages import Inputs, Stage, Tree, replicated
+from remat.pipeline.steps import Layout, Signature, Step
+from remat.trees.marks import is_array
+from remat.trees.partition import partition
+
+_STEPS_KEPT = 32
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """The arguments of a step, with one entry per stage.
+
+    Attributes:
+        batches: The arrays to divide into microbatches, under the names that errors should call them.
+        extras: Pytrees that every microbatch sees whole, and that get no gradient.
+    """
+
+    params: Sequence[Any]
+    batches: Sequence[Mapping[str, Any]]
+    extras: Sequence[Any] | None = None
+    key: Any = None
+
+    def of_stage(self, index: int) -> tuple[Any, Any, Any]:
+        return self.params[index], self.batches[index], (self.extras and self.extras[index], self.key)
+
+
+class Outcome(NamedTuple):
+    loss: Any
+    aux: Any
+    gradients: list[Any] | None
+
+
+class Executor:
+    """Runs `stages` in the order of `schedule`, each on the mesh of its rank. See `devices.arrange`."""
+
+    def __init__(
+        self,
+        stages: Sequence[Stage],
+        objective: Objective,
+        schedule: Schedule,
+        meshes: Sequence[Mesh],
+        budget: Size | None = None,
+    ) -> None:
+        by_stage = tuple(meshes[schedule.rank_of(index)] for index in range(len(stages)))
+        _check_neighbours(by_stage)
+        self.layout = Layout(tuple(stages), objective, schedule, by_stage)
+        self._steps: OrderedDict[Signature, Step] = OrderedDict()
+
+    def place(self, params: Sequence[Any]) -> list[Any]:
+        """Each stage's tree on that stage's devices."""
+        hosts.agreed(lambda: self._check_params(params), lambda _: self._describe("place", params))
+        return [moved(tree, mesh) for tree, mesh in zip(params, self.layout.meshes, strict=True)]
+
+    def compiled(self, arguments: Arguments, *, trains: bool = True) -> Step:
+        """The programs for these arguments, which may be abstract. They are compiled on first use."""
+        call = "value_and_grad" if trains else "evaluate"
+        return self._compiled(arguments, trains, call)
+
+    def evaluate(self, arguments: Arguments, *, trace: str | os.PathLike[str] | None = None) -> Outcome:
+        step = self._compiled(arguments, False, f"evaluate, traced: {trace is not None}")
+        _, (loss, metrics, _) = self._run(step, self._fixed(step, arguments), (), trace)
+        return Outcome(loss, step.summary.aux.fill(metrics), None)
+
+    def value_and_grad(
+        self, arguments: Arguments, *, loss_scale: Any = None, trace: str | os.PathLike[str] | None = None
+    ) -> Outcome:
+        scale = scale_of(loss_scale, "loss_scale")
+        step = self._compiled(arguments, True, f"value_and_grad, traced: {trace is not None}")
+        fixed = self._fixed(step, arguments)
+        last = step.stages[0][-1]
+        seeded = [index for index, seed in enumerate(last.passes.seeds) if seed is not None]
+        # The loss's slope by a lone term is one number, which can scale the gradients afterwards.
+        is_lone = [shape.size for shape in last.seed_shapes] == [1]
+        seeds: list[Any] = [1] * len(seeded)
+        if seeded and not is_lone:
+            _, (_, _, slopes) = self._run(self.compiled(arguments, trains=False), fixed, (), None)
+            seeds = [slopes[index] for index in seeded]
+        run, (loss, metrics, slopes) = self._run(step, fixed, self._seeds(step, seeds, scale), trace)
+        factor = slopes[seeded[0]] if is_lone and self.layout.objective.finish else None
+        if loss_scale is not None:
+            factor = (1 if factor is None else factor) / self._beside_loss(scale)
+        gradients = [self._gradients(step, run, index, factor) for index in range(len(fixed))]
+        params = (
+            i.params.static.fill(a[: len(i.params.shapes)]) for i, a in zip(step.signature.inputs, fixed)
+        )
+        return Outcome(loss, step.summary.aux.fill(metrics), list(map(as_gradients, params, gradients)))
+
+    def _compiled(self, arguments: Arguments, trains: bool, call: str) -> Step:
+        signature = hosts.agreed(
+            lambda: self._signature(arguments, trains),
+            lambda _: self._describe(call, arguments.params, arguments),
+        )
+        if signature not in self._steps:
+            self._steps[signature] = hosts.agreed(lambda: Step(self.layout, signature), _describe_step)
+            if len(self._steps) > _STEPS_KEPT:
+                self._steps.popitem(last=False)
+        self._steps.move_to_end(signature)
+        return self._steps[signature]
+
+    def _signature(self, arguments: Arguments, trains: bool) -> Signature:
+        self._check_params(arguments.params)
+        inputs = tuple(
+            Inputs(
+                *(Tree.of(tree, functools.partial(_concrete_type, mesh)) for tree in arguments.of_stage(i))
+            )
+            for i, mesh in enumerate(self.layout.meshes)
+        )
+        unit = row_unit([shape for each in inputs for shape in each.batch.shapes])
+        sizes = microbatch_sizes(count_rows(arguments.batches), self.layout.schedule.microbatches, unit)
+        return Signature(inputs, sizes, trains)
+
+    def _check_params(self, params: Sequence[Any]) -> None:
+        stages = len(self.layout.stages)
+        if not isinstance(params, list | tuple) or len(params) != stages:
+            found = (
+                f"has {len(params)}" if isinstance(params, list | tuple) else f"is a {type(params).__name__}"
+            )
+            raise ValueError(
+                f"params must be a list with one pytree for each of the {stages} stages, but it {found}. "
+                "Give None for a stage that has no parameters."
+            )
+
+    def _describe(self, call: str, params: Any, arguments: Arguments | None = None) -> list[str]:
+        """The step, on each of the topics that processes must agree on."""
+        schedule = self.layout.schedule
+        devices = str([[device.id for device in mesh.devices.flat] for mesh in self.layout.meshes])
+        rest = named_arrays([{"params": params}]), {}
+        if arguments is not None:
+            rest = (
+                rest[0],
+                named_arrays([*arguments.batches, {"extras": arguments.extras, "key": arguments.key}]),
+            )
+        return [call, _schedule_text(schedule), devices, *map(hosts.describe, rest)]
+
+    def _fixed(self, step: Step, arguments: Arguments) -> list[list[Any]]:
+        return [
+            [
+                put(a, s.sharding)
+                for a, s in zip(partition(arguments.of_stage(i))[0], each.shapes, strict=True)
+            ]
+            for i, each in enumerate(step.signature.inputs)
+        ]
+
+    def _seeds(self, step: Step, slopes: Sequence[Any], scale: Any) -> list[Any]:
+        shapes = step.stages[0][-1].seed_shapes
+        if not is_local(self.layout.meshes[-1]):
+            return []
+        scale = self._beside_loss(scale)
+        return [
+            put(_filled(slope * scale, shape), shape.sharding)
+            for slope, shape in zip(slopes, shapes, strict=True)
+        ]
+
+    def _beside_loss(self, number: Any) -> Any:
+        """`number`, where it can meet the loss and its slopes."""
+        if not isinstance(number, jax.Array):
+            return number
+        return np.asarray(number) if hosts.several() else put(number, replicated(self.layout.meshes[-1]))
+
+    def _run(
+        self, step: Step, fixed: list[list[Any]], seeds: Sequence[Any], trace: str | os.PathLike[str] | None
+    ) -> tuple[Run, Any]:
+        recorder = None if trace is None else Recorder(step)
+        run = Run(step, fixed, seeds, recorder)
+        try:
+            run.issue_all()
+        finally:
+            if recorder:
+                recorder.close()
+        last = self.layout.meshes[-1]
+        summary = step.summary.run(run.outputs()) if is_local(last) and not run.error else step.summary.shapes
+        if hosts.several():
+            leaves, tree = jax.tree.flatten(summary)
+            summary = tree.unflatten(hosts.conclude(leaves, processes_of(last)[0], run.error))
+        if recorder and trace is not None:
+            recorder.save(trace)
+        return run, summary
+
+    def _gradients(self, step: Step, run: Run, index: int, factor: Any) -> list[Any]:
+        totals, mesh = step.totals[index], self.layout.meshes[index]
+        if not is_local(mesh):
+            return [stand_in(shape) for shape in totals.shapes]
+        if not totals.shapes or (factor is None and not totals.is_narrow):
+            return run.totals(index)
+        return list(totals.finish(run.totals(index), moved(factor, mesh)))
+
+
+def gather(tree: Any) -> Any:
+    """`tree` with its arrays copied to the host, in every process."""
+
+    def to_host(leaf: Any) -> Any:
+        if not is_array(leaf):
+            return leaf
+        if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            return jax.random.wrap_key_data(to_host(jax.random.key_data(leaf)), dtype=leaf.dtype)
+        return hosts.on_every_host(leaf)
+
+    hosts.agreed(lambda: None, lambda _: ["gather", "", "", hosts.describe(named_arrays([{"tree": tree}]))])
+    return jax.tree.map(to_host, tree)
+
+
+def _concrete_type(mesh: Mesh, array: Any) -> Any:
+    if isinstance(array, jax.core.Tracer):
+        raise TypeError(
+            "A pipeline cannot run under jax.jit, jax.grad or another transformation: it compiles each "
+            "stage for its own devices, and gives the gradients itself. Call it from plain Python."
+        )
+    return type_on(array, mesh)
+
+
+def _filled(value: Any, shape: Any) -> Any:
+    module = jnp if isinstance(value, jax.Array) else np
+    return module.broadcast_to(value, shape.shape).astype(shape.dtype)
+
+
+@functools.lru_cache(maxsize=8)
+def _schedule_text(schedule: Schedule) -> str:
+    return " | ".join(" ".join(map(str, row)) for row in schedule.rows)
+
+
+def _describe_step(step: Step) -> list[str]:
+    """What crosses between stages, which differs if the processes' functions do."""
+    crossing = {
+        f"stage {stage.job.index}'s {what} {index}": shape
+        for stage in itertools.chain(*step.variants)
+        for what, shapes in (("output", stage.result.shapes), ("cotangent", stage.seed_shapes))
+        for index, shape in enumerate(shapes)
+    }
+    return ["", "", "", "", "", hosts.describe(crossing)]
+
+
+def _check_neighbours(meshes: Sequence[Mesh]) -> None:
+    for index, (mesh, following) in enumerate(itertools.pairwise(meshes)):
+        if processes_of(mesh) != processes_of(following) and mesh.shape != following.shape:
+            raise ValueError(
+                f"Stages {index} and {index + 1} are on different hosts, so JAX needs their meshes to have "
+                f"the same axes, but they have {dict(mesh.shape)} and {dict(following.shape)}."
+            )

@@ -1,0 +1,142 @@
+"""What processes tell each other, apart from activations and gradients.
+
+JAX matches transfers between hosts by the order of the calls, and swaps data silently if that order
+differs. So nothing is transferred until every process is known to be about to do the same thing.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding
+
+T = TypeVar("T")
+
+_TOPICS = (
+    "the call",
+    "the schedule",
+    "the devices",
+    "the shapes of the parameters",
+    "the shapes of the batch",
+    "the shapes that the stages return",
+)
+_TEXT_BYTES = 320
+_DIGEST_CHARACTERS = 16
+
+
+def several() -> bool:
+    return bool(jax.process_count() > 1)
+
+
+def agreed(work: Callable[[], T], describe: Callable[[T], Sequence[str]]) -> T:
+    """`work()`, once it has succeeded in every process and all `describe` it alike, topic by topic."""
+    if not several():
+        return work()
+    try:
+        result = work()
+        texts = [*describe(result)]
+    except Exception as error:
+        _exchange([], error)
+        raise
+    reports = _exchange(texts, None)
+    _raise_others([report[-1] for report in reports])
+    for index, topic in enumerate(_TOPICS):
+        views = [report[index] for report in reports]
+        if others := [process for process, view in enumerate(views) if view != views[0]]:
+            ours, theirs = (views[process][_DIGEST_CHARACTERS:] for process in (0, others[0]))
+            detail = f": {ours}, against {theirs}" if ours != theirs else ""
+            raise ValueError(
+                f"Processes 0 and {others[0]} disagree on {topic}{detail}. Nothing was transferred. "
+                "Every process must build the same pipeline, and call it with arrays of the same shapes."
+            )
+    return result
+
+
+def _exchange(texts: Sequence[str], error: BaseException | None) -> list[list[str]]:
+    """Every process's texts and error. The message has one size, so this works whatever they disagree on."""
+    padded = [*texts, *[""] * (len(_TOPICS) - len(texts))]
+    signed = [hashlib.sha256(text.encode()).hexdigest()[:_DIGEST_CHARACTERS] + text for text in padded]
+    rows = all_gathered(np.stack([*map(_encoded, signed), _encoded(_summary(error))]))
+    return [[_decoded(row) for row in report] for report in rows]
+
+
+def conclude(values: Sequence[Any], source: int, error: BaseException | None) -> list[Any]:
+    """Give every process the small `values` of process `source`, or raise if any process has an error."""
+    mine = error is None and source == jax.process_index()
+    arrays = [_local_copy(value) if mine else np.zeros(value.shape, value.dtype) for value in values]
+    rows = all_gathered(np.concatenate([_encoded(_summary(error)), *map(_as_bytes, arrays)]))
+    if error is not None:
+        raise error
+    _raise_others([_decoded(row[:_TEXT_BYTES]) for row in rows])
+    parts = np.split(rows[source], np.cumsum([_TEXT_BYTES, *(array.nbytes for array in arrays)]))[1:]
+    return [jnp.asarray(_from_bytes(part, like)) for part, like in zip(parts, arrays, strict=False)]
+
+
+def on_every_host(array: Any) -> Any:
+    """A NumPy copy of an array, wherever its devices are. Every process must make this call."""
+    if not several() or not isinstance(array, jax.Array) or not array.committed:
+        return np.array(array)
+    from jax.experimental import multihost_utils
+
+    if not array.is_fully_replicated:
+        array = jax.device_put(array, NamedSharding(array.sharding.mesh, jax.P()))  # type: ignore[attr-defined]
+    mine = jax.process_index() == min(device.process_index for device in array.sharding.device_set)
+    local = _local_copy(array) if mine else np.zeros(array.shape, array.dtype)
+    # As bytes, because the broadcast is a sum, which would change -0.0 and the payload of a NaN.
+    return _from_bytes(multihost_utils.broadcast_one_to_all(_as_bytes(local), is_source=mine), local)
+
+
+def all_gathered(row: Any) -> Any:
+    """The `row` of every process, stacked."""
+    from jax.experimental import multihost_utils
+
+    with jax.set_mesh(None):
+        return np.asarray(multihost_utils.process_allgather(row))
+
+
+def describe(arrays: Mapping[str, Any]) -> str:
+    """The types of named arrays, and the devices of those that would be sent from one host to another."""
+
+    def text(array: Any) -> str:
+        aval = array if isinstance(array, jax.ShapeDtypeStruct) else jax.typeof(array)
+        if not getattr(array, "committed", False):
+            return f"{aval.dtype}{list(aval.shape)}"
+        devices = sorted(device.id for device in array.sharding.device_set)
+        return f"{aval.dtype}{list(aval.shape)} on devices {devices} {array.sharding.shard_shape(aval.shape)}"
+
+    return ", ".join(f"{name} {text(array)}" for name, array in arrays.items())
+
+
+def _raise_others(summaries: Sequence[str]) -> None:
+    for process, summary in enumerate(summaries):
+        if summary:
+            raise RuntimeError(f"Process {process} failed, so this one stops too. {summary}")
+
+
+def _summary(error: BaseException | None) -> str:
+    return "" if error is None else f"{type(error).__name__}: {error}"
+
+
+def _local_copy(array: Any) -> Any:
+    return np.asarray(array.addressable_data(0))
+
+
+def _as_bytes(array: Any) -> Any:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def _from_bytes(data: Any, like: Any) -> Any:
+    return np.array(data, np.uint8).view(like.dtype).reshape(like.shape)
+
+
+def _encoded(text: str) -> Any:
+    return np.frombuffer(text.encode(errors="replace")[:_TEXT_BYTES].ljust(_TEXT_BYTES, b"\0"), np.uint8)
+
+
+def _decoded(row: Any) -> str:
+    return str(row.tobytes().rstrip(b"\0").decode(errors="ignore"))

@@ -1,0 +1,90 @@
+"""An optax transformation over parameters that live on different devices."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from remat.pipeline import hosts
+from remat.pipeline.batches import named_arrays
+from remat.pipeline.devices import type_on
+from remat.pipeline.spreading import Spread
+from remat.pipeline.stages import Tree
+from remat.trees.marks import Frozen, is_frozen, is_inexact
+from remat.trees.partition import partition
+
+
+def across_stages(tx: Any, meshes: Sequence[Mesh]) -> Any:
+    """`tx` for trees whose every leaf is on one of `meshes`. Each mesh holds the state of its own leaves."""
+    import optax
+
+    if not (callable(getattr(tx, "init", None)) and callable(getattr(tx, "update", None))):
+        raise TypeError(
+            f"tx is a {type(tx).__name__}. Give an optax transformation, such as optax.adamw(1e-3)."
+        )
+    tx = optax.with_extra_args_support(tx)
+    meshes = tuple(dict.fromkeys(meshes))
+
+    def changed(gradients: Any, state: Any, params: Any, extras: Any) -> Any:
+        updates, state = tx.update(gradients, state, params, **extras)
+        return jax.tree.map(_still_if_frozen, updates, is_leaf=is_frozen), state
+
+    run_init = _Cached(tx.init, meshes, "init")
+    run_update = _Cached(changed, meshes, "update")
+
+    def init(params: Any) -> Any:
+        return run_init(_floating(params))
+
+    def update(updates: Any, state: Any, params: Any = None, **extras: Any) -> Any:
+        numbers = jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, float) else x, extras)
+        return run_update(updates, state, _floating(params), numbers)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _floating(params: Any) -> Any:
+    """`params` with None for the leaves that never get a gradient, which is the gradients' structure."""
+
+    def kept(leaf: Any) -> Any:
+        return leaf if is_inexact(leaf.value if is_frozen(leaf) else leaf) else None
+
+    return jax.tree.map(kept, params, is_leaf=is_frozen)
+
+
+def _still_if_frozen(update: Any) -> Any:
+    return Frozen(jnp.zeros_like(update.value)) if is_frozen(update) else update
+
+
+class _Cached:
+    """A function that is spread over the meshes once per shape."""
+
+    def __init__(self, fun: Callable[..., Any], meshes: Sequence[Mesh], name: str) -> None:
+        self._meshes, self._name = meshes, name
+        self._by_devices = {frozenset(mesh.devices.flat): mesh for mesh in meshes}
+        self._plan = functools.lru_cache(maxsize=8)(functools.partial(Spread, fun, meshes[0]))
+
+    def __call__(self, *args: Any) -> Any:
+        def describe(_: Any) -> list[str]:
+            return [
+                f"the optimizer's {self._name}",
+                "",
+                "",
+                hosts.describe(named_arrays([{"tree": args[:2]}])),
+            ]
+
+        plan = hosts.agreed(lambda: self._plan(Tree.of(args, self._type_of)), describe)
+        return plan.run(partition(args)[0])
+
+    def _type_of(self, array: Any) -> Any:
+        if isinstance(array, jax.core.Tracer):
+            raise TypeError(
+                "A pipeline's optimizer cannot run under jax.jit: it compiles a program for each stage's "
+                "devices itself. Call it from plain Python."
+            )
+        devices = frozenset(array.sharding.device_set) if getattr(array, "committed", False) else None
+        return type_on(array, self._by_devices.get(devices, self._meshes[0]))

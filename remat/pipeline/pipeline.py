@@ -1,0 +1,165 @@
+"""A pipeline of stages that the user has cut."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+
+from remat._units import Size
+from remat.pipeline.devices import arrange
+from remat.pipeline.executor import Arguments, Executor, gather
+from remat.pipeline.keywords import key_for, required_positions
+from remat.pipeline.nodes import ScheduleChunk, ScheduleNode
+from remat.pipeline.optimizer import across_stages
+from remat.pipeline.programs import call_stateless
+from remat.pipeline.reductions import Reduction
+from remat.pipeline.schedules import Schedule
+from remat.pipeline.stages import Microbatch, Stage
+
+
+class Pipeline:
+    """Stages on their own devices, with the loss and the gradients of the whole batch.
+
+    Args:
+        stages: Each a `stage(params, x)` function, a `ScheduleNode` or a `ScheduleChunk`.
+        loss_fn: `loss_fn(y, labels)`, of the last stage's result.
+        schedule: The name of a schedule that `Schedule.build` knows, or a `Schedule`.
+        devices: A device or a mesh per rank, or one mesh whose first axis is the pipeline's. If there are
+            too few, neighbouring ranks share.
+        budget: The most that any device may hold in activations and working memory.
+        reduction: Whether the loss is a "mean" or a "sum" over examples, or "weighted": a pair
+            `(sum, weight)`, of which the step's loss is the total sum over the total weight.
+        has_aux: Whether `loss_fn` returns `(loss, metrics)`.
+
+    Each stage compiles once per shape, and holds one microbatch's activations from each forward action to
+    its backward one. It holds its weights, and their casts, once.
+
+    >>> stage = lambda w, x: w * x
+    >>> pipe = Pipeline([stage, stage], lambda y, labels: jnp.mean(y - labels), microbatches=2)
+    >>> params = pipe.place([jnp.float32(2), jnp.float32(3)])
+    >>> pipe.value_and_grad(params, jnp.ones(4), jnp.zeros(4))
+    (Array(6., dtype=float32), [Array(3., dtype=float32), Array(2., dtype=float32)])
+    """
+
+    def __init__(
+        self,
+        stages: Sequence[Callable[..., Any] | ScheduleNode | ScheduleChunk],
+        loss_fn: Callable[..., Any],
+        *,
+        microbatches: int,
+        schedule: str | Schedule = "1f1b",
+        devices: Any = None,
+        budget: Size | None = None,
+        reduction: str = "mean",
+        has_aux: bool = False,
+    ) -> None:
+        self.stages = _checked(stages)
+        self.has_aux = has_aux
+        loss = Reduction(loss_fn, reduction, has_aux)
+        self.schedule, self.meshes = arrange(len(self.stages), schedule, microbatches, devices)
+        core = [
+            Stage(functools.partial(_run_stage, stage, index == 0), getattr(stage, "name", "") or "")
+            for index, stage in enumerate(self.stages)
+        ]
+        core[-1] = replace(core[-1], fun=functools.partial(_run_last, core[-1].fun, loss))
+        self._executor = Executor(core, loss.objective, self.schedule, self.meshes, budget)
+
+    def place(self, params: Sequence[Any]) -> list[Any]:
+        """Each stage's tree on its devices. A sharded array stays split over the axes that its stage has."""
+        return self._executor.place(params)
+
+    def gather(self, tree: Any) -> Any:
+        """Parameters, gradients or optimizer state as NumPy arrays, in every process."""
+        return gather(tree)
+
+    def optimizer(self, tx: Any) -> Any:
+        """The optax transformation `tx`, for parameters on different devices. Frozen ones do not move."""
+        return across_stages(tx, self.meshes)
+
+    def value_and_grad(
+        self,
+        params: Sequence[Any],
+        inputs: Any,
+        labels: Any = None,
+        *,
+        key: Any = None,
+        loss_scale: Any = None,
+        trace: str | os.PathLike[str] | None = None,
+    ) -> tuple[Any, list[Any]]:
+        """`(loss, gradients)`, or `((loss, metrics), gradients)`, with each gradient on its stage's devices.
+
+        Args:
+            key: Folded with the stage and the microbatch, for the functions that take a `key` keyword.
+            loss_scale: Scales the backward pass, as a node's `scaler` does. The results are not scaled.
+            trace: A file to record the step in, as a Chrome trace.
+        """
+        arguments = self._arguments(params, inputs, labels, key)
+        loss, aux, gradients = self._executor.value_and_grad(arguments, loss_scale=loss_scale, trace=trace)
+        assert gradients is not None
+        return (loss, aux) if self.has_aux else loss, gradients if isinstance(params, list) else (*gradients,)
+
+    def evaluate(
+        self,
+        params: Sequence[Any],
+        inputs: Any,
+        labels: Any = None,
+        *,
+        key: Any = None,
+        trace: str | os.PathLike[str] | None = None,
+    ) -> Any:
+        """The loss, or `(loss, metrics)`, from forward passes that keep no activations."""
+        loss, aux, _ = self._executor.evaluate(self._arguments(params, inputs, labels, key), trace=trace)
+        return (loss, aux) if self.has_aux else loss
+
+    def _arguments(self, params: Sequence[Any], inputs: Any, labels: Any, key: Any) -> Arguments:
+        batches: list[dict[str, Any]] = [{} for _ in self.stages]
+        batches[0]["inputs"], batches[-1]["labels"] = inputs, labels
+        return Arguments(params, batches, key=key)
+
+
+def _checked(stages: Sequence[Any]) -> tuple[Any, ...]:
+    if not isinstance(stages, Sequence) or not stages:
+        raise ValueError(f"stages must be a list of at least one stage, but it is {stages!r}.")
+    for index, stage in enumerate(stages):
+        if not (callable(stage) or isinstance(stage, ScheduleNode | ScheduleChunk)):
+            raise TypeError(
+                f"stages[{index}] is a {type(stage).__name__}. Give a function stage(params, x), "
+                "a ScheduleNode or a ScheduleChunk."
+            )
+    return tuple(stages)
+
+
+def _run_stage(stage: Any, is_first: bool, params: Any, x: Any, microbatch: Microbatch) -> Any:
+    return _apply(stage, params, microbatch.batch["inputs"] if is_first else x, microbatch.key)
+
+
+def _run_last(run: Callable[..., Any], loss: Reduction, params: Any, x: Any, microbatch: Microbatch) -> Any:
+    return loss.terms(run(params, x, microbatch), microbatch)
+
+
+def _apply(stage: Any, params: Any, x: Any, key: Any) -> Any:
+    if isinstance(stage, ScheduleChunk):
+        each = [None] * len(stage.nodes) if params is None else params
+        if not isinstance(each, list | tuple) or len(each) != len(stage.nodes):
+            raise ValueError(f"The params of {stage!r} must be a list with one pytree for each of its nodes.")
+        for index, (node, own) in enumerate(zip(stage.nodes, each, strict=True)):
+            x = _apply(node, own, x, None if key is None else jax.random.fold_in(key, index))
+        return x
+    if not isinstance(stage, ScheduleNode):
+        return call_stateless(stage, params, x, **key_for(stage, key))
+    if stage.labels is not None or stage.scale_loss_factor is not None:
+        raise ValueError(
+            f"{stage!r} has labels or a scale_loss_factor, but a pipeline gives the labels to its loss_fn "
+            "and weights the microbatches itself. Call reset() on the node."
+        )
+    takes_params = (
+        stage.params is not None or jax.tree.leaves(params) or required_positions(stage.fwd_func) > 1
+    )
+    return call_stateless(
+        stage.fwd_func, *([params] if takes_params else []), x, **key_for(stage.fwd_func, key)
+    )

@@ -1,0 +1,270 @@
+"""One stage at one microbatch size: its function, traced, and its programs, compiled."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh, NamedSharding
+
+from remat.graph.ir import Env, Value, all_eqns, inner_jaxprs
+from remat.pipeline.batches import rows_of, with_whole_rows
+from remat.pipeline.devices import is_local
+from remat.pipeline.programs import Program, differentiate
+from remat.pipeline.programs.passes import FlatFunction
+from remat.trees.marks import is_inexact
+from remat.trees.partition import Static, partition
+
+
+@dataclass(frozen=True)
+class Microbatch:
+    """What a stage sees of a step, beside its parameters and its predecessor's result.
+
+    Attributes:
+        batch: This microbatch's rows of the stage's batch.
+        extras: The stage's inputs that are not divided.
+        key: The step's key, folded with the stage and then the microbatch. None if the step has none.
+    """
+
+    batch: Any
+    extras: Any
+    key: Any
+    rows: int
+    total_rows: int
+
+
+@dataclass(frozen=True)
+class Stage:
+    """`fun(params, x, microbatch)`, where `x` is the result of the stage before, and None for the first.
+
+    The last stage returns `(terms, aux)`. The terms add up over the microbatches, to make the loss.
+    """
+
+    fun: Callable[[Any, Any, Microbatch], Any]
+    name: str = ""
+
+
+@dataclass(frozen=True)
+class Tree:
+    """A pytree, with the types of its arrays in place of them."""
+
+    shapes: tuple[Any, ...]
+    static: Static
+
+    @classmethod
+    def of(cls, tree: Any, type_of: Callable[[Any], Any]) -> Tree:
+        arrays, static = partition(tree)
+        return cls(tuple(map(type_of, arrays)), static)
+
+    @property
+    def wanted(self) -> list[bool]:
+        return [is_inexact(s) and not mark for s, mark in zip(self.shapes, self.static.frozen, strict=True)]
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The types of what a stage is given once per step. `extras` holds the step's key too."""
+
+    params: Tree
+    batch: Tree
+    extras: Tree
+
+    @functools.cached_property
+    def shapes(self) -> tuple[Any, ...]:
+        return (*self.params.shapes, *map(with_whole_rows, self.batch.shapes), *self.extras.shapes)
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """A stage with all that decides its programs. `kinds` are the kinds of action that it runs."""
+
+    stage: Stage
+    index: int
+    is_last: bool
+    mesh: Mesh
+    inputs: Inputs
+    x: Tree
+    x_wanted: Sequence[bool]
+    rows: int
+    total_rows: int
+    kinds: str
+    results: list[Static] = field(default_factory=list)  # Tracing `flat` leaves the result's structure here.
+
+    @property
+    def varying(self) -> tuple[Any, ...]:
+        """The types of `x`, and of the ticket: the microbatch's index and its first row."""
+        return (*self.x.shapes, jax.ShapeDtypeStruct((2,), jnp.int32, sharding=replicated(self.mesh)))
+
+    @property
+    def wanted(self) -> list[bool]:
+        """For each argument of `flat`, whether it needs a gradient."""
+        others = len(self.inputs.shapes) - len(self.inputs.params.shapes)
+        flags = [*self.inputs.params.wanted, *[False] * others, *self.x_wanted, False]
+        return [flag and self.kinds != "F" for flag in flags]
+
+    def flat(self, *arrays: Any) -> list[Any]:
+        """The stage as a function of the arrays of `inputs`, and then those of `varying`."""
+        trees = (self.inputs.params, self.inputs.batch, self.inputs.extras, self.x)
+        supply = iter(arrays)
+        params, whole, shared, x = ([next(supply) for _ in tree.shapes] for tree in trees)
+        number, start = next(supply)
+        pairs = zip(whole, self.inputs.batch.shapes, strict=True)
+        batch = self.inputs.batch.static.fill(rows_of(a, start, self.rows, s.sharding) for a, s in pairs)
+        extras, key = self.inputs.extras.static.fill(shared)
+        if key is not None:
+            key = jax.random.fold_in(jax.random.fold_in(key, self.index), number)
+        microbatch = Microbatch(batch, extras, key, self.rows, self.total_rows)
+        result = self.stage.fun(self.inputs.params.static.fill(params), self.x.static.fill(x), microbatch)
+        outputs, static = partition(result)
+        self.results.append(static)
+        differentiable = len(partition(result[0])[0]) if self.is_last else len(outputs)
+        return [
+            output if index < differentiable and not mark else jax.lax.stop_gradient(output)
+            for index, (output, mark) in enumerate(zip(outputs, static.frozen, strict=True))
+        ]
+
+
+class Executable:
+    """A program, compiled to add `gradients` to running totals and to return its other `writes`.
+
+    A process that will never run it only traces it, unless the compiler has shardings to choose.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        mesh: Mesh,
+        types: Mapping[Value, Any],
+        writes: Mapping[Value, NamedSharding | None],
+        gradients: Mapping[Value, Value] | None = None,
+    ) -> None:
+        gradients = gradients or {}
+        self.reads, self.writes, self.sources = program.reads, tuple(writes), tuple(gradients)
+        self.is_empty = not (program.ops or writes or gradients)
+
+        def run(reads: list[Any], totals: list[Any]) -> Any:
+            env = program(dict(zip(program.reads, reads, strict=True)))
+            added = zip(totals, gradients.values(), strict=True)
+            sums = [total + jnp.asarray(env[value]).astype(total.dtype) for total, value in added]
+            return [env[value] for value in writes], sums, False  # The last shows when the program is done.
+
+        totals = [total_type(types[source]) for source in gradients]
+        chosen = [sharding or (None if mesh.size > 1 else replicated(mesh)) for sharding in writes.values()]
+        shardings = (chosen, [total.sharding for total in totals], replicated(mesh))
+        jitted = jax.jit(run, donate_argnums=1, out_shardings=shardings)
+        traced = jitted.trace([types[value] for value in program.reads], totals)
+        self.compiled: Any = None
+        if not self.is_empty and (is_local(mesh) or mesh.size > 1):
+            self.compiled = traced.lower().compile()
+            chosen = self.compiled.output_shardings[0]
+        self.types = {
+            value: jax.ShapeDtypeStruct(out.shape, out.dtype, sharding=sharding, weak_type=out.weak_type)
+            for value, out, sharding in zip(writes, traced.jaxpr.out_avals, chosen, strict=False)
+        }
+
+    def __call__(self, env: Env, totals: Env) -> Any:
+        """Add the results to `env` and the gradients to `totals`. Returns an array that is ready when they are."""
+        if self.is_empty:
+            return None
+        reads = [env[value] for value in self.reads]
+        results, sums, done = self.compiled(reads, [totals[source] for source in self.sources])
+        env.update(zip(self.writes, results, strict=True))
+        totals.update(zip(self.sources, sums, strict=True))
+        return done
+
+
+class CompiledStage:
+    """The executables of a job, by kind of action. `fun` stands in for `job.flat`, as a plan of it does."""
+
+    def __init__(self, job: Job, fun: FlatFunction | None = None) -> None:
+        self.job = job
+        with jax.set_mesh(job.mesh):
+            arguments = (job.inputs.shapes, job.varying, job.wanted)
+            self.passes = differentiate(fun or job.flat, *arguments, halves="I" in job.kinds, prepares=True)
+            self._compile()
+
+    def _compile(self) -> None:
+        job, passes = self.job, self.passes
+        self.types = dict(zip(passes.fixed + passes.varying, job.inputs.shapes + job.varying, strict=True))
+        self.prepare = self._executable(passes.prepare, passes.prepare.writes)
+        self.actions = {"F": self._executable(passes.forward, passes.forward.writes)}
+        self.result = Tree(tuple(self.types[value] for value in passes.outputs), job.results[-1])
+        pairs = zip(passes.seeds, self.result.shapes, strict=True)
+        seeds = {seed: shape for seed, shape in pairs if seed is not None}
+        self.types |= seeds
+        self.seeds, self.seed_shapes = tuple(seeds), tuple(seeds.values())
+        self.trained = [value for value, wanted in zip(passes.fixed, job.wanted, strict=False) if wanted]
+        self.input_gradient_shapes = list(itertools.compress(job.x.shapes, job.x_wanted))
+        self.input_gradients: dict[str, list[Value]] = {}
+        for kind in (kind for kind in "BIW" if kind in job.kinds):
+            self._compile_backward(kind)
+
+    def _compile_backward(self, kind: str) -> None:
+        backward, fixed = self.passes.backward[kind], set(self.passes.fixed)
+        summed = {source: value for source, value in backward.gradients.items() if source in fixed}
+        sent = {source: value for source, value in backward.gradients.items() if source not in fixed}
+        needed = self.passes.backward["W"].program.reads if kind == "I" else ()
+        carried = [value for value in needed if value in backward.program.writes and value not in self.types]
+        pinned = {value: self.types[source].sharding for source, value in sent.items()}
+        self.actions[kind] = self._executable(backward.program, carried, pinned, summed)
+        self.input_gradients[kind] = list(sent.values())
+
+    def _executable(
+        self,
+        program: Program,
+        writes: Sequence[Value],
+        pinned: Mapping[Value, Any] | None = None,
+        gradients: Mapping[Value, Value] | None = None,
+    ) -> Executable:
+        # A value that passes straight through keeps the sharding that later programs expect of it.
+        known = {value: self.types[value].sharding if value in self.types else None for value in writes}
+        executable = Executable(program, self.job.mesh, self.types, {**(pinned or {}), **known}, gradients)
+        self.types = executable.types | self.types
+        return executable
+
+    @functools.cached_property
+    def calls_back(self) -> bool:
+        """Whether the stage runs Python, or checks of its own, and so may fail after it was dispatched."""
+        programs = (self.passes.forward, self.passes.prepare, self.passes.backward["B"].program)
+        outer = [op.eqn for program in programs for op in program.ops]
+        inner = [eqn for each in outer for jaxpr in inner_jaxprs(each) for eqn in all_eqns(jaxpr)]
+        return any(
+            "callback" in eqn.primitive.name or eqn.primitive.name == "ffi_call" for eqn in outer + inner
+        )
+
+
+def replicated(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, jax.P())
+
+
+def total_type(shape: Any) -> Any:
+    """The type in which gradients of this type add up: never narrower than float32."""
+    return shape.update(dtype=jnp.float32) if shape.dtype.itemsize < 4 else shape
+
+
+@contextmanager
+def blamed(stage: Stage, index: int, microbatch: int) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise located(error, stage, index, microbatch)  # noqa: B904
+
+
+def located(error: Exception, stage: Stage, index: int, microbatch: int) -> Exception:
+    """`error`, with its type and traceback, saying where it arose."""
+    where = f"In stage {index}{f' ({stage.name})' if stage.name else ''}, microbatch {microbatch}"
+    if isinstance(error, jax.errors.JaxRuntimeError):  # Its text is not made from `args`.
+        return type(error)(f"{where}: {error}")
+    args = error.args
+    if len(args) <= 1:
+        error.args = (f"{where}: {args[0]}" if args else where,)
+    if where not in str(error):
+        error.args = args
+        error.add_note(f"{where}.")
+    return error

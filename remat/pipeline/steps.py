@@ -1,0 +1,140 @@
+"""All the programs of a step, compiled for one set of shapes."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from remat.pipeline.devices import is_local, type_on
+from remat.pipeline.objectives import Objective, Summary, metrics_of
+from remat.pipeline.schedules import Action, Schedule
+from remat.pipeline.stages import CompiledStage, Inputs, Job, Stage, Tree, blamed, replicated, total_type
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What a pipeline is, whatever it is called with. `meshes` has one entry per stage."""
+
+    stages: tuple[Stage, ...]
+    objective: Objective
+    schedule: Schedule
+    meshes: tuple[Mesh, ...]
+
+
+@dataclass(frozen=True)
+class Signature:
+    """What decides a step's programs."""
+
+    inputs: tuple[Inputs, ...]
+    sizes: tuple[int, ...]
+    trains: bool
+
+
+class Step:
+    """A compiled step. `stages[microbatch][stage]` is shared by the microbatches of one size."""
+
+    def __init__(self, layout: Layout, signature: Signature) -> None:
+        self.layout, self.signature = layout, signature
+        sizes = signature.sizes
+        self.order = _order(layout.schedule, len(sizes), signature.trains)
+        chains = {rows: self._chain(rows) for rows in dict.fromkeys(sizes)}
+        self.stages = [chains[rows] for rows in sizes]
+        self.variants = list(chains.values())
+        lasts = [chain[-1] for chain in self.stages]
+        self.summary = Summary(layout.objective, lasts, self._per_example_metrics())
+        self.totals = [_Totals(stage) for stage in self.stages[0]]
+        tickets = np.array(list(enumerate(itertools.accumulate(sizes[:-1], initial=0))), np.int32)
+        meshes = filter(is_local, dict.fromkeys(layout.meshes))
+        self.tickets = {mesh: [_on_each_device(ticket, mesh) for ticket in tickets] for mesh in meshes}
+
+    def _chain(self, rows: int) -> list[CompiledStage]:
+        chain: list[CompiledStage] = []
+        x, wanted = Tree.of(None, id), list[bool]()
+        for index, stage in enumerate(self.layout.stages):
+            with blamed(stage, index, self.signature.sizes.index(rows)):
+                chain.append(compiled := CompiledStage(self._job(index, rows, x, wanted)))
+            x, wanted = compiled.result, [seed is not None for seed in compiled.passes.seeds]
+        return chain
+
+    def _job(self, index: int, rows: int, x: Tree, wanted: Sequence[bool]) -> Job:
+        mesh = self.layout.meshes[index]
+        return Job(
+            stage=self.layout.stages[index],
+            index=index,
+            is_last=index == len(self.layout.stages) - 1,
+            mesh=mesh,
+            inputs=self.signature.inputs[index],
+            x=Tree(tuple(type_on(shape, mesh) for shape in x.shapes), x.static),
+            x_wanted=wanted,
+            rows=rows,
+            total_rows=sum(self.signature.sizes),
+            kinds="".join(sorted({action.kind for action in self.order if action.stage == index})),
+        )
+
+    def _per_example_metrics(self) -> list[bool]:
+        """Which metrics have a row per example: those whose leading axis follows the number of rows."""
+        found = {chain[-1].job.rows: metrics_of(chain[-1].result) for chain in self.variants}
+
+        def follows() -> list[bool]:
+            columns = zip(*found.values(), strict=True)
+            return [
+                [shape.shape[:1] for shape in column] == [(rows,) for rows in found] for column in columns
+            ]
+
+        if any(follows()) and len(found) == 1 < len(self.stages):  # One size may match by chance.
+            found |= self._metrics_at(sum(self.signature.sizes))
+        return follows()
+
+    def _metrics_at(self, rows: int) -> dict[int, Sequence[Any]]:
+        x = Tree.of(None, id)
+        for index, mesh in enumerate(self.layout.meshes):
+            job = self._job(index, rows, x, ())
+            try:
+                with jax.set_mesh(mesh):
+                    shapes = jax.eval_shape(job.flat, *job.inputs.shapes, *job.varying)
+            except Exception:  # The stages take only one size, so that size is all there is to go by.
+                return {}
+            x = Tree(tuple(shapes), job.results[-1])
+        return {rows: metrics_of(x)}
+
+
+class _Totals:
+    """The running sums of one stage's gradients: how they start, and how they end."""
+
+    def __init__(self, stage: CompiledStage) -> None:
+        self.shapes = [stage.types[value] for value in stage.trained]
+        self.is_narrow = any(total_type(shape) != shape for shape in self.shapes)
+        shardings = [shape.sharding for shape in self.shapes]
+        self.zeros = jax.jit(functools.partial(_zeros, self.shapes), out_shardings=shardings)
+        finish = functools.partial(_finished, self.shapes)
+        self.finish = jax.jit(finish, donate_argnums=() if self.is_narrow else 0, out_shardings=shardings)
+
+
+def _zeros(shapes: Sequence[Any]) -> list[Any]:
+    return [jnp.zeros_like(total_type(shape)) for shape in shapes]
+
+
+def _finished(shapes: Sequence[Any], totals: Sequence[Any], factor: Any) -> list[Any]:
+    scaled = (total if factor is None else total * factor for total in totals)
+    return [total.astype(shape.dtype) for total, shape in zip(scaled, shapes, strict=True)]
+
+
+def _order(schedule: Schedule, microbatches: int, trains: bool) -> list[Action]:
+    if trains:
+        return [action for action in schedule.order() if action.microbatch < microbatches]
+    forwards = (
+        Action(stage, "F", index) for index in range(microbatches) for stage in range(schedule.stages)
+    )
+    return sorted(forwards, key=lambda action: action.stage + action.microbatch)
+
+
+def _on_each_device(array: Any, mesh: Mesh) -> Any:
+    return jax.make_array_from_callback(array.shape, replicated(mesh), lambda _: array)

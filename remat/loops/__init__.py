@@ -1,3 +1,7 @@
 """Loops whose backward pass holds few carries."""
 
-__all__: list[str] = []
+from remat.loops.bounded import while_loop
+from remat.loops.chunks import chunked
+from remat.loops.scanning import scan
+
+__all__ = ["chunked", "scan", "while_loop"]

@@ -1,0 +1,61 @@
+"""`in_axes` and `out_axes`: which axis of which array is sliced."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from remat.trees.marks import is_array
+
+
+@dataclass(frozen=True, eq=False)
+class Marked:
+    """An array, the axis given for it, and its path as errors spell it."""
+
+    array: Any
+    axis: int
+    where: str
+
+
+def marked(tree: Any, axes: Any, name: str, what: str) -> tuple[Any, dict[int, Marked]]:
+    """`tree` with a stand-in for each array that has an axis, and the marks by the id of their stand-in."""
+    marks = {}
+
+    def mark(path: Any, axis: Any, leaf: Any) -> Any:
+        where = f"{what}{jax.tree_util.keystr(path)}"
+        if not is_array(leaf):
+            return leaf
+        if not -leaf.ndim <= axis < leaf.ndim:
+            fix = (
+                "Give None for what is not sliced"
+                if name == "in_axes"
+                else "To add results, give reduce='sum'"
+            )
+            raise ValueError(
+                f"{where} has shape {leaf.shape}, so it lacks axis {axis}, which {name} gives it. {fix}."
+            )
+        stand_in = jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
+        marks[id(stand_in)] = Marked(leaf, axis % leaf.ndim, where)
+        return stand_in
+
+    def mark_all(prefix: Any, axis: Any, subtree: Any) -> Any:
+        if axis is None:
+            return subtree
+        if isinstance(axis, bool) or not hasattr(axis, "__index__"):
+            raise TypeError(f"{name} must hold integers and None, but it has {axis!r}.")
+        return jax.tree.map_with_path(lambda path, leaf: mark((*prefix, *path), axis, leaf), subtree)
+
+    try:
+        jax.tree.map(lambda *_: None, axes, tree, is_leaf=_is_none)
+    except ValueError:
+        raise ValueError(
+            f"{name} must be one axis or a prefix of the pytree of the {what}, but it is {axes!r} and that "
+            f"pytree is {jax.tree.structure(tree)}."
+        ) from None
+    return jax.tree.map_with_path(mark_all, axes, tree, is_leaf=_is_none), marks
+
+
+def _is_none(node: Any) -> bool:
+    return node is None

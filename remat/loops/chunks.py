@@ -1,0 +1,201 @@
+"""`chunked`: a function run on slices of its arguments, one after another."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from remat.loops.axes import Marked, marked
+from remat.loops.body import Arrays, Body, trace
+from remat.loops.carries import as_arrays
+from remat.loops.checks import can_repeat, checked_count
+from remat.loops.shardings import sharded_as, slice_type, unsharded, zeros_of
+from remat.loops.slices import graft
+from remat.regions.fence import FENCE_NEEDED, fenced
+from remat.trees.callables import as_tree
+from remat.trees.calls import Call, lift
+from remat.trees.marks import is_inexact
+
+
+def chunked(
+    fun: Callable[..., Any],
+    *,
+    size: int,
+    in_axes: Any = 0,
+    out_axes: Any = 0,
+    reduce: Literal["sum"] | None = None,
+) -> Callable[..., Any]:
+    """Run `fun` on slices of `size` along `in_axes`, and join the results along `out_axes` or add them.
+
+    The axes are given as for `jax.vmap`; None, and any keyword argument, goes whole to every slice. The
+    last slice may be short. The backward pass holds one slice's intermediates, for one more forward pass.
+    Sums over slices, those in the gradient included, accumulate in float32 or wider.
+
+    >>> chunked(lambda w, x: jnp.sum(w * x), size=2, in_axes=(None, 0), reduce="sum")(10, jnp.arange(5))
+    Array(100, dtype=int32)
+    """
+    size = checked_count(size, "size", at_least=1)
+    if reduce not in (None, "sum"):
+        raise ValueError(f"reduce must be None, to join the results, or 'sum', to add them; got {reduce!r}.")
+
+    @functools.wraps(fun, updated=())
+    def run(*args: Any, **kwargs: Any) -> Any:
+        sliced = _Sliced.of(fun, args, kwargs, tuple(in_axes) if isinstance(in_axes, list) else in_axes)
+        if sliced.length == 0:
+            return fun(*args, **kwargs)
+        parts = [sliced.over(*span, summed=reduce == "sum") for span in _spans(sliced.length, size)]
+        outputs = [list(each) for each in zip(*(part.outputs for part in parts), strict=True)]
+        if reduce == "sum":
+            results = zip(outputs, parts[0].dtypes, strict=True)
+            return sliced.call.result([_added(each, dtype) for each, dtype in results])
+        axes = _result_axes(sliced.call, parts[0].outputs, out_axes)
+        return sliced.call.result(sliced.placed([*map(_joined, outputs, axes)]))
+
+    return run
+
+
+@dataclass(frozen=True)
+class _Part:
+    """For a run of equal slices: each result's sum or stack, and the dtype that the function gave it."""
+
+    outputs: Arrays
+    dtypes: list[Any]
+
+
+@dataclass(frozen=True)
+class _Sliced:
+    """A call, and which of its arrays are sliced."""
+
+    call: Call
+    marks: dict[int, Marked]
+    length: int
+
+    @classmethod
+    def of(cls, fun: Callable[..., Any], args: Any, kwargs: Any, in_axes: Any) -> _Sliced:
+        stand_ins, marks = marked(args, in_axes, "in_axes", "args")
+        call = lift(functools.partial(_array_results, as_tree(fun)), stand_ins, kwargs)
+        if not marks:
+            raise ValueError(f"in_axes={in_axes!r} selects no array of the positional arguments to slice.")
+        first, *others = marks.values()
+        length = first.array.shape[first.axis]
+        for mark in others:
+            if mark.array.shape[mark.axis] != length:
+                raise ValueError(
+                    f"Sliced axes must have one length, but {mark.where} has {mark.array.shape[mark.axis]} "
+                    f"and {first.where} has {length}. Give None in in_axes for what is not sliced."
+                )
+        return cls(call, {i: marks[id(a)] for i, a in enumerate(call.arrays) if id(a) in marks}, length)
+
+    def over(self, start: int, count: int, size: int, *, summed: bool) -> _Part:
+        """Run `count` slices of `size`, from `start` on."""
+        body, consts = self._traced(size)
+        avals = [body.graph.avals[value] for value in body.y]
+        marks = list(self.marks.values())
+        whole = [unsharded(mark.array, mark.axis) for mark in marks]
+        values, steady = lax.stop_gradient((whole, consts))
+        wide = [_widened(const) if is_inexact(const) else const for const in consts]
+
+        def apply(offset: Any, carriers: Arrays) -> Arrays:
+            x = []
+            for mark, value, carrier, its in zip(marks, values, carriers, body.x, strict=True):
+                piece = lax.dynamic_slice_in_dim(value, offset, size, mark.axis, allow_negative_indices=False)
+                x.append(
+                    sharded_as(graft(piece, carrier) if is_inexact(piece) else piece, body.graph.avals[its])
+                )
+            own = [c if c is w else graft(s, w) for c, s, w in zip(consts, steady, wide, strict=True)]
+            return body(own, [], x)[1]
+
+        if can_repeat(body, "chunked"):
+            apply = jax.checkpoint(apply, prevent_cse=count == 1)  # a loop of one trip is not a loop
+            apply = fenced(apply) if count == 1 and FENCE_NEEDED else apply
+
+        def step(totals: Arrays, inputs: tuple[Any, Arrays]) -> tuple[Arrays, Arrays]:
+            y = apply(*inputs)
+            return (
+                ([t + each.astype(t.dtype) for t, each in zip(totals, y, strict=True)], [])
+                if summed
+                else ([], y)
+            )
+
+        blocks = [
+            _blocks(array, mark.axis, start, count, size) for array, mark in zip(whole, marks, strict=True)
+        ]
+        zeros = [_widened(zeros_of(aval)) for aval in avals] if summed else []
+        totals, stacks = lax.scan(step, zeros, (start + size * jnp.arange(count), blocks))
+        return _Part(totals if summed else stacks, [aval.dtype for aval in avals])
+
+    def placed(self, results: Arrays) -> Arrays:
+        """Shard joined results over Explicit axes as the function would have, had it run whole."""
+        if not any(jax.typeof(mark.array).sharding.spec[mark.axis] for mark in self.marks.values()):
+            return results
+        body, _ = self._traced(self.length)
+        return [sharded_as(x, body.graph.avals[value]) for x, value in zip(results, body.y, strict=True)]
+
+    def _traced(self, size: int) -> tuple[Body, Arrays]:
+        arrays = self.call.arrays
+        slices = {i: slice_type(mark.array, mark.axis, size) for i, mark in self.marks.items()}
+        avals = [slices.get(i) or jax.typeof(array) for i, array in enumerate(arrays)]
+        graph, closed = trace(self.call.pure, avals)
+        if self.call.mutates_state:
+            raise ValueError(
+                "chunked cannot carry a model's state, and this function changes some, which would then be "
+                "updated once per slice. Run that part outside chunked, or loop with remat.scan."
+            )
+        consts = closed | {graph.inputs[i]: array for i, array in enumerate(arrays) if i not in self.marks}
+        x = tuple(graph.inputs[i] for i in self.marks)
+        return Body(graph, tuple(consts), (), x, (), graph.outputs), list(consts.values())
+
+
+def _spans(length: int, size: int) -> Iterator[tuple[int, int, int]]:
+    """`(start, count, size)` of the full slices, and of the short one."""
+    count, rest = divmod(length, size)
+    if count:
+        yield 0, count, size
+    if rest:
+        yield count * size, 1, rest
+
+
+def _array_results(fun: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return as_arrays(fun(*args, **kwargs))
+
+
+def _result_axes(call: Call, stacks: Arrays, out_axes: Any) -> list[int]:
+    slices = [jax.ShapeDtypeStruct(stack.shape[1:], stack.dtype) for stack in stacks]
+    _, marks = marked(call.result(slices), out_axes, "out_axes", "result")
+    axes = {id(mark.array): mark.axis for mark in marks.values()}
+    if len(axes) < len(slices):
+        raise ValueError(
+            f"out_axes={out_axes!r} gives an array None, but results can only be joined or added."
+        )
+    return [axes[id(each)] for each in slices]
+
+
+def _blocks(array: Any, axis: int, start: int, count: int, size: int) -> Any:
+    """The slices along a new first axis. Only the gradient passes through them; see `graft`."""
+    if not is_inexact(array):
+        return None
+    span = lax.slice_in_dim(array, start, start + count * size, axis=axis)
+    return jnp.moveaxis(span.reshape(*array.shape[:axis], count, size, *array.shape[axis + 1 :]), axis, 0)
+
+
+def _joined(stacks: Sequence[Any], axis: int) -> Any:
+    merged = (lax.collapse(jnp.moveaxis(unsharded(s, axis + 1), 0, axis), axis, axis + 2) for s in stacks)
+    return lax.concatenate(list(merged), axis)
+
+
+def _added(totals: Sequence[Any], dtype: Any) -> Any:
+    total = functools.reduce(jnp.add, totals)
+    return total if dtype == jnp.bool_ else total.astype(dtype)
+
+
+def _widened(x: Any) -> Any:
+    """`x` in the dtype that its sums accumulate in."""
+    if x.dtype == jnp.bool_:
+        return x.astype(int)
+    return x.astype(jnp.float32) if is_inexact(x) and x.dtype.itemsize < 4 else x

@@ -1,0 +1,67 @@
+"""Control flow on a flag that differs between lanes: the elements of a `vmap`, or a `shard_map`'s shards."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import AxisType, PartitionSpec
+
+from remat.loops.body import Arrays
+
+
+def any_lane(flag: Any) -> Any:
+    """Whether `flag` is true in any lane, as one boolean that all lanes share."""
+    if varying := _varying(flag):
+        flag = lax.pmax(flag.astype(jnp.int32), varying) > 0
+    return _any_in_batch(flag)
+
+
+@jax.custom_batching.custom_vmap
+def _any_in_batch(flag: Any) -> Any:
+    return flag
+
+
+@_any_in_batch.def_vmap
+def _reduce_batch(size: int, batched: list[bool], flags: Any) -> tuple[Any, bool]:
+    return _any_in_batch(jnp.any(flags)), False
+
+
+def where_active(flag: Any, change: Callable[[Arrays], Arrays], arrays: Arrays) -> Arrays:
+    """`change(arrays)` in the lanes where `flag` is true, and `arrays` in the others."""
+    if not _varying(flag):
+        return list(lax.cond(flag, change, list, arrays))
+    # A conditional would leave some shards waiting in a collective that the others skip.
+    changed = change([jnp.where(flag, x, lax.stop_gradient(x)) for x in arrays])
+    return [jnp.where(flag, new, old) for new, old in zip(changed, arrays, strict=True)]
+
+
+def fail_if(flag: Any, arrays: Arrays, message: str) -> Arrays:
+    """Raise `RuntimeError` if `flag` is true in any lane, at the latest when `arrays` are computed."""
+
+    def fail() -> Any:
+        raise RuntimeError(message)
+
+    def fail_on_every_device() -> Any:
+        # Devices that did not fail would wait for the one that did.
+        def call() -> Any:
+            return jax.pure_callback(fail, jax.ShapeDtypeStruct((), bool))
+
+        if not set(mesh.axis_types) - {AxisType.Manual}:
+            return call()
+        return jax.shard_map(call, mesh=mesh, in_specs=(), out_specs=PartitionSpec())()
+
+    failed = any_lane(flag)
+    if not isinstance(failed, jax.core.Tracer):
+        return fail() if failed else arrays
+    mesh = jax.typeof(failed).sharding.mesh
+    failed = lax.cond(failed, fail_on_every_device, lambda: False)
+    # The results and their gradients now depend on the check, so the compiler cannot drop it.
+    return [jnp.where(failed, jnp.zeros_like(x), x) for x in arrays]
+
+
+def _varying(x: Any) -> tuple[Any, ...]:
+    return tuple(sorted(jax.typeof(x).manual_axis_type.varying))

@@ -1,0 +1,41 @@
+"""Keeping track of Explicit and manual mesh axes, which are part of an array's type."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+
+def zeros_of(aval: Any) -> Any:
+    zeros = sharded_as(jnp.zeros(aval.shape, aval.dtype), aval)
+    varying = tuple(aval.manual_axis_type.varying)
+    return lax.pcast(zeros, varying, to="varying") if varying else zeros
+
+
+def slice_type(array: Any, axis: int, size: int) -> Any:
+    """A slice stays sharded along its axis if it divides evenly."""
+    aval = jax.typeof(array)
+    shape = (*aval.shape[:axis], size, *aval.shape[axis + 1 :])
+    shards = math.prod(aval.sharding.mesh.shape[name] for name in jax.tree.leaves(aval.sharding.spec[axis]))
+    return aval.update(
+        shape=shape, sharding=_without(aval.sharding, axis) if size % shards else aval.sharding
+    )
+
+
+def unsharded(x: Any, axis: int) -> Any:
+    """`x`, whole along `axis`. Explicit axes refuse to slice or merge a sharded one."""
+    sharding = jax.typeof(x).sharding
+    return jax.sharding.reshard(x, _without(sharding, axis)) if sharding.spec[axis] else x
+
+
+def sharded_as(x: Any, aval: Any) -> Any:
+    return x if jax.typeof(x).sharding.spec == aval.sharding.spec else jax.sharding.reshard(x, aval.sharding)
+
+
+def _without(sharding: Any, axis: int) -> Any:
+    parts = [None if dim == axis else part for dim, part in enumerate(sharding.spec)]
+    return sharding.update(spec=sharding.spec.update(partitions=parts))

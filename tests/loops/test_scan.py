@@ -1,0 +1,199 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.experimental import io_callback
+
+import remat
+from remat.graph.ir import all_eqns
+from remat.loops.arithmetic import binomial_steps, loop_options
+from tests.helpers import assert_trees_close, temp_bytes
+
+
+def rnn(scan, reverse=False):
+    """A loop with pytrees, integers and a key in its carry, and a closed-over parameter."""
+
+    def loss(w, h, xs):
+        def step(carry, x):
+            key, noise = jax.random.split(carry["key"])
+            h = jnp.sin(w @ carry["h"] + x["input"] * x["gain"] + 0.1 * jax.random.normal(noise))
+            return {"h": h, "key": key, "count": carry["count"] + 1}, (h * carry["count"], carry["count"])
+
+        init = {"h": h, "key": jax.random.key(0), "count": 0}
+        carry, ys = scan(step, init, {"input": xs, "gain": jnp.arange(len(xs)) % 3}, reverse=reverse)
+        return carry["h"].sum() + jnp.sum(ys[0] * xs), (carry["count"], ys)
+
+    return loss
+
+
+def chain(scan, length):
+    def loss(w, h):
+        return scan(lambda h, x: (jnp.tanh(jnp.sin(w * h) + x), None), h, jnp.ones(length))[0].sum()
+
+    return loss
+
+
+def ours(checkpoints, **options):
+    return functools.partial(remat.scan, checkpoints=checkpoints, **options)
+
+
+@pytest.mark.parametrize(
+    ("length", "checkpoints", "reverse"),
+    [(0, None, False), (1, 2, True), (13, None, True), (29, 9, False), (13, 2, True), (29, 3, False)],
+)
+def test_values_and_gradients_equal_lax_scan(length, checkpoints, reverse):
+    random = np.random.default_rng(0)
+    args = [random.normal(size=shape).astype("float32") / 2 for shape in [(3, 3), (3,), (length, 3)]]
+    actual, expected = (
+        jax.jit(jax.value_and_grad(rnn(scan, reverse), (0, 1, 2), has_aux=True))(*args)
+        for scan in (ours(checkpoints), lax.scan)
+    )
+    assert_trees_close(actual, expected)
+
+
+MODES = {
+    "vmap of grad": lambda f: lambda w: jax.vmap(jax.grad(f))(jnp.stack([w, 2 * w])),
+    "grad of vmap": lambda f: jax.grad(lambda w: jax.vmap(f)(jnp.stack([w, 2 * w])).sum()),
+    "grad of checkpoint": lambda f: jax.grad(jax.checkpoint(lambda w: f(w) ** 2)),
+    "forward over reverse": jax.hessian,
+    "forward": jax.jacfwd,
+    "reverse over reverse": lambda f: jax.jacrev(jax.grad(f)),
+    "reverse over forward": lambda f: jax.jacrev(jax.jacfwd(f)),
+    "forward over forward": lambda f: jax.jacfwd(jax.jacfwd(f)),
+}
+
+
+def through_everything(scan):
+    def loss(w):
+        h, ys = scan(lambda h, x: (jnp.sin(w * h + x), h * x), w, jnp.outer(jnp.arange(7.0), w))
+        return h.sum() + ys.sum()
+
+    return loss
+
+
+@pytest.mark.parametrize("checkpoints", [None, 2])
+@pytest.mark.parametrize("mode", MODES)
+def test_a_mode_works_or_names_the_checkpoints_that_allow_it(mode, checkpoints):
+    w = jnp.array([0.3, 0.5])
+    actual = jax.jit(MODES[mode](through_everything(ours(checkpoints))))
+    if checkpoints == 2 and mode in list(MODES)[4:]:
+        with pytest.raises(TypeError, match=r"7 steps with checkpoints=2.*Use checkpoints=5 or more"):
+            actual(w)
+    else:
+        assert_trees_close(actual(w), jax.jit(MODES[mode](through_everything(lax.scan)))(w))
+
+
+def test_the_checkpoints_named_are_the_smallest():
+    def jvp(checkpoints):
+        return jax.jvp(through_everything(ours(checkpoints)), [jnp.ones(2)], [jnp.ones(2)])
+
+    with pytest.raises(TypeError, match="checkpoints=5 or more"):
+        jvp(4)
+    assert jax.eval_shape(lambda: jvp(5))[1].shape == ()
+
+
+@pytest.mark.parametrize(
+    ("length", "checkpoints", "most"),
+    [(4096, None, 140), (4093, None, 140), (4096, 32, 40), (4093, 12, 20), (500, 2, 10)],
+)
+def test_carries_held(length, checkpoints, most):
+    h = jax.ShapeDtypeStruct((2**14,), "float32")
+    assert temp_bytes(chain(ours(checkpoints), length), h, h) <= most * 4 * h.size
+
+
+def test_options_predict_the_compiled_memory():
+    h = jax.ShapeDtypeStruct((2**14,), "float32")
+    for option in loop_options(64):
+        carries = temp_bytes(chain(ours(option.checkpoints), 64), h, h) / (4 * h.size)
+        assert option.carries_held <= carries <= option.carries_held + 8
+
+
+def test_wide_inputs_are_not_copied():
+    def loss(w, xs):
+        return remat.scan(lambda h, x: (jnp.tanh(w * h + x), None), w, xs)[0].sum()
+
+    row = jax.ShapeDtypeStruct((2**12,), "float32")
+    assert temp_bytes(loss, row, jax.ShapeDtypeStruct((1021, row.size), "float32")) < 80 * 4 * row.size
+
+
+@pytest.mark.parametrize(("length", "checkpoints"), [(97, 2), (300, 5)])
+def test_the_binomial_schedule_takes_the_optimal_number_of_steps(length, checkpoints):
+    steps = []
+
+    def step(h, _):
+        jax.debug.callback(lambda _: steps.append(1), h)
+        return jnp.sin(h), None
+
+    jax.jit(jax.grad(lambda h: remat.scan(step, h, length=length, checkpoints=checkpoints)[0]))(1.0)
+    jax.effects_barrier()
+    assert len(steps) == binomial_steps(length, checkpoints) + 2 * length
+
+
+@pytest.mark.parametrize("checkpoints", [None, 4])
+def test_the_program_does_not_grow_with_the_length(checkpoints):
+    def size(length):
+        return len([*all_eqns(jax.make_jaxpr(jax.grad(chain(ours(checkpoints), length)))(1.0, 1.0))])
+
+    assert size(2**20) == size(64)
+
+
+@pytest.mark.parametrize("unroll", [2, True])
+def test_unroll(unroll):
+    actual, expected = (
+        jax.jit(jax.grad(chain(scan, 9)))(0.5, 1.0) for scan in (ours(None, unroll=unroll), lax.scan)
+    )
+    assert_trees_close(actual, expected)
+
+
+def test_python_numbers_numpy_inputs_and_empty_carries_work_as_in_lax_scan():
+    for step, init in [(lambda total, x: (total + x, 1), 0), (lambda _, x: (None, 2 * x), None)]:
+        assert_trees_close(remat.scan(step, init, np.arange(4.0)), lax.scan(step, init, np.arange(4.0)))
+
+
+def test_a_frozen_start_gets_no_gradient():
+    def loss(h, w):
+        return remat.scan(lambda h, _: (h * w, None), h, length=2)[0]
+
+    d_h, d_w = jax.jit(jax.grad(loss, (0, 1)))(remat.frozen(jnp.float32(3)), 2.0)
+    assert (float(d_h), float(d_w)) == (0, 12)
+
+
+def test_a_step_that_cannot_be_repeated_runs_once_and_warns():
+    steps = []
+
+    def step(h, _):
+        io_callback(lambda: steps.append(1), None)
+        return 2 * h, None
+
+    with pytest.warns(remat.RematWarning, match="saves no memory"):
+        assert jax.grad(lambda h: remat.scan(step, h, length=5)[0])(1.0) == 32
+    jax.effects_barrier()
+    assert len(steps) == 5
+
+
+@pytest.mark.parametrize(
+    ("step", "options", "error", "message"),
+    [
+        (None, {}, ValueError, "Give it `xs`, or `length`"),
+        (None, {"xs": [np.ones(2), np.ones(3)]}, ValueError, r"xs\[1\] has 3 and xs\[0\] has 2"),
+        (None, {"xs": np.ones(2), "length": 3}, ValueError, "xs has 2 and length has 3"),
+        (None, {"xs": {"rate": 1.0}}, ValueError, r"xs\['rate'\] is a scalar"),
+        (None, {"length": 3, "checkpoints": 1}, ValueError, "checkpoints must be at least 2"),
+        (None, {"length": 3, "checkpoints": 2.5}, TypeError, "checkpoints must be an integer"),
+        (None, {"length": 2**31}, ValueError, "at most 2147483647"),
+        (lambda c, _: c["h"], {"length": 3}, TypeError, "must return a pair"),
+        (lambda c, _: (c["h"], None), {"length": 3}, TypeError, "pytree structure of the carry"),
+        (
+            lambda c, _: ({"h": c["h"][:1]}, None),
+            {"length": 3},
+            TypeError,
+            r"\['h'\] goes in as float32\[2\]",
+        ),
+    ],
+)
+def test_bad_calls(step, options, error, message):
+    with pytest.raises(error, match=message):
+        remat.scan(step, {"h": np.ones(2, "float32")}, **options)

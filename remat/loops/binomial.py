@@ -19,6 +19,7 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from remat.loops.arithmetic import reach_table
 from remat.loops.body import Arrays
 from remat.loops.modes import forward_mode_only, reverse_mode_only
+from remat.loops.shardings import zeros_of
 from remat.loops.slices import at, put
 from remat.trees.marks import is_inexact
 
@@ -83,12 +84,12 @@ class Binomial:
             return stack, (jax.tree.map(jnp.add, d_consts, d_const), d_carry, d_xs)
 
         start = (
-            {i: jnp.zeros_like(consts[i]) for i in wanted.consts},
+            {i: _zero_cotangent(consts[i]) for i in wanted.consts},
             {
-                i: jnp.zeros_like(init[i]) if isinstance(d_carry[i], SymbolicZero) else d_carry[i]
+                i: _zero_cotangent(init[i]) if isinstance(d_carry[i], SymbolicZero) else d_carry[i]
                 for i in wanted.carry
             },
-            {i: jnp.zeros_like(xs[i]) for i in wanted.xs},
+            {i: _zero_cotangent(xs[i]) for i in wanted.xs},
         )
         _, found = lax.fori_loop(
             jnp.int32(0), steps, reverse_step, (_Stack.of(init, self.checkpoints), start)
@@ -174,6 +175,10 @@ class _Wanted:
     consts: tuple[int, ...]
     carry: tuple[int, ...]
     xs: tuple[int, ...]
+
+
+def _zero_cotangent(x: Any) -> Any:
+    return zeros_of(jax.typeof(x).to_ct_aval())
 
 
 def _where(flags: Sequence[bool]) -> tuple[int, ...]:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import jax
+import numpy as np
 
 from remat.graph.ir import Graph, Value, flatten, run
 
@@ -16,7 +18,7 @@ Arrays: TypeAlias = list[Any]
 _UNREPEATABLE = frozenset({"IOEffect", "OrderedIOEffect", "ReadEffect", "WriteEffect", "AccumEffect"})
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Body:
     """`(consts, carry, x) -> (carry, y)`, with no array closed over. The fields name the graph's values."""
 
@@ -36,6 +38,33 @@ class Body:
     @property
     def is_repeatable(self) -> bool:
         return not any(type(e).__name__ in _UNREPEATABLE for op in self.graph.ops for e in op.eqn.effects)
+
+    @functools.cached_property
+    def _key(self) -> Hashable:
+        graph = self.graph
+        ops = [
+            (op.eqn.primitive, op.inputs, op.outputs, op.eqn.ctx, *op.eqn.params.items()) for op in graph.ops
+        ]
+        literals = [(value, np.asarray(literal).tobytes()) for value, literal in graph.constants.items()]
+        return *ops, *literals, *graph.avals, self.consts, self.carry, self.x, self.next_carry, self.y
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Body) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(tuple(op.eqn.primitive for op in self.graph.ops))
+
+
+def compiled(loop: Callable[..., Any], **static: Hashable) -> Callable[..., Any]:
+    """`loop` with its static arguments, as one program that later eager calls with an equal `Body` reuse."""
+    if isinstance(jax.device_put(False), jax.core.Tracer):  # an outer jit does the compiling
+        return functools.partial(loop, **static)
+    return _jitted(loop, **static)
+
+
+@functools.lru_cache(maxsize=32)
+def _jitted(loop: Callable[..., Any], **static: Hashable) -> Callable[..., Any]:
+    return jax.jit(functools.partial(loop, **static))
 
 
 def trace(fun: Callable[..., Sequence[Any]], avals: Sequence[Any]) -> tuple[Graph, dict[Value, Any]]:

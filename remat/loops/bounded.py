@@ -13,7 +13,7 @@ from jax import lax
 
 from remat.loops.arithmetic import default_checkpoints, while_nests
 from remat.loops.binomial import Binomial
-from remat.loops.body import Arrays, Body
+from remat.loops.body import Arrays, Body, compiled
 from remat.loops.carries import as_arrays
 from remat.loops.checks import can_repeat, checked_count
 from remat.loops.lanes import any_lane, fail_if, where_active
@@ -46,11 +46,10 @@ def while_loop(
     checkpoints = checked_count(checkpoints, "checkpoints", at_least=2)
     loop = Loop(functools.partial(_step, as_tree(cond), as_tree(body)), init, None, max_steps)
     active = _truth(cond(as_arrays(init)))
-    bounded = _Bounded(loop.body, max_steps)
-    run: Callable[..., Arrays] = functools.partial(bounded.checkpointed, checkpoints=checkpoints)
-    if max_steps == 0 or not can_repeat(loop.body, "while_loop"):
-        run = bounded.plain
-    _, active, *carry = run(loop.consts, [jnp.int32(0), active, *loop.init])
+    bounded = _Bounded(loop.body, max_steps, checkpoints)
+    repeats = max_steps > 0 and can_repeat(loop.body, "while_loop")
+    run = compiled(_run, bounded=bounded, repeats=repeats)
+    active, *carry = run(loop.consts, [active, *loop.init])
     if throw:
         message = (
             f"remat.while_loop took max_steps={max_steps} steps and its condition is still true. "
@@ -58,6 +57,10 @@ def while_loop(
         )
         carry = fail_if(active, carry, message)
     return loop.finish(carry, [active])[0]
+
+
+def _run(consts: Arrays, going: Arrays, *, bounded: _Bounded, repeats: bool) -> Arrays:
+    return (bounded.checkpointed if repeats else bounded.plain)(consts, [jnp.int32(0), *going])[1:]
 
 
 def _step(cond: Any, body: Any, carry: Any, _: None) -> tuple[Any, Any]:
@@ -80,6 +83,7 @@ class _Bounded:
 
     body: Body
     max_steps: int
+    checkpoints: int
 
     def goes_on(self, state: Arrays) -> Any:
         # One answer for the whole batch keeps a conditional from becoming a select, which skips nothing.
@@ -95,9 +99,9 @@ class _Bounded:
     def plain(self, consts: Arrays, state: Arrays) -> Arrays:
         return lax.while_loop(self.goes_on, functools.partial(self.step, consts), state)
 
-    def checkpointed(self, consts: Arrays, state: Arrays, *, checkpoints: int) -> Arrays:
+    def checkpointed(self, consts: Arrays, state: Arrays) -> Arrays:
         nests = while_nests(self.max_steps)
-        if fitting := [widths for widths in nests if sum(widths) <= checkpoints]:
+        if fitting := [widths for widths in nests if sum(widths) <= self.checkpoints]:
             return self._nested(fitting[0], consts, state)
 
         def forward(consts: Arrays, state: Arrays, _: Arrays) -> tuple[Arrays, Arrays, Any]:
@@ -107,9 +111,9 @@ class _Bounded:
         def step(consts: Arrays, state: Arrays, _: Arrays) -> tuple[Arrays, Arrays]:
             return self.step(consts, state), []
 
-        return Binomial(forward, step, self.max_steps, checkpoints, min(map(sum, nests)))(consts, state, [])[
-            0
-        ]
+        return Binomial(forward, step, self.max_steps, self.checkpoints, min(map(sum, nests)))(
+            consts, state, []
+        )[0]
 
     def _nested(self, widths: tuple[int, ...], consts: Arrays, state: Arrays) -> Arrays:
         run: Callable[[Arrays], Arrays] = functools.partial(self.step, consts)

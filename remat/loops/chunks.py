@@ -15,9 +15,9 @@ from remat.loops.axes import Marked, marked
 from remat.loops.body import Arrays, Body, trace
 from remat.loops.carries import as_arrays
 from remat.loops.checks import can_repeat, checked_count
-from remat.loops.shardings import sharded_as, slice_type, unsharded, zeros_of
+from remat.loops.shardings import sharded_along, sharded_as, slice_type, unsharded, zeros_of
 from remat.loops.slices import graft
-from remat.regions.fence import FENCE_NEEDED, fenced
+from remat.regions.fence import fenced
 from remat.trees.callables import as_tree
 from remat.trees.calls import Call, lift
 from remat.trees.marks import is_inexact
@@ -55,7 +55,7 @@ def chunked(
             results = zip(outputs, parts[0].dtypes, strict=True)
             return sliced.call.result([_added(each, dtype) for each, dtype in results])
         axes = _result_axes(sliced.call, parts[0].outputs, out_axes)
-        return sliced.call.result(sliced.placed([*map(_joined, outputs, axes)]))
+        return sliced.call.result(sliced.placed([*map(_joined, outputs, axes)], axes))
 
     return run
 
@@ -113,7 +113,7 @@ class _Sliced:
 
         if can_repeat(body, "chunked"):
             apply = jax.checkpoint(apply, prevent_cse=count == 1)  # a loop of one trip is not a loop
-            apply = fenced(apply) if count == 1 and FENCE_NEEDED else apply
+            apply = fenced(apply) if count == 1 else apply
 
         def step(totals: Arrays, inputs: tuple[Any, Arrays]) -> tuple[Arrays, Arrays]:
             y = apply(*inputs)
@@ -130,10 +130,11 @@ class _Sliced:
         totals, stacks = lax.scan(step, zeros, (start + size * jnp.arange(count), blocks))
         return _Part(totals if summed else stacks, [aval.dtype for aval in avals])
 
-    def placed(self, results: Arrays) -> Arrays:
+    def placed(self, results: Arrays, axes: list[int]) -> Arrays:
         """Shard joined results over Explicit axes as the function would have, had it run whole."""
         if not any(jax.typeof(mark.array).sharding.spec[mark.axis] for mark in self.marks.values()):
-            return results
+            first = next(iter(self.marks.values()))
+            return [sharded_along(x, a, first.array, first.axis) for x, a in zip(results, axes, strict=True)]
         body, _ = self._traced(self.length)
         return [sharded_as(x, body.graph.avals[value]) for x, value in zip(results, body.y, strict=True)]
 

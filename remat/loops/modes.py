@@ -1,16 +1,14 @@
 """Refusing a derivative mode with our own message, where JAX's would not name the fix.
 
 A rule cannot tell whether the tangent that it builds will be evaluated (forward mode) or transposed
-(reverse mode). Only a primitive finds out, so these two pass the tangent through one.
+(reverse mode). Only a primitive finds out, so a gate passes its tangent through one that does only one.
 """
 
 from __future__ import annotations
 
-import functools
 from typing import Any, NoReturn
 
 import jax
-from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -27,22 +25,16 @@ def forward_mode_only(tree: Any, advice: str) -> Any:
     return _gated(tree, _evaluate_only_p, f"A second reverse-mode derivative (grad of grad) {advice}")
 
 
-def _gated(tree: Any, primitive: Primitive, message: str) -> Any:
-    return jax.tree.map(lambda x: _gate(primitive, message, x) if is_inexact(x) else x, tree)
+def _gated(tree: Any, tangent_p: Primitive, message: str) -> Any:
+    def gate(x: Any) -> Any:
+        return _gate_p.bind(x, tangent_p=tangent_p, message=message) if is_inexact(x) else x
+
+    return jax.tree.map(gate, tree)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _gate(primitive: Primitive, message: str, x: Any) -> Any:
-    return x
-
-
-def _gate_jvp(primitive: Primitive, message: str, primals: Any, tangents: Any) -> tuple[Any, Any]:
-    (x,), (tangent,) = primals, tangents
-    # Passing `x` too makes a further derivative with respect to it reach the primitive's rule.
-    return x, tangent if isinstance(tangent, SymbolicZero) else primitive.bind(tangent, x, message=message)
-
-
-_gate.defjvp(_gate_jvp, symbolic_zeros=True)
+def _gate_jvp(primals: Any, tangents: Any, *, tangent_p: Primitive, message: str) -> tuple[Any, Any]:
+    # Passing the primal too makes a further derivative with respect to it reach the tangent's rules.
+    return primals[0], tangent_p.bind(*tangents, *primals, message=message)
 
 
 def _refuse(*_: Any, message: str) -> NoReturn:
@@ -50,8 +42,11 @@ def _refuse(*_: Any, message: str) -> NoReturn:
 
 
 def _identity(name: str) -> Primitive:
+    """A primitive that returns its first operand."""
     primitive = Primitive(name)
-    primitive.def_abstract_eval(lambda tangent, x, *, message: tangent)
+    primitive.def_impl(lambda x, *_, **params: x)
+    primitive.def_abstract_eval(lambda x, *_, **params: x)
+    mlir.register_lowering(primitive, lambda context, x, *_, **params: [x])
     batching.fancy_primitive_batchers[primitive] = lambda _, args, axes, **params: (
         primitive.bind(*args, **params),
         axes[0],
@@ -59,14 +54,15 @@ def _identity(name: str) -> Primitive:
     return primitive
 
 
-_transpose_only_p = _identity("remat_transpose_only")
-_transpose_only_p.def_impl(_refuse)
-mlir.register_lowering(_transpose_only_p, _refuse)
-ad.primitive_jvps[_transpose_only_p] = _refuse
-ad.primitive_transposes[_transpose_only_p] = lambda cotangent, *_, message: [cotangent, None]
+_gate_p = _identity("remat_gate")
+ad.primitive_jvps[_gate_p] = _gate_jvp
 
 _evaluate_only_p = _identity("remat_evaluate_only")
-_evaluate_only_p.def_impl(lambda tangent, x, *, message: tangent)
-mlir.register_lowering(_evaluate_only_p, lambda _, tangent, x, *, message: [tangent])
 ad.defjvp(_evaluate_only_p, lambda dot, _, x, **params: _evaluate_only_p.bind(dot, x, **params), None)
 ad.primitive_transposes[_evaluate_only_p] = _refuse
+
+_transpose_only_p = _identity("remat_transpose_only")
+ad.primitive_transposes[_transpose_only_p] = lambda cotangent, *_, message: [cotangent, None]
+_transpose_only_p.def_impl(_refuse)
+mlir.register_lowering(_transpose_only_p, _refuse)
+ad.primitive_jvps[_transpose_only_p] = batching.fancy_primitive_batchers[_transpose_only_p] = _refuse

@@ -12,7 +12,7 @@ from jax import lax
 
 from remat.loops.arithmetic import default_checkpoints, loop_options, nest
 from remat.loops.binomial import Binomial
-from remat.loops.body import Arrays, Body
+from remat.loops.body import Arrays, Body, compiled
 from remat.loops.carries import as_arrays
 from remat.loops.checks import can_repeat, checked_count
 from remat.loops.nested import nested_scan
@@ -47,13 +47,12 @@ def scan(
     checkpoints = checked_count(checkpoints, "checkpoints", at_least=2)
     loop = Loop(f, init, xs, length)
     options: dict[str, Any] = {"body": loop.body, "reverse": bool(reverse), "unroll": unroll}
-    run: Callable[..., Any]
     if length == 0 or not can_repeat(loop.body, "scan"):
-        run = functools.partial(_plain_scan, length=length, **options)
+        run = compiled(_plain_scan, length=length, **options)
     elif (chosen := nest(length, checkpoints)) is not None:
-        run = functools.partial(nested_scan, nest=chosen, **options)
+        run = compiled(nested_scan, nest=chosen, **options)
     else:
-        run = functools.partial(_binomial_scan, length=length, checkpoints=checkpoints, **options)
+        run = compiled(_binomial_scan, length=length, checkpoints=checkpoints, **options)
     return loop.finish(*run(loop.consts, loop.init, loop.xs))
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.sharding import AxisType
 
 
 def zeros_of(aval: Any) -> Any:
@@ -34,6 +35,17 @@ def unsharded(x: Any, axis: int) -> Any:
 
 def sharded_as(x: Any, aval: Any) -> Any:
     return x if jax.typeof(x).sharding.spec == aval.sharding.spec else jax.sharding.reshard(x, aval.sharding)
+
+
+def sharded_along(x: Any, axis: int, source: Any, source_axis: int) -> Any:
+    """Ask the compiler to shard `axis` of `x` over the same Auto axes as `source_axis` of `source`."""
+    auto = AxisType.Auto in jax.typeof(source).sharding.mesh.axis_types
+    if not auto or x.shape[axis] != source.shape[source_axis]:
+        return x
+    others = [dim for dim in range(source.ndim) if dim != source_axis]
+    line = jnp.any(lax.stop_gradient(source) != 0, others)
+    # Shardings propagate through the select, which the compiler only then finds to do nothing.
+    return jnp.where(lax.broadcast_in_dim(line, x.shape, [axis]), x, x)
 
 
 def _without(sharding: Any, axis: int) -> Any:

@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 import jax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 
 
-@jax.custom_jvp
 def graft(value: Any, carrier: Any) -> Any:
     """`value`, with the derivative of `carrier`, which holds the same numbers by another route.
 
@@ -15,12 +16,26 @@ def graft(value: Any, carrier: Any) -> Any:
     from the whole array, but then each step would add a gradient the size of that array. The compiler
     drops the unused forward half of the carrier's route.
     """
-    return value
+    return _graft_p.bind(value, carrier)
 
 
-@graft.defjvp
-def _graft_jvp(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
-    return graft(*primals), tangents[1].astype(primals[0].dtype)
+def _batched_graft(axis: Any, args: Any, axes: Any) -> tuple[Any, int | None]:
+    if all(dim is None for dim in axes):
+        return graft(*args), None
+    fronts = (
+        batching.bdim_at_front(x, dim, axis.size, axis.explicit_mesh_axis)
+        for x, dim in zip(args, axes, strict=True)
+    )
+    return graft(*fronts), 0
+
+
+# Not a `custom_jvp`: linearising a scan can inline one, and the second derivative is then silently wrong.
+_graft_p = Primitive("remat_graft")
+_graft_p.def_impl(lambda value, carrier: value)
+_graft_p.def_abstract_eval(lambda value, carrier: value)
+mlir.register_lowering(_graft_p, lambda context, value, carrier: [value])
+ad.defjvp(_graft_p, None, lambda tangent, value, carrier: tangent.astype(value.dtype))
+batching.fancy_primitive_batchers[_graft_p] = _batched_graft
 
 
 def at(array: Any, index: Any) -> Any:

@@ -10,6 +10,7 @@ from jax.experimental import io_callback
 import remat
 from remat.graph.ir import all_eqns
 from remat.loops.arithmetic import binomial_steps, loop_options
+from remat.loops.body import _jitted
 from tests.helpers import assert_trees_close, temp_bytes
 
 
@@ -108,7 +109,7 @@ def test_options_predict_the_compiled_memory():
     h = jax.ShapeDtypeStruct((2**14,), "float32")
     for option in loop_options(64):
         carries = temp_bytes(chain(ours(option.checkpoints), 64), h, h) / (4 * h.size)
-        assert option.carries_held <= carries <= option.carries_held + 8
+        assert option.carries_held <= carries <= option.carries_held + 2 * option.replays + 3
 
 
 def test_wide_inputs_are_not_copied():
@@ -153,6 +154,17 @@ def test_python_numbers_numpy_inputs_and_empty_carries_work_as_in_lax_scan():
         assert_trees_close(remat.scan(step, init, np.arange(4.0)), lax.scan(step, init, np.arange(4.0)))
 
 
+def test_eager_calls_reuse_their_program_but_never_a_stale_one():
+    def run(w, rate):
+        return remat.scan(lambda h, _: (rate * w * h, None), jnp.ones(()), length=3)[0]
+
+    one, two = jnp.float32(1), jnp.float32(2)
+    assert [run(one, 2.0), run(one, 3.0)] == [8, 27]
+    compiles = _jitted.cache_info().misses
+    assert run(two, 2.0) == 64
+    assert _jitted.cache_info().misses == compiles
+
+
 def test_a_frozen_start_gets_no_gradient():
     def loss(h, w):
         return remat.scan(lambda h, _: (h * w, None), h, length=2)[0]
@@ -165,7 +177,7 @@ def test_a_step_that_cannot_be_repeated_runs_once_and_warns():
     steps = []
 
     def step(h, _):
-        io_callback(lambda: steps.append(1), None)
+        io_callback(steps.append, None, lax.stop_gradient(h), ordered=True)
         return 2 * h, None
 
     with pytest.warns(remat.RematWarning, match="saves no memory"):

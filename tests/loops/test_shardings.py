@@ -10,6 +10,7 @@ from jax.sharding import PartitionSpec as P
 import remat
 from remat import ProcessMesh, Shard, dist_attr, shard_tensor
 from tests.helpers import assert_trees_close
+from tests.loops.helpers import run_in_own_thread
 
 H = np.linspace(0.1, 0.9, 32, dtype="float32").reshape(8, 4)
 W = np.linspace(1, 2, 4, dtype="float32")
@@ -95,4 +96,4 @@ def test_running_out_of_steps_fails_on_every_device(axis_types):
 
     h = shard_tensor(H, ProcessMesh([0, 1], axis_types=axis_types), [Shard(0)])
     with pytest.raises(RuntimeError, match="max_steps=2"):
-        jax.jit(forever)(h).block_until_ready()
+        run_in_own_thread(jax.jit(forever), h)

@@ -7,6 +7,7 @@ import pytest
 
 import remat
 from tests.helpers import temp_bytes
+from tests.loops.helpers import run_in_own_thread
 
 BOTH_SCHEDULES = pytest.mark.parametrize("checkpoints", [None, 2])
 
@@ -85,7 +86,7 @@ def test_carries_held(checkpoints, most):
 )
 def test_running_out_of_steps_is_an_error(transform, checkpoints):
     with pytest.raises(RuntimeError, match="max_steps=4 steps and its condition is still true"):
-        jax.block_until_ready(transform(functools.partial(power, max_steps=4, checkpoints=checkpoints))(2.0))
+        run_in_own_thread(transform(functools.partial(power, max_steps=4, checkpoints=checkpoints)), 2.0)
 
 
 @BOTH_SCHEDULES

@@ -16,6 +16,7 @@ from typing import Any
 from jax.extend.core import Primitive
 
 from remat._units import Size, parse_size, show_bytes
+from remat.graph.ir import aval_bytes
 from remat.graph.kinds import MATMULS
 from remat.regions.policy import SAVE_EVERYTHING, SAVE_NOTHING, Fate, Policy, Site, Verdict
 from remat.regions.selective import Selective
@@ -79,7 +80,7 @@ class _Smaller(Policy):
     size_bytes: int
 
     def verdict(self, site: Site) -> Verdict:
-        return Verdict.save_if(site.size_bytes < self.size_bytes)
+        return Verdict.save_if(aval_bytes(site.aval) < self.size_bytes)
 
     def __repr__(self) -> str:
         return f"save_smaller_than({show_bytes(self.size_bytes)!r})"
@@ -103,7 +104,7 @@ def save_names(*labels: str) -> Policy:
 def recompute_names(*labels: str) -> Policy:
     """Keep everything but the values that `remat.name` gave one of `labels`.
 
-    Each is replayed from the nearest matrix product, if the values in between would only be kept in its place.
+    What would be kept only in the place of one is dropped too, back to the nearest matrix product.
     """
     return _Labels(_checked(labels), Fate.RECOMPUTE)
 

@@ -11,7 +11,7 @@ import jax
 FENCE_NEEDED = jax.__version_info__ < (0, 11, 2)
 
 
-def names_in_jvp_rules_are_saved() -> bool:
+def names_in_rules_are_saved() -> bool:
     """False under `JAX_REMAT3=1`, which applies a policy before it differentiates.
 
     Goes when that is the only implementation of `jax.checkpoint`.
@@ -20,11 +20,11 @@ def names_in_jvp_rules_are_saved() -> bool:
 
 
 def asks_custom_policies() -> bool:
-    """False on 0.10 under `JAX_REMAT3=1`, which understands only `save_only_these_names`.
+    """False on 0.10 under `JAX_REMAT3=1`, which understands only `save_only_these_names`, outside fences.
 
     Goes when 0.11 is the oldest version.
     """
-    return names_in_jvp_rules_are_saved() or jax.__version_info__ >= (0, 11)
+    return names_in_rules_are_saved() or jax.__version_info__ >= (0, 11)
 
 
 def shard_map_like(params: Mapping[str, Any], body: Callable[..., Any]) -> Callable[..., Any]:

@@ -7,15 +7,19 @@ import functools
 import sys
 import warnings
 from collections.abc import Collection
+from typing import Any
 
 import jax
 from jax.extend.core import Primitive, primitives
 
+from remat._compat import op_name, op_params
 from remat._errors import RematWarning
-from remat.graph.ir import Graph, flatten
+from remat.graph.ir import Graph, all_eqns
+from remat.graph.kinds import CUSTOM_RULES
+from remat.regions._compat import names_in_rules_are_saved
 from remat.regions.deciding import Decisions
 from remat.regions.emitting import labels_in
-from remat.regions.policy import Policy
+from remat.regions.policy import Fate, Policy, Site
 
 
 def warn_of_typos(policy: Policy, decisions: Decisions, region: str) -> None:
@@ -23,7 +27,7 @@ def warn_of_typos(policy: Policy, decisions: Decisions, region: str) -> None:
     if labels := {label for part in policy.parts() for label in part.labels()}:
         present = labels_in(decisions.graph.ops)
         if not labels <= present:
-            present |= _labels_in_rules(decisions.graph)
+            present.update(_names_in_rules(decisions.graph))
         present = {label for label in present if not label.startswith("remat.")}
         for label in sorted(labels - present):
             hint = _nearest(label, present) or "The region has no labels; add one with remat.name."
@@ -33,6 +37,21 @@ def warn_of_typos(policy: Policy, decisions: Decisions, region: str) -> None:
         for name in sorted(names - used - _jax_primitives()):
             hint = _nearest(name, used | _jax_primitives())
             warn(f"No primitive in JAX or in the region {region} is called {name!r}. {hint}")
+
+
+def warn_of_unreachable_labels(policy: Policy, decisions: Decisions, region: str) -> None:
+    """Warn of labels inside custom derivative rules, if this mode of JAX cannot save them."""
+    used = {op.eqn.primitive.name for body in decisions.walk() for op in body.graph.ops}
+    by_label = any(part.labels() for part in policy.parts())
+    if names_in_rules_are_saved() or not used & (CUSTOM_RULES if by_label else {"custom_vjp_call"}):
+        return
+    reached = {label for body in decisions.walk() for site in body.sites.values() for label in site.labels}
+    for label, aval in sorted(_names_in_rules(decisions.graph).items()):
+        if label not in reached and policy.verdict(Site.of_name(label, aval)).fate >= Fate.SAVE:
+            warn(
+                f"With JAX_REMAT3=1, JAX cannot keep {label!r} in the region {region}, because it is inside "
+                "a custom derivative rule. It is recomputed. Name the function's result instead."
+            )
 
 
 def warn(message: str) -> None:
@@ -48,13 +67,13 @@ def _nearest(word: str, known: Collection[str]) -> str:
     return f"The nearest is {matches[0]!r}." if matches else ""
 
 
-def _labels_in_rules(graph: Graph) -> set[str]:
-    """Labels that only differentiation brings out, such as those in a `custom_vjp`'s forward rule."""
+def _names_in_rules(graph: Graph) -> dict[str, Any]:
+    """Each label and its type, with those that only differentiation brings out of custom rules."""
     try:
         jaxpr = jax.make_jaxpr(lambda *args: jax.vjp(graph, *args))(*(graph.avals[v] for v in graph.inputs))
     except Exception:  # A region need not be differentiable. If it must be, JAX will say so.
-        return set()
-    return labels_in(flatten(jaxpr).ops)
+        return {}
+    return {op_params(e)["name"]: e.outvars[0].aval for e in all_eqns(jaxpr) if op_name(e) == "name"}
 
 
 @functools.cache

@@ -50,7 +50,7 @@ def decide(graph: Graph, policy: Policy) -> Decisions:
         elif op.name != "platform_index":
             step = _step(op)
             for value in (value for value in op.outputs if value not in original):
-                site = Site(step, graph.size_bytes(value), labels[value], copy_labels[value])
+                site = Site(step, graph.avals[value], labels[value], copy_labels[value])
                 decisions.sites[value], decisions.verdicts[value] = site, policy.verdict(site)
     _drop_stand_ins(decisions)
     return decisions

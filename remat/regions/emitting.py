@@ -12,14 +12,14 @@ import jax
 from jax.extend.core import Primitive, primitives
 
 from remat._compat import op_name, op_params
-from remat.graph.ir import Op, all_eqns, aval_bytes, inner_jaxprs
+from remat.graph.ir import Op, all_eqns, inner_jaxprs
 from remat.graph.kinds import MATMULS
 from remat.regions._compat import shard_map_like
 from remat.regions.deciding import Decisions
 from remat.regions.dissolving import MUST_OFFLOAD_LABEL, MUST_RECOMPUTE_LABEL, MUST_SAVE_LABEL
 from remat.regions.fence import fenced, unfenced
 from remat.regions.policy import Fate, Policy, Site, Step, Verdict
-from remat.regions.saving import bind_saved, located, named
+from remat.regions.saving import bind_saved, is_complex, kept, located, named
 
 Binder = Callable[[Op, Sequence[Any], Decisions], list[Any]]
 
@@ -63,15 +63,17 @@ class Keeper:
     def __call__(self, primitive: Primitive, /, *operands: Any, **params: Any) -> Any:
         if self.on_use is not None:
             self.on_use()
+        if any(map(is_complex, operands)):  # `bind_saved` keeps these as two real arrays.
+            return False
         if primitive is primitives.name_p:
             if (answer := dict(self.answers).get(params["name"])) is not None:
                 return answer
-            results, labels = operands, frozenset([params["name"]])
+            site = Site.of_name(params["name"], operands[0])
         elif primitive.name in MATMULS and self.judges_matmuls:
-            results, labels = (primitive.abstract_eval(*operands, **params)[0],), frozenset()
+            result, _ = primitive.abstract_eval(*operands, **params)
+            site = Site(Step(primitive, params, operands, (result,)), result)
         else:
             return False
-        site = Site(Step(primitive, params, operands, results), aval_bytes(results[0]), labels, labels)
         return self.policy.verdict(site).for_jax
 
     def __repr__(self) -> str:
@@ -83,7 +85,7 @@ class Keeper:
             (result,) = op.outputs
             label = self._label(decisions, decisions.original.get(result, result))
             if label == op.params["name"]:  # Its operand may have this name already.
-                return list(operands) if result in decisions.original else op.bind(*operands)
+                return list(operands) if result in decisions.original else kept(op, operands, [label])
         labels = [self._label(decisions, value) for value in op.outputs]
         if not any(labels):
             return op.bind(*operands)
@@ -145,7 +147,7 @@ def _with_bodies(op: Op, bodies: list[Callable[..., Any]], operands: list[Any], 
         fun, operands = fenced(bodies[0]) if fences else bodies[0], operands[1:]
     elif op.name == "checkpoint":
         fun = jax.checkpoint(
-            bodies[0], policy=params["policy"], prevent_cse=params["prevent_cse"] is not False
+            bodies[0], policy=params["policy"], prevent_cse=params.get("prevent_cse") is not False
         )
     elif op.name == "shard_map":
         fun = shard_map_like(params, bodies[0])

@@ -57,9 +57,15 @@ class Site:
     """One result of a step, with the labels on it, and those on it or any reshaped copy of it."""
 
     step: Step
-    size_bytes: int
+    aval: Any
     labels: frozenset[str] = frozenset()
     copy_labels: frozenset[str] = frozenset()
+
+    @classmethod
+    def of_name(cls, label: str, aval: Any) -> Site:
+        """A named value inside a custom derivative rule."""
+        labels = frozenset([label])
+        return cls(Step(primitives.name_p, {"name": label}, (aval,), (aval,)), aval, labels, labels)
 
 
 class Policy(abc.ABC):
@@ -174,9 +180,7 @@ class _FromJax(Policy):
         step = site.step
         answers = [self.function(step.primitive, *step.operands, **step.params)]
         if step.primitive is not primitives.name_p:
-            answers += [
-                self.function(primitives.name_p, step.results[0], name=n) for n in sorted(site.labels)
-            ]
+            answers += [self.function(primitives.name_p, site.aval, name=n) for n in sorted(site.labels)]
         return max(map(self._verdict, answers))
 
     def _verdict(self, answer: Any) -> Verdict:
@@ -215,7 +219,7 @@ def as_policy(policy: PolicyLike | None) -> Policy:
 
 def function_name(function: Callable[..., Any]) -> str:
     name: str = getattr(function, "__qualname__", type(function).__name__)
-    from_jax = getattr(function, "__module__", "").startswith("jax.")
+    from_jax = str(getattr(function, "__module__", "")).startswith("jax.")
     return name.split(".")[0 if from_jax else -1]
 
 

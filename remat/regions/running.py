@@ -12,9 +12,9 @@ import jax
 from jax.ad_checkpoint import checkpoint_name
 
 from remat.graph.ir import Graph, flatten
-from remat.regions import callbacks
+from remat.regions import effects
 from remat.regions._compat import asks_custom_policies
-from remat.regions.checks import warn, warn_of_typos
+from remat.regions.checks import warn, warn_of_typos, warn_of_unreachable_labels
 from remat.regions.deciding import Decisions, decide, replayed
 from remat.regions.dissolving import is_dissolved
 from remat.regions.emitting import Keeper, bind_musts, emit
@@ -43,31 +43,34 @@ class Region:
         call = lift(
             fun, args, kwargs, static_argnums=self.static_argnums, static_argnames=self.static_argnames
         )
-        return call.finish(self._outputs(call, function_name(fun)))
+        outputs = self._outputs(call, function_name(fun))
+        # A constant result leaves a checkpoint as one of JAX's literals.
+        return call.finish([x if isinstance(x, jax.Array) else jax.numpy.asarray(x) for x in outputs])
 
     def _outputs(self, call: Call, name: str) -> Any:
-        if self.policy == SAVE_EVERYTHING or (is_dissolved() and self.policy == SAVE_NOTHING):
+        inline = self.policy == SAVE_EVERYTHING or (self.policy == SAVE_NOTHING and is_dissolved())
+        if inline or call.initializes:
             with recompute_context:
                 return call.pure(*call.arrays)
         jaxpr = _trace(call, name)
         if is_dissolved():
             return emit(self._decide(flatten(jaxpr), name), bind_musts)(*call.arrays)
-        wrap = functools.partial(
-            self._checkpoint, name=name, fences=fence_depth(jaxpr) if FENCE_NEEDED else 0
-        )
-        if callbacks.has_callbacks(jaxpr):
-            return callbacks.around(flatten(jaxpr), wrap)(*call.arrays)
-        graph = flatten(jaxpr, opens=lambda _: False) if self.policy == SAVE_NOTHING else flatten(jaxpr)
-        return wrap(graph)(*call.arrays)
+        fences = fence_depth(jaxpr) if FENCE_NEEDED else 0
+        wrap = functools.partial(self._checkpoint, name=name, fences=fences)
+        if effects.has_effects(jaxpr):
+            return effects.around(flatten(jaxpr), wrap)(*call.arrays)
+        as_traced = self.policy == SAVE_NOTHING and (not fences or _is_staging())
+        return wrap(flatten(jaxpr, opens=lambda _: False) if as_traced else flatten(jaxpr))(*call.arrays)
 
     def _decide(self, graph: Graph, name: str) -> Decisions:
         decisions = decide(graph, self.policy)
         warn_of_typos(self.policy, decisions, name)
+        warn_of_unreachable_labels(self.policy, decisions, name)
         return decisions
 
     def _checkpoint(self, graph: Graph, name: str, fences: int) -> FlatFun:
         # Run eagerly, a fence saves nothing and compiles on every call.
-        fencing = FENCE_NEEDED and _is_staging()
+        fencing = FENCE_NEEDED and _is_staging() and (asks_custom_policies() or self.policy == SAVE_NOTHING)
         if self.policy == SAVE_NOTHING and (fencing or not fences):
             body, keeper = graph.__call__, None
         else:

@@ -17,8 +17,9 @@ from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jax.extend import source_info_util
 
 from remat.graph.ir import Env, Graph, Op, Value, flatten, free_values, run
+from remat.graph.kinds import FUSIBLE, REDUCTIONS
 from remat.graph.sources import origin
-from remat.regions._compat import names_in_jvp_rules_are_saved
+from remat.regions._compat import names_in_rules_are_saved
 
 Labels: TypeAlias = Sequence[str | None]
 
@@ -50,10 +51,10 @@ def bind_saved(op: Op, operands: Sequence[Any], label: str | Labels, *, residual
     """
     labels = [label] * len(op.outputs) if isinstance(label, str) else label
     if op.name in _READS_ONLY_INPUTS or op.has_side_effects or not is_differentiable(op):
-        return named(op, op.bind(*operands), labels)
-    if names_in_jvp_rules_are_saved():
-        return _named_in_rule(op, operands, labels, residuals)
-    return _read_by_rule(op, operands, named(op, op.bind(*operands), labels))
+        return kept(op, op.bind(*operands), labels)
+    if residuals and names_in_rules_are_saved() and _has_other_residuals(op, operands):
+        return _named_in_rule(op, operands, labels)
+    return _read_by_rule(op, operands, kept(op, op.bind(*operands), labels))
 
 
 def named(op: Op, results: Sequence[Any], labels: Labels) -> list[Any]:
@@ -63,6 +64,21 @@ def named(op: Op, results: Sequence[Any], labels: Labels) -> list[Any]:
             checkpoint_name(x, label) if label is not None and isinstance(x, jax.Array) else x
             for x, label in zip(results, labels, strict=True)
         ]
+
+
+def kept(op: Op, results: Sequence[Any], labels: Labels) -> list[Any]:
+    """`named`, but a complex result is named in its two parts, because JAX fails to save it whole."""
+
+    def keep(x: Any, label: str | None) -> Any:
+        if label is None or not is_complex(x):
+            return named(op, [x], [label])[0]
+        return jax.lax.complex(*named(op, [x.real, x.imag], [label, label]))
+
+    return [keep(x, label) for x, label in zip(results, labels, strict=True)]
+
+
+def is_complex(array: Any) -> bool:
+    return hasattr(array, "dtype") and jnp.issubdtype(array.dtype, jnp.complexfloating)
 
 
 def located(op: Op) -> AbstractContextManager[Any]:
@@ -79,22 +95,36 @@ def is_differentiable(op: Op) -> bool:
     return _has_inexact(op.eqn.invars) and _has_inexact(op.eqn.outvars)
 
 
-def _named_in_rule(op: Op, operands: Sequence[Any], labels: Labels, residuals: bool) -> list[Any]:
+def _has_other_residuals(op: Op, operands: Sequence[Any]) -> bool:
+    """Whether the op's derivative reads something that the op computes but does not return."""
+    if op.name in FUSIBLE | REDUCTIONS:
+        return False
+    try:
+        graph, _ = _derivative(op, operands, operands)
+    except Exception:  # The op need not be differentiable. If it must be, JAX will say so.
+        return False
+    results = graph.outputs[: len(op.outputs)]
+    return not _shared(graph, _ancestors(graph, results)) <= set(results)
+
+
+def _named_in_rule(op: Op, operands: Sequence[Any], labels: Labels) -> list[Any]:
+    """The op, with a derivative rule that names its results and residuals as it computes them."""
+
     def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         graph, env = _derivative(op, primals, tangents)
         results = graph.outputs[: len(op.outputs)]
         own = _ancestors(graph, results)
-        shared = free_values(step for step in graph.ops if step not in own) if residuals else ()
-        pending = dict.fromkeys(shared, next(filter(None, labels))) | dict(zip(results, labels, strict=True))
+        pending: dict[Value, str | None] = dict.fromkeys(_shared(graph, own), next(filter(None, labels)))
+        pending.update(zip(results, labels, strict=True))
         for step in graph.ops:
             values = step.bind(*(env[value] for value in step.inputs))
             if step in own:
-                values = named(op, values, [pending.pop(value, None) for value in step.outputs])
+                values = kept(op, values, [pending.pop(value, None) for value in step.outputs])
             env.update(zip(step.outputs, values, strict=True))
-        outputs = named(op, [env[value] for value in results], [pending.get(value) for value in results])
+        outputs = kept(op, [env[value] for value in results], [pending.get(value) for value in results])
         return outputs, _tangents(graph, env, outputs, len(primals))
 
-    saved = jax.custom_jvp(lambda *xs: named(op, op.bind(*xs), labels))
+    saved = jax.custom_jvp(lambda *xs: kept(op, op.bind(*xs), labels))
     saved.defjvp(rule, symbolic_zeros=True)
     return list(saved(*operands))
 
@@ -153,6 +183,12 @@ def _ancestors(graph: Graph, wanted: Collection[Value], given: Collection[Value]
             found.add(op)
             live.update(op.inputs)
     return found
+
+
+def _shared(graph: Graph, own: set[Op]) -> set[Value]:
+    """What the ops in `own` compute and the others read."""
+    made = {value for op in own for value in op.outputs}
+    return made.intersection(free_values(op for op in graph.ops if op not in own))
 
 
 def _has_inexact(atoms: Sequence[Any]) -> bool:

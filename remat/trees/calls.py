@@ -58,6 +58,11 @@ class Call:
         return [_describe(path) for path in array_paths(self._tree)]
 
     @property
+    def initializes(self) -> bool:
+        """Whether this is part of a Linen `init`, whose modules hold on to the parameters that they make."""
+        return self._variables.initializing
+
+    @property
     def result_count(self) -> int:
         """How many of `pure`'s outputs belong to the result."""
         return self._traced().result.count
@@ -79,6 +84,7 @@ class Call:
                 )
         except Exception as error:
             nnx.explain(error)
+            self._variables.explain(error)
             raise
         finally:
             written = dict(self._variables.undo())

@@ -5,9 +5,12 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import jax
+
+from remat.trees import nnx
 
 KeyOrders = list[list[Any]]
 
@@ -32,6 +35,8 @@ def unchanged(tree: Any, describe: Callable[[Sequence[Any]], str]) -> Iterator[N
     watched: list[tuple[Any, Any, list[tuple[Any, int]], list[Any]]] = []
 
     def watch(path: Any, node: Any) -> bool:
+        if nnx.is_object(node):  # Its changes are carried out.
+            return True
         if (items := _items(node)) is not None:
             watched.append((path, node, _identities(items), items))  # `items` keeps the ids taken.
         return False
@@ -68,7 +73,7 @@ def _is_node(value: Any) -> bool:
 
 
 def _items(node: Any) -> list[tuple[Any, Any]] | None:
-    """What a mutable container holds. None for anything else, leaves included: those are not copied."""
+    """What a container holds. None for a leaf, which is not copied."""
     if not _is_node(node):
         return None
     if isinstance(node, list):
@@ -77,7 +82,12 @@ def _items(node: Any) -> list[tuple[Any, Any]] | None:
         return list(node.items())
     if dataclasses.is_dataclass(node):
         return [(field.name, getattr(node, field.name, None)) for field in dataclasses.fields(node)]
-    return None
+    return [(name, value) for name, value in getattr(node, "__dict__", {}).items() if _is_state(node, name)]
+
+
+def _is_state(node: Any, name: str) -> bool:
+    """Private attributes and cached properties change without the user meaning them to."""
+    return not name.startswith("_") and not isinstance(getattr(type(node), name, None), cached_property)
 
 
 def _identities(items: list[tuple[Any, Any]]) -> list[tuple[Any, int]]:

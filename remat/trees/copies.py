@@ -102,5 +102,6 @@ def _only_arrays(tree: Any) -> Any:
         kept.update((key, _only_arrays(entry)) for key, entry in tree.items() if wanted(entry))
         return kept
     if isinstance(tree, tuple) and wanted(tree):  # A named tuple cannot lose a field.
-        return type(tree)(*(_only_arrays(entry) if wanted(entry) else None for entry in tree))
+        make: Any = type(tree)
+        return make(*(_only_arrays(entry) if wanted(entry) else None for entry in tree))
     return tree

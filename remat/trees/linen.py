@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import jax
+
 Path = tuple[Any, ...]
 Changes = list[tuple[Path, Any]]
 
@@ -30,10 +32,23 @@ class Variables:
         if linen is None:
             return cls([], {})
         owners = (getattr(leaf, "__self__", leaf) if callable(leaf) else leaf for leaf in leaves)
-        modules = [*owners, *linen.module._context.module_stack]
-        scopes = [m.scope for m in modules if isinstance(m, linen.Module) and m.scope is not None]
-        roots = list({id(scope.root): scope.root for scope in scopes}.values())
+        given = [owner for owner in owners if isinstance(owner, linen.Module) and owner.scope is not None]
+        for module in given:
+            module._try_setup()  # Linen would put it off until the trace, and keep that trace's values.
+        running = [m for m in linen.module._context.module_stack if m is not None and m.scope is not None]
+        roots = list({id(module.scope.root): module.scope.root for module in given + running}.values())
         return cls(roots, dict(_entries(roots)))
+
+    @property
+    def initializing(self) -> bool:
+        return any(root.get_flag("initializing", False) for root in self.roots)
+
+    def explain(self, error: Exception) -> None:
+        if self.roots and isinstance(error, jax.errors.UnexpectedTracerError):
+            error.add_note(
+                "If a Linen submodule computes an array in setup() and several regions call it, "
+                "compute that array in the method that uses it."
+            )
 
     def undo(self) -> Changes:
         """Take back what was written since, which belongs to a trace that is ending, and return it."""

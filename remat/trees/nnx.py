@@ -93,7 +93,7 @@ def take_apart(tree: Any) -> tuple[Any, Objects]:
         owned[path[0]].append(index)
     for place, own in zip(places, owned, strict=True):
         leaves[place] = _Contents(tuple(objects.paths[i] for i in own), [objects.entries[i] for i in own])
-    return treedef.unflatten(leaves), objects
+    return jax.tree.unflatten(treedef, leaves), objects
 
 
 def put_together(tree: Any, like: Objects) -> tuple[Any, Objects]:
@@ -107,7 +107,7 @@ def put_together(tree: Any, like: Objects) -> tuple[Any, Objects]:
     roots = nnx.merge(like.graphdef, nnx.from_flat_state(zip(like.paths, entries, strict=True)))
     for place, root in zip(places, roots, strict=True):
         leaves[place] = root
-    return treedef.unflatten(leaves), Objects.of(roots)
+    return jax.tree.unflatten(treedef, leaves), Objects.of(roots)
 
 
 def explain(error: Exception) -> None:

@@ -95,7 +95,7 @@ def _hollow(leaf: Any) -> Any:
     return _Hole.FROZEN if is_frozen(leaf) else _Hole.ARRAY
 
 
-def _leaf_key(leaf: Any) -> Hashable:
+def _leaf_key(leaf: Any) -> Any:
     if isinstance(leaf, Whole):
         leaves, treedef = jax.tree.flatten(leaf.value)
         return treedef, tuple(map(_leaf_key, leaves))

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import pytest
 
 from remat.graph.ir import flatten
-from remat.regions._compat import names_in_jvp_rules_are_saved
+from remat.regions._compat import names_in_rules_are_saved
 from remat.regions.saving import bind_saved
 from tests.helpers import assert_trees_close
 from tests.regions.meters import kept, runs
@@ -80,7 +80,7 @@ def test_a_custom_vjp_keeps_its_second_derivative():
 
 
 def test_other_residuals_are_kept_on_request():
-    assert runs(pair(softplus)[1], X)["exp"] == (1 if names_in_jvp_rules_are_saved() else 2)
+    assert runs(pair(softplus)[1], X)["exp"] == (1 if names_in_rules_are_saved() else 2)
     assert kept(pair(softplus, residuals=False)[1], X) == [X.shape]
 
 

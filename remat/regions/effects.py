@@ -1,4 +1,4 @@
-"""Keeping prints and callbacks out of a checkpoint, whose replay would fire them again."""
+"""Keeping prints, callbacks and mutable arrays out of a checkpoint, whose replay would repeat them."""
 
 from __future__ import annotations
 
@@ -6,31 +6,35 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import jax
+
 from remat.graph.ir import Graph, Op, free_values, needed_ops, run
 
 _PRINTS = frozenset({"DebugEffect", "OrderedDebugEffect"})
 _CALLS = frozenset({"IOEffect", "OrderedIOEffect"})
+_ACCESSES = frozenset({"ReadEffect", "WriteEffect", "AccumEffect"})
 
 
-def has_callbacks(jaxpr: Any) -> bool:
-    return not _effect_names(jaxpr).isdisjoint(_PRINTS | _CALLS)
+def has_effects(jaxpr: Any) -> bool:
+    return not _effect_names(jaxpr).isdisjoint(_PRINTS | _CALLS | _ACCESSES)
 
 
 def around(graph: Graph, wrap: Callable[[Graph], Callable[..., Any]]) -> Callable[..., list[Any]]:
-    """`graph` as a function that runs its callbacks itself, in order, and the rest through `wrap`.
+    """`graph` as a function that runs its effects itself, in order, and the rest through `wrap`.
 
-    A callback that returns nothing runs afterwards, on extra results of the wrapped part. One whose
-    result is needed runs before, so the ops that feed it run once more. A print in a loop or a branch
-    that also computes something stays where it is.
+    A callback that returns nothing runs afterwards, on extra results of the wrapped part. Any other
+    effect runs before, so the ops that feed it run once more. A print in a loop or a branch that also
+    computes something stays where it is.
     """
-    early = [index for index, op in enumerate(graph.ops) if _must_run_first(op)]
-    before = needed_ops(graph.ops[: early[-1] + 1], ()) if early else ()
-    done = [op for op in before if op.has_side_effects]
-    after = [op for op in graph.ops if op not in done and _can_run_last(op)]
-    given = tuple(value for op in done for value in op.outputs)
+    end = max((index + 1 for index, op in enumerate(graph.ops) if _must_run_first(op)), default=0)
+    done = [op for op in graph.ops[:end] if op.has_side_effects or _must_run_first(op)]
+    made = [value for op in done for value in op.outputs]
+    before = needed_ops(graph.ops[:end], made)
+    after = [op for op in graph.ops[end:] if _can_run_last(op)]
     outputs = (*graph.outputs, *free_values(after))
     outside = {*done, *after}
     ops = needed_ops([op for op in graph.ops if op not in outside], outputs)
+    given = tuple(value for value in made if not _is_ref(graph.avals[value]))
     inside = wrap(dataclasses.replace(graph, inputs=graph.inputs + given, outputs=outputs, ops=ops))
 
     def body(*args: Any) -> list[Any]:
@@ -44,6 +48,8 @@ def around(graph: Graph, wrap: Callable[[Graph], Callable[..., Any]]) -> Callabl
 
 
 def _must_run_first(op: Op) -> bool:
+    if any(_is_ref(atom.aval) for atom in (*op.eqn.invars, *op.eqn.outvars)):
+        return True
     return not _effect_names(op.eqn).isdisjoint(_CALLS) and not _can_run_last(op)
 
 
@@ -54,3 +60,7 @@ def _can_run_last(op: Op) -> bool:
 
 def _effect_names(source: Any) -> set[str]:
     return {type(effect).__name__ for effect in source.effects}
+
+
+def _is_ref(aval: Any) -> bool:
+    return isinstance(aval, jax.ref.AbstractRef)

@@ -1,0 +1,64 @@
+import copy
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from remat import frozen, requires_grad, thaw
+from tests.helpers import assert_trees_close
+
+X = jnp.array([[1.0, 2.0], [3.0, 4.0]])
+
+USES = {
+    "operators": lambda w, x: (w + 1) * (2 - w) / (x**w) + (-w) @ x + x @ w + abs(w) % 3 + w * w,
+    "numpy operand": lambda w, x: np.ones(2, "float32") * w + x,
+    "comparisons": lambda w, x: jnp.where((w > 2) | (w == 1), w, x),
+    "methods": lambda w, x: w.T.reshape(-1).astype("float32").sum() * w[0] * w.at[0].set(0) * x,
+    "iteration": lambda w, x: sum(w) * len(w) * x,
+    "functions": lambda w, x: jnp.dot(w, jnp.tanh(w)) * jnp.einsum("ij,jk", w, x) * jnp.mean(w),
+    "sequences": lambda w, x: jnp.concatenate([w, x]).sum() * jnp.stack([w, x]) * jnp.array([w, x]),
+    "conversions": lambda w, x: jnp.asarray(w) * jnp.array(w) * jnp.ones_like(w) * jnp.transpose(w) * x,
+    "shapes": lambda w, x: jnp.reshape(w, (2, 2)) * jnp.broadcast_to(w, (1, 2, 2)) * jnp.take(w, 1) * x,
+    "jit": lambda w, x: jax.jit(lambda w: jax.nn.softmax(w) * jnp.logaddexp(w, 1))(w) * x,
+}
+
+
+@pytest.mark.parametrize("use", USES.values(), ids=USES)
+def test_a_frozen_array_computes_the_same_and_gets_no_gradient(use):
+    step = jax.jit(jax.value_and_grad(lambda w, x: use(w, x).sum(), (0, 1)))
+    value, (_, x_grad) = step(X, X)
+    assert_trees_close(step(frozen(X), X), (value, (frozen(0 * X), x_grad)))
+
+
+def test_it_looks_like_its_array():
+    w = frozen(X)
+    assert (w.shape, w.dtype, w.ndim, w.sharding) == (X.shape, X.dtype, 2, X.sharding)
+    assert np.asarray(w).tolist() == w.tolist() == X.tolist()
+    assert (float(frozen(X[0, 0])), f"{frozen(X[0, 0]):.1f}") == (1, "1.0")
+    assert_trees_close([copy.deepcopy(w), pickle.loads(pickle.dumps(w))], [w, w])
+
+
+def test_marks_go_on_arrays_once_and_come_off():
+    tree = {"w": X, "others": ["text", None, 3]}
+    twice = frozen(frozen(tree))
+    assert twice["others"] == tree["others"]
+    assert thaw(twice)["w"] is X
+
+
+def test_requires_grad():
+    wanted = [X, X.astype("bfloat16"), 1j * X, np.ones(2), jax.ShapeDtypeStruct((), "float32")]
+    others = [frozen(X), jnp.arange(2), X > 1, jax.random.key(0), "text", 1.0, np.array(["a"])]
+    assert requires_grad((wanted, others)) == ([True] * 5, [False] * 7)
+    assert jax.jit(requires_grad)([X, frozen(X)]) == [True, False]
+
+
+def test_the_mask_keeps_weight_decay_off_frozen_arrays():
+    params = {"base": frozen(X), "head": X}
+    for tx in (optax.masked(optax.adamw(0.1), requires_grad(params)), optax.adamw(0.1, mask=requires_grad)):
+        gradient = jax.grad(lambda p: (p["base"] @ p["head"]).sum())(params)
+        new = optax.apply_updates(params, tx.update(gradient, tx.init(params), params)[0])
+        assert_trees_close(new["base"], params["base"], rtol=0)
+        assert (new["head"] < X).all()

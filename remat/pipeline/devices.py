@@ -83,6 +83,10 @@ def is_local(mesh: Mesh) -> bool:
     return jax.process_index() in processes_of(mesh)
 
 
+def replicated(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, jax.P())
+
+
 def type_on(array: Any, mesh: Mesh) -> jax.ShapeDtypeStruct:
     """The type that `array` has on `mesh`. It stays split over those of its axes that the mesh has too."""
     aval = jax.typeof(array) if not isinstance(array, jax.ShapeDtypeStruct) else array
@@ -113,7 +117,7 @@ def device_bytes(shape: Any) -> int:
 
 
 def put(array: Any, sharding: Any) -> Any:
-    """`jax.device_put`, for random keys too. With several hosts, each must make this call in the same order."""
+    """`jax.device_put`, for random keys too. Every host must make these calls, in the same order."""
     if getattr(array, "sharding", None) == sharding:
         return array
     if jnp.issubdtype(array.dtype, jax.dtypes.prng_key) and jax.process_count() > 1:
@@ -135,7 +139,7 @@ def moved(tree: Any, mesh: Mesh) -> Any:
 
 
 def stand_in(shape: Any) -> Any:
-    """An array that another process computes: it holds nothing here, and is zero where it must hold something."""
+    """An array that this process does not compute. Any shards that it has here are zero."""
     if jnp.issubdtype(shape.dtype, jax.dtypes.prng_key):
         data = jax.eval_shape(jax.random.key_data, shape)
         raw = stand_in(jax.ShapeDtypeStruct(data.shape, data.dtype, sharding=shape.sharding))

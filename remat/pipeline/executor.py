@@ -19,13 +19,13 @@ from remat._units import Size
 from remat.pipeline import hosts
 from remat.pipeline.batches import count_rows, microbatch_sizes, named_arrays, row_unit
 from remat.pipeline.cotangents import scale_of
-from remat.pipeline.devices import is_local, moved, processes_of, put, stand_in, type_on
+from remat.pipeline.devices import is_local, moved, processes_of, put, replicated, stand_in, type_on
 from remat.pipeline.gradients import as_gradients
 from remat.pipeline.objectives import Objective
 from remat.pipeline.recording import Recorder
 from remat.pipeline.runs import Run
 from remat.pipeline.schedules import Schedule
-from remat.pipeline.stages import Inputs, Stage, Tree, replicated
+from remat.pipeline.stages import Inputs, Stage, Tree
 from remat.pipeline.steps import Layout, Signature, Step
 from remat.trees.marks import is_array
 from remat.trees.partition import partition

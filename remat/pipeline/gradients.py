@@ -19,7 +19,7 @@ def wants_gradient(tree: Any) -> list[bool]:
 
 
 def as_gradients(params: Any, gradients: Iterable[Any]) -> Any:
-    """`gradients` in the structure of `params`: zeros for a frozen leaf, None for one that is not floating."""
+    """`gradients` in the structure of `params`: zeros for a frozen leaf, None for one not floating."""
     supply = iter(gradients)
 
     def gradient(leaf: Any) -> Any:

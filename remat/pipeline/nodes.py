@@ -7,7 +7,7 @@ import types
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -58,7 +58,7 @@ class ScheduleNode:
         self.param_grads = None
 
     def forward(self, inputs: Any = (), **kwargs: Any) -> Any:
-        """`fwd_func(inputs, **kwargs)`, with `params` first and `labels` last if set, over the loss factor."""
+        """`fwd_func(inputs, **kwargs)`, with any `params` first and `labels` last, over the loss factor."""
         self.inputs = self.outputs = self._pending = None
         fixed, shared = partition((self.params, _as_pytree(self.fwd_func)))
         varying, own = partition((inputs, self.labels, kwargs, self._divisor()))
@@ -94,7 +94,7 @@ class ScheduleNode:
         return tuple(next(supply) if wanted else None for wanted in pending.wanted_entries)
 
     def cache_info(self) -> tuple[Any, Any]:
-        """The compile guard's counts for the forward and the backward pass. Nodes of one function share them."""
+        """The compile guard's counts, forward and backward. Nodes of one function share them."""
         return self._compiled.forward.cache_info(), self._compiled.backward.cache_info()
 
     def __repr__(self) -> str:
@@ -198,7 +198,7 @@ class _Pending:
 class _Compiled:
     """The compile guards of one function, which last as long as any node of that function does."""
 
-    _alive: weakref.WeakValueDictionary[Static, _Compiled] = weakref.WeakValueDictionary()
+    _alive: ClassVar[weakref.WeakValueDictionary[Static, _Compiled]] = weakref.WeakValueDictionary()
 
     def __init__(self) -> None:
         # JAX's caches last as long as the function that they traced, so each guard gets its own.

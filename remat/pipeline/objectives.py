@@ -9,7 +9,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from remat.pipeline.stages import CompiledStage, Tree, replicated
+from remat.pipeline.devices import replicated
+from remat.pipeline.stages import CompiledStage, Tree
 from remat.trees.marks import is_inexact
 from remat.trees.partition import partition
 

@@ -80,7 +80,7 @@ class Run:
         passes = stage.passes
         ticket = self._step.tickets[stage.job.mesh][action.microbatch]
         env = self._shared_by(stage) | dict(zip(passes.varying, (*x, ticket), strict=True))
-        done = stage.actions["F"](env, {})
+        _, done = stage.actions["F"](env, {})
         self._held[action.stage, action.microbatch] = {value: env[value] for value in passes.kept}
         return [env[value] for value in passes.outputs], done
 
@@ -92,11 +92,11 @@ class Run:
         if index not in self._totals:
             self._totals[index] = self._step.totals[index].zeros()
         totals = dict(zip(stage.trained, self._totals[index], strict=True))
-        done = stage.actions[kind](env, totals)
+        sent, done = stage.actions[kind](env, totals)
         self._totals[index] = list(totals.values())
         if kind == "I":
             self._held[index, microbatch] = {value: env[value] for value in stage.actions["W"].reads}
-        return [env[value] for value in stage.input_gradients[kind]], done
+        return sent, done
 
     def _shared_by(self, stage: CompiledStage) -> Env:
         """What all of a stage's microbatches read: its inputs, and what is prepared from them."""

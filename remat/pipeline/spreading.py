@@ -18,7 +18,8 @@ from jax.sharding import AxisType, Mesh
 from remat.graph.ir import Graph, Op, Value, flatten
 from remat.pipeline.devices import is_local, put, stand_in, type_on
 from remat.pipeline.programs.cutting import program, rewritten
-from remat.pipeline.stages import Executable, Tree
+from remat.pipeline.executables import Executable
+from remat.pipeline.stages import Tree
 from remat.trees.partition import Static, array_paths, partition
 
 
@@ -50,7 +51,7 @@ class Spread:
         for home, part in _programs(graph, homes, self._outputs).items():
             reads = {value: type_on(types[value], home.mesh) for value in part.reads}
             with jax.set_mesh(None):
-                executable = Executable(part, home.mesh, reads, dict.fromkeys(part.writes))
+                executable = Executable(part, home.mesh, reads, part.writes)
             types |= executable.types
             self._executables.append((home, reads, executable))
 
@@ -91,7 +92,7 @@ def _selected(op: Op, operands: Sequence[Any]) -> list[Any] | None:
 
 
 def _homes(graph: Graph, inputs: Mapping[Value, Mesh]) -> dict[Value, _Home]:
-    """A value that is larger than all it comes of, like a broadcast, has no home: its readers each make it."""
+    """A value larger than all it comes of, like a broadcast, has no home: its readers each make it."""
 
     def size(value: Value) -> int:
         return math.prod(graph.avals[value].shape)

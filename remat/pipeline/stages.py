@@ -15,7 +15,8 @@ from jax.sharding import Mesh, NamedSharding
 
 from remat.graph.ir import Env, Value, all_eqns, inner_jaxprs
 from remat.pipeline.batches import rows_of, with_whole_rows
-from remat.pipeline.devices import is_local
+from remat.pipeline.devices import replicated
+from remat.pipeline.executables import Executable
 from remat.pipeline.programs import Program, differentiate
 from remat.pipeline.programs.passes import FlatFunction
 from remat.trees.marks import is_inexact
@@ -130,55 +131,6 @@ class Job:
         ]
 
 
-class Executable:
-    """A program, compiled to add `gradients` to running totals and to return its other `writes`.
-
-    A process that will never run it only traces it, unless the compiler has shardings to choose.
-    """
-
-    def __init__(
-        self,
-        program: Program,
-        mesh: Mesh,
-        types: Mapping[Value, Any],
-        writes: Mapping[Value, NamedSharding | None],
-        gradients: Mapping[Value, Value] | None = None,
-    ) -> None:
-        gradients = gradients or {}
-        self.reads, self.writes, self.sources = program.reads, tuple(writes), tuple(gradients)
-        self.is_empty = not (program.ops or writes or gradients)
-
-        def run(reads: list[Any], totals: list[Any]) -> Any:
-            env = program(dict(zip(program.reads, reads, strict=True)))
-            added = zip(totals, gradients.values(), strict=True)
-            sums = [total + jnp.asarray(env[value]).astype(total.dtype) for total, value in added]
-            return [env[value] for value in writes], sums, False  # The last shows when the program is done.
-
-        totals = [total_type(types[source]) for source in gradients]
-        chosen = [sharding or (None if mesh.size > 1 else replicated(mesh)) for sharding in writes.values()]
-        shardings = (chosen, [total.sharding for total in totals], replicated(mesh))
-        jitted = jax.jit(run, donate_argnums=1, out_shardings=shardings)
-        traced = jitted.trace([types[value] for value in program.reads], totals)
-        self.compiled: Any = None
-        if not self.is_empty and (is_local(mesh) or mesh.size > 1):
-            self.compiled = traced.lower().compile()
-            chosen = self.compiled.output_shardings[0]
-        self.types = {
-            value: jax.ShapeDtypeStruct(out.shape, out.dtype, sharding=sharding, weak_type=out.weak_type)
-            for value, out, sharding in zip(writes, traced.jaxpr.out_avals, chosen, strict=False)
-        }
-
-    def __call__(self, env: Env, totals: Env) -> Any:
-        """Add the results to `env` and the gradients to `totals`. Returns an array that is ready when they are."""
-        if self.is_empty:
-            return None
-        reads = [env[value] for value in self.reads]
-        results, sums, done = self.compiled(reads, [totals[source] for source in self.sources])
-        env.update(zip(self.writes, results, strict=True))
-        totals.update(zip(self.sources, sums, strict=True))
-        return done
-
-
 class CompiledStage:
     """The executables of a job, by kind of action. `fun` stands in for `job.flat`, as a plan of it does."""
 
@@ -199,33 +151,21 @@ class CompiledStage:
         seeds = {seed: shape for seed, shape in pairs if seed is not None}
         self.types |= seeds
         self.seeds, self.seed_shapes = tuple(seeds), tuple(seeds.values())
-        self.trained = [value for value, wanted in zip(passes.fixed, job.wanted, strict=False) if wanted]
+        self.trained = list(itertools.compress(passes.fixed, job.wanted))
         self.input_gradient_shapes = list(itertools.compress(job.x.shapes, job.x_wanted))
-        self.input_gradients: dict[str, list[Value]] = {}
-        for kind in (kind for kind in "BIW" if kind in job.kinds):
-            self._compile_backward(kind)
+        self.actions |= {kind: self._backward(kind) for kind in "BIW" if kind in job.kinds}
 
-    def _compile_backward(self, kind: str) -> None:
-        backward, fixed = self.passes.backward[kind], set(self.passes.fixed)
-        summed = {source: value for source, value in backward.gradients.items() if source in fixed}
-        sent = {source: value for source, value in backward.gradients.items() if source not in fixed}
+    def _backward(self, kind: str) -> Executable:
+        backward = self.passes.backward[kind]
+        summed = {source: value for source, value in backward.gradients.items() if source in self.trained}
+        sends = [(v, self.types[source]) for source, v in backward.gradients.items() if source not in summed]
         needed = self.passes.backward["W"].program.reads if kind == "I" else ()
-        carried = [value for value in needed if value in backward.program.writes and value not in self.types]
-        pinned = {value: self.types[source].sharding for source, value in sent.items()}
-        self.actions[kind] = self._executable(backward.program, carried, pinned, summed)
-        self.input_gradients[kind] = list(sent.values())
+        return self._executable(backward.program, needed, sends=sends, gradients=summed)
 
-    def _executable(
-        self,
-        program: Program,
-        writes: Sequence[Value],
-        pinned: Mapping[Value, Any] | None = None,
-        gradients: Mapping[Value, Value] | None = None,
-    ) -> Executable:
-        # A value that passes straight through keeps the sharding that later programs expect of it.
-        known = {value: self.types[value].sharding if value in self.types else None for value in writes}
-        executable = Executable(program, self.job.mesh, self.types, {**(pinned or {}), **known}, gradients)
-        self.types = executable.types | self.types
+    def _executable(self, program: Program, writes: Sequence[Value], **options: Any) -> Executable:
+        new = [value for value in writes if value not in self.types]
+        executable = Executable(program, self.job.mesh, self.types, new, **options)
+        self.types |= executable.types
         return executable
 
     @functools.cached_property
@@ -237,15 +177,6 @@ class CompiledStage:
         return any(
             "callback" in eqn.primitive.name or eqn.primitive.name == "ffi_call" for eqn in outer + inner
         )
-
-
-def replicated(mesh: Mesh) -> NamedSharding:
-    return NamedSharding(mesh, jax.P())
-
-
-def total_type(shape: Any) -> Any:
-    """The type in which gradients of this type add up: never narrower than float32."""
-    return shape.update(dtype=jnp.float32) if shape.dtype.itemsize < 4 else shape
 
 
 @contextmanager

@@ -13,10 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from remat.pipeline.devices import is_local, type_on
+from remat.pipeline.devices import is_local, replicated, type_on
+from remat.pipeline.executables import total_type
 from remat.pipeline.objectives import Objective, Summary, metrics_of
 from remat.pipeline.schedules import Action, Schedule
-from remat.pipeline.stages import CompiledStage, Inputs, Job, Stage, Tree, blamed, replicated, total_type
+from remat.pipeline.stages import CompiledStage, Inputs, Job, Stage, Tree, blamed
 
 
 @dataclass(frozen=True)

@@ -122,7 +122,8 @@ class Cutter:
             elif live.isdisjoint(op.outputs) and not (effects and op.has_side_effects):
                 second.append(op)
             else:
-                now, *later = self._parts(op, live, useful - live, effects=effects)
+                deferred = useful.intersection(op.outputs) - live
+                now, *later = self._parts(op, live, deferred, effects=effects)
                 first.append(now)
                 second += later
                 live.update(now.inputs)

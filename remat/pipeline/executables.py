@@ -1,0 +1,73 @@
+"""A program, compiled for one mesh."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from remat.graph.ir import Env, Value
+from remat.pipeline.devices import is_local, replicated
+from remat.pipeline.programs import Program
+
+
+class Executable:
+    """A process that will never run the program only traces it, unless there are shardings to choose.
+
+    Args:
+        types: The type and the sharding of each value that the program reads.
+        writes: The values to keep for later programs. The compiler chooses their shardings.
+        sends: The values to return, each with the type that it must have.
+        gradients: For each parameter, the value to add to its running total, which is donated.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        mesh: Mesh,
+        types: Mapping[Value, Any],
+        writes: Sequence[Value],
+        *,
+        sends: Sequence[tuple[Value, Any]] = (),
+        gradients: Mapping[Value, Value] | None = None,
+    ) -> None:
+        gradients = gradients or {}
+        self.reads, self.writes, self._sources = program.reads, tuple(writes), tuple(gradients)
+
+        def run(reads: list[Any], totals: list[Any]) -> Any:
+            env = program(dict(zip(program.reads, reads, strict=True)))
+            added = zip(totals, gradients.values(), strict=True)
+            sums = [total + jnp.asarray(env[value]).astype(total.dtype) for total, value in added]
+            return [env[value] for value in writes], [env[value] for value, _ in sends], sums, False
+
+        totals = [total_type(types[source]) for source in gradients]
+        whole = replicated(mesh)
+        pinned = [shape.sharding for _, shape in sends], [total.sharding for total in totals], whole
+        jitted = jax.jit(run, donate_argnums=1, out_shardings=(None if mesh.size > 1 else whole, *pinned))
+        traced = jitted.trace([types[value] for value in program.reads], totals)
+        shapes = traced.out_info[0]
+        shardings = jax.tree.map(lambda _: whole, shapes)
+        self.compiled: Any = None
+        if (program.ops or writes or sends or gradients) and (is_local(mesh) or mesh.size > 1):
+            self.compiled = traced.lower().compile()
+            shardings = self.compiled.output_shardings[0]
+        placed = jax.tree.map(lambda shape, sharding: shape.update(sharding=sharding), shapes, shardings)
+        self.types = dict(zip(writes, placed, strict=True))
+
+    def __call__(self, env: Env, totals: Env) -> tuple[list[Any], Any]:
+        """Update `env` and `totals`. Returns what is sent, and a tiny array that is ready when all are."""
+        if self.compiled is None:
+            return [], None
+        reads = [env[value] for value in self.reads]
+        results, sent, sums, done = self.compiled(reads, [totals[source] for source in self._sources])
+        env.update(zip(self.writes, results, strict=True))
+        totals.update(zip(self._sources, sums, strict=True))
+        return sent, done
+
+
+def total_type(shape: Any) -> Any:
+    """The type in which gradients of this type add up: never narrower than float32."""
+    return shape.update(dtype=jnp.float32) if shape.dtype.itemsize < 4 else shape

@@ -1,0 +1,55 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax.sharding import AxisType
+
+import remat
+from remat import Pipeline, ProcessMesh, Replicate, Shard, shard_tensor
+from tests.helpers import assert_trees_close
+from tests.pipeline.models import batch, normal, squared_error, whole_batch
+
+PARAMS = [{"up": normal(i, 6, 12, scale=0.4), "down": normal(9 + i, 12, 6, scale=0.3)} for i in range(2)]
+
+
+def mlp(params, x, out_sharding=None):
+    return x + jnp.dot(jnp.tanh(x @ params["up"]), params["down"], out_sharding=out_sharding)
+
+
+def tensor_parallel(path, leaf):
+    return [Replicate(), Shard(1 if path[-1].key == "up" else 0)]
+
+
+@pytest.mark.parametrize(("kind", "schedule"), [(AxisType.Auto, "1f1b"), (AxisType.Explicit, "zb-h1")])
+def test_pipeline_by_data_by_tensor_parallelism(kind, schedule):
+    mesh = ProcessMesh(np.arange(8).reshape(2, 2, 2), ["stage", "data", "model"], axis_types=kind)
+    splits = []
+
+    def stage(params, x):
+        jax.debug.inspect_array_sharding(x, callback=lambda s: splits.append(len(x) // s.shard_shape(x.shape)[0]))
+        return mlp(params, x, jax.P("data") if kind is AxisType.Explicit else None)
+
+    pipe = Pipeline([stage] * 2, squared_error, microbatches=2, devices=mesh, schedule=schedule)
+    params = [shard_tensor(own, mesh[index], tensor_parallel) for index, own in enumerate(PARAMS)]
+    x, labels = batch(10)  # Microbatches of 6 and 4, so that both divide over the data axis.
+    loss, grads = pipe.value_and_grad(params, *shard_tensor((x, labels), mesh[0], [Shard(0)]))
+    expected_loss, expected = whole_batch([mlp] * 2, squared_error, PARAMS, x, labels)
+    assert_trees_close(pipe.gather((loss, grads)), (expected_loss, expected))
+    assert set(splits) == {2}
+
+    tx = optax.chain(optax.clip_by_global_norm(0.1), optax.sgd(1.0, momentum=0.9))
+    spread = pipe.optimizer(tx)
+    updates, state = spread.update(grads, spread.init(params))
+    assert_trees_close(updates, jax.jit(lambda g: tx.update(g, tx.init(g))[0])(expected))
+    for tree in (grads, updates, state):
+        assert [*map(remat.dist_attr, jax.tree.leaves(tree))] == [*map(remat.dist_attr, jax.tree.leaves(params))]
+
+
+def test_stages_may_have_meshes_of_different_sizes():
+    def constrained(params, x):
+        return mlp(params, jax.lax.with_sharding_constraint(x, jax.P("data")))
+
+    devices = [ProcessMesh([0, 1], ["data"]), jax.devices()[2]]
+    pipe = Pipeline([constrained, mlp], squared_error, microbatches=2, devices=devices)
+    assert_trees_close(pipe.value_and_grad(PARAMS, *batch()), whole_batch([mlp] * 2, squared_error, PARAMS, *batch()))

@@ -1,15 +1,17 @@
-"""Evaluating a group, and the derivative rule that makes a loss's gradient in the same loop."""
+"""Evaluating a group, under a derivative rule that recomputes tile by tile or not at all."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jax.interpreters.ad import zeros_like_aval
 
-from remat.graph.axes import is_float
+from remat.graph.derivatives import active_values
 from remat.graph.ir import Env, Graph, Op, Value, free_values, run
 from remat.planner.tiling.groups import Group, Way
 from remat.planner.tiling.loop import TileLoop
@@ -21,58 +23,83 @@ def run_group(graph: Graph, group: Group, way: Way, tiles: int, env: Env) -> Non
     The backward pass keeps the group's inputs and recomputes one tile at a time. A group that ends in the
     loss recomputes nothing, and keeps the gradients of its inputs instead.
     """
-    if way.hoisted:
-        hoisted = {value: env[value] for value in free_values(way.hoisted)}
-        run(way.hoisted, hoisted)
-        env.update(hoisted)
+    run(way.hoisted, env)
     ops = [op for op in graph.ops[group.start : group.tail] if op not in way.hoisted]
-    loop = TileLoop(graph, ops, way, tiles)
-    if group.loss is None:
-        env.update(loop({value: env[value] for value in loop.inputs}))
-    else:
-        _run_to_loss(loop, graph.ops[group.tail : group.stop], group.loss, group.outputs, env)
-
-
-def _run_to_loss(loop: TileLoop, tail: Sequence[Op], loss: Value, outputs: Sequence[Value], env: Env) -> None:
-    avals = loop.graph.avals
+    loop, tail = TileLoop(graph, ops, way, tiles), graph.ops[group.tail : group.stop]
     made = {*loop.results, *(value for op in tail for value in op.outputs)}
-    outputs = [value for value in outputs if value in made]
     free = {value: env[value] for value in (*loop.inputs, *free_values(tail)) if value not in made}
     arrays = {value: x for value, x in free.items() if isinstance(x, jax.Array)}
     literals = {value: x for value, x in free.items() if value not in arrays}
+    call = _Call(loop, tail, group.loss, [value for value in group.outputs if value in made], literals)
+    function = jax.custom_jvp(call.values)
+    function.defjvp(call.jvp, symbolic_zeros=True)
+    env.update(function(arrays))
 
-    def for_loop(arrays: Env) -> Env:
-        return {value: arrays[value] if value in arrays else literals[value] for value in loop.inputs}
 
-    def finish(arrays: Env, results: Env) -> Env:
-        run(tail, known := literals | arrays | results)
-        return {value: known[value] for value in outputs}
+@dataclass(frozen=True, eq=False)
+class _Call:
+    """A loop and the tail after it, as a function from the arrays that they read to `outputs`."""
 
-    def function(arrays: Env) -> Env:
-        return finish(arrays, loop(for_loop(arrays)))
+    loop: TileLoop
+    tail: Sequence[Op]
+    loss: Value | None
+    outputs: Sequence[Value]
+    literals: Env
 
-    def derivative(primals: tuple[Env], tangents: tuple[Env]) -> tuple[Env, Env]:
-        (arrays,) = primals
-        dots = {v: t for v, t in tangents[0].items() if is_float(avals[v]) and type(t) is not SymbolicZero}
-        moving = {value: arrays[value] for value in dots}
+    def values(self, arrays: Env) -> Env:
+        return self._finish(arrays | self.loop.values(self._loop_inputs(arrays)))
 
+    def jvp(self, primals: tuple[Env], tangents: tuple[Env]) -> tuple[Env, Env]:
+        (arrays,), inputs = primals, self._loop_inputs(primals[0])
+        perturbed = {value: dot for value, dot in tangents[0].items() if type(dot) is not SymbolicZero}
+
+        # Outputs other than the loss get their tangents from a loop that is dead unless someone reads them.
+        others = [value for value in self.outputs if value != self.loss]
+        active = self._active(perturbed, others)
+        dots = {value: dot for value, dot in perturbed.items() if value in active}
+        if moved := [value for value in self.loop.results if value in active]:
+            dots |= self.loop.tangents(inputs, {v: dots[v] for v in inputs if v in dots}, moved)
+
+        out_dots = {}
+        if self.loss in self._active(perturbed, [self.loss]):
+            results, out_dots[self.loss] = self._with_slope(arrays, perturbed)
+        else:
+            results = self.loop.values(inputs)
+        outs, tail_dots = self._push(arrays | results, dots)
+        out_dots |= {value: tail_dots[value] for value in others if value in active}
+        still = {value: SymbolicZero(jax.typeof(out).to_tangent_aval()) for value, out in outs.items()}
+        return outs, still | out_dots
+
+    def _with_slope(self, arrays: Env, perturbed: Env) -> tuple[Env, Any]:
+        """The loop's results and the loss's tangent, as an inner product with a gradient made in the loop."""
+        loss, avals = self.loss, self.loop.graph.avals
+        assert loss is not None
+        active = self._active(perturbed, [loss])
+        dots = {value: dot for value, dot in perturbed.items() if value in active}
         # The tail is affine in the loop's results, so their cotangents are known before the loop runs.
-        blank = {value: zeros_like_aval(avals[value]) for value in loop.results}
-        read = {loss, *free_values(tail)}
-        cotangents = jax.grad(lambda floats: finish(arrays, blank | floats)[loss])(
-            {value: zeros for value, zeros in blank.items() if value in read}
+        blank = {value: zeros_like_aval(avals[value]) for value in self.loop.results}
+        cotangents = jax.grad(lambda moved: self._finish(arrays | blank | moved)[loss])(
+            {value: zeros for value, zeros in blank.items() if value in active}
         )
-        results, grads = loop.with_gradient(
-            for_loop(arrays), [v for v in loop.inputs if v in dots], cotangents
-        )
-        outs, out_dots = jax.jvp(lambda moving: finish(arrays | moving, results), (moving,), (dots,))
-        slope = out_dots[loss] + sum(jnp.sum(grad * dots[value]) for value, grad in grads.items())
+        inputs = self._loop_inputs(arrays)
+        results, grads = self.loop.with_gradient(inputs, [v for v in inputs if v in dots], cotangents)
+        slope = self._push(arrays | results, dots)[1][loss]
+        slope += sum(jnp.sum(grad * dots[value].astype(grad.dtype)) for value, grad in grads.items())
+        return results, slope.astype(avals[loss].dtype)
 
-        # Other outputs get their tangents from a second loop, which is dead code unless someone reads them.
-        if any(value != loss and is_float(avals[value]) for value in outputs):
-            _, out_dots = jax.jvp(lambda moving: function(arrays | moving), (moving,), (dots,))
-        return outs, out_dots | {loss: slope.astype(avals[loss].dtype)}
+    def _push(self, known: Env, dots: Env) -> tuple[Env, Env]:
+        """The outputs, and their tangents by way of the tail alone."""
+        moving = {value: known[value] for value in dots}
+        outs, out_dots = jax.jvp(lambda moving: self._finish(known | moving), (moving,), (dots,))
+        return outs, out_dots
 
-    fused = jax.custom_jvp(function)
-    fused.defjvp(derivative, symbolic_zeros=True)
-    env.update(fused(arrays))
+    def _finish(self, known: Env) -> Env:
+        run(self.tail, env := self.literals | known)
+        return {value: env[value] for value in self.outputs}
+
+    def _loop_inputs(self, arrays: Env) -> Env:
+        known = self.literals | arrays
+        return {value: known[value] for value in self.loop.inputs}
+
+    def _active(self, sources: Collection[Value], targets: Collection[Any]) -> frozenset[Value]:
+        return active_values(replace(self.loop.graph, ops=(*self.loop.ops, *self.tail)), sources, targets)

@@ -83,13 +83,13 @@ def tile_counts(length: int) -> tuple[int, ...]:
     """Near each power of two, the count whose equal tiles cover `length` rows with the least to spare.
 
     >>> tile_counts(12), tile_counts(100), tile_counts(61)
-    ((2, 3, 4, 6, 12), (2, 4, 10, 20, 25, 50, 100), (2, 3, 7, 16, 31, 61))
+    ((2, 3, 4, 6, 12), (2, 4, 10, 20, 25, 50, 100), (2, 3, 7, 21, 31, 61))
     """
     if length <= 16:
         divisors = {count for count in range(2, length + 1) if length % count == 0}
         if len(divisors) > 1:
             return tuple(sorted(divisors))
-    counts = {min(length, MOST_TILES)}
+    counts = {length} if length <= MOST_TILES else set()
     for power in range(1, min(length, MOST_TILES).bit_length()):
         near = range(math.ceil(0.75 * 2**power), min(3 * 2 ** (power - 1), length + 1, MOST_TILES + 1))
         best = min(near, key=lambda count: (-length % count, abs(count - 2**power)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -14,7 +14,8 @@ import numpy as np
 from jax import lax
 from jax.interpreters.ad import zeros_like_aval
 
-from remat.graph.axes import Tile, is_float
+from remat.graph.axes import Tile
+from remat.graph.derivatives import is_inexact
 from remat.graph.ir import Env, Graph, Op, Value, free_values, needed_ops
 from remat.planner.tiling.groups import Span, Way
 
@@ -48,20 +49,38 @@ class TileLoop:
         moved = [op.inputs[0] for op in whole if op.name == "transpose"]
         return [value for value in (*free_values(needed_ops(whole, moved)), *moved) if value in self.inputs]
 
-    def __call__(self, inputs: Env) -> Env:
-        """Differentiating this recomputes each tile, and keeps only the inputs."""
-        wide = {value: _widen(x) for value, x in inputs.items() if self._is_narrow(value)}
-
+    def values(self, inputs: Env) -> Env:
         def step(span: Span, tile: Tile, results: Env) -> Env:
-            shadowed = {
-                value: _with_tangent_of(lax.stop_gradient(inputs[value]), wide[value]) for value in wide
-            }
-            return self._record(results, self._tile(span, tile, inputs | shadowed), tile)
+            return self._record(results, self._tile(span, tile, inputs), tile)
 
-        return self._finish(self._scan(step, self._blank()))
+        zero = _zero_after(inputs.values(), _first_entry)
+        return self._finish(self._scan(step, self._blank(self.results, zero)))
+
+    def tangents(self, inputs: Env, dots: Env, moved: Collection[Value]) -> Env:
+        """The tangents of the `moved` results. JAX transposes this loop to make the backward pass.
+
+        The input tangents ride in the carry. Transposed, they are the gradients being added up, so this
+        sets their precision and when their buffers are made.
+        """
+
+        def step(span: Span, tile: Tile, carry: tuple[Env, Env]) -> tuple[Env, Env]:
+            def function(floats: Env) -> Env:
+                parts = self._tile(span, tile, inputs | floats)
+                return {value: parts[value] for value in parts if value in moved}
+
+            totals, wide = carry
+            narrow = {value: dot.astype(dots[value].dtype) for value, dot in wide.items()}
+            _, parts = jax.jvp(function, ({value: inputs[value] for value in dots},), (narrow,))
+            # An unchanged carry would be turned into a constant of the loop.
+            return self._record(totals, parts, tile, adding=True), jax.tree.map(jnp.copy, wide)
+
+        wide = {value: dot.astype(_wide(dot.dtype)) for value, dot in dots.items()}
+        totals, wide = self._scan(step, (self._blank(moved), wide))
+        zero = _zero_after(wide.values(), jnp.sum)
+        return self._finish({value: total + zero for value, total in totals.items()})
 
     def with_gradient(self, inputs: Env, moving: Collection[Value], cotangents: Env) -> tuple[Env, Env]:
-        """The results, and the pullback of `cotangents` to the `moving` inputs in at least f32, in one pass."""
+        """The results, and the pullback of `cotangents` to the `moving` inputs, in one pass."""
 
         def step(span: Span, tile: Tile, carry: tuple[Env, Env]) -> tuple[Env, Env]:
             def differentiated(floats: Env) -> tuple[Env, Env]:
@@ -73,8 +92,9 @@ class TileLoop:
             totals = {value: total + grads[value].astype(total.dtype) for value, total in carry[1].items()}
             return self._record(carry[0], parts, tile), totals
 
-        totals = {value: _accumulator(jax.typeof(inputs[value])) for value in moving}
-        results, totals = self._scan(step, (self._blank(), totals))
+        zero = _zero_after(inputs.values(), _first_entry)
+        totals = {value: _zeros(jax.typeof(inputs[value]), zero, wide=True) for value in moving}
+        results, totals = self._scan(step, (self._blank(self.results, zero), totals))
         return self._finish(results), totals
 
     def _scan(self, step: Callable[[Span, Tile, Carry], Carry], carry: Carry) -> Carry:
@@ -98,19 +118,20 @@ class TileLoop:
 
     def _tile(self, span: Span, tile: Tile, inputs: Env) -> Env:
         # `lax.scan` would hoist `embed.T` out of the loop as a copy, were it not tied to the trip.
-        viewed = {value: inputs[value] for value in self._transposed}
-        env = inputs | (lax.optimization_barrier((viewed, tile.start))[0] if viewed else {})
+        env = inputs | {v: lax.optimization_barrier((inputs[v], tile.start))[0] for v in self._transposed}
         self.way.separation.run(needed_ops(self.ops, span.results), env, tile)
         return {value: env[value] for value in span.results}
 
-    def _blank(self) -> Env:
-        avals = {value: self.graph.avals[value].update(weak_type=False) for value in self.results}
-        return {v: (_accumulator if v in self.way.summed else zeros_like_aval)(a) for v, a in avals.items()}
+    def _blank(self, results: Collection[Value], zero: Any = 0) -> Env:
+        return {v: _zeros(self.graph.avals[v], zero, wide=v in self.way.summed) for v in results}
 
-    def _record(self, results: Env, parts: Env, tile: Tile) -> Env:
+    def _record(self, results: Env, parts: Env, tile: Tile, *, adding: bool = False) -> Env:
         def merged(value: Value, so_far: Any, part: Any) -> Any:
-            cut = self.way.separation.cuts.get(value)
-            return cut.put(so_far, part, tile) if cut else so_far + part.astype(so_far.dtype)
+            if (cut := self.way.separation.cuts.get(value)) is None:
+                return so_far + lax.convert_element_type(part, so_far.dtype)
+            if adding:  # Overwriting would transpose to clearing the cotangent, which XLA does on a copy.
+                return so_far + cut.put(_zeros(jax.typeof(so_far)), cut.without_repeats(part, tile), tile)
+            return cut.put(so_far, part, tile)
 
         return results | {value: merged(value, results[value], part) for value, part in parts.items()}
 
@@ -122,28 +143,32 @@ class TileLoop:
     def _finish(self, results: Env) -> Env:
         return {value: result.astype(self.graph.avals[value].dtype) for value, result in results.items()}
 
-    def _is_narrow(self, value: Value) -> bool:
-        """Whether the input's gradient would be added up over the tiles in less than f32."""
-        aval = self.graph.avals[value]
-        adds_up = is_float(aval) and value not in self.way.sliced and value not in self.graph.constants
-        return adds_up and aval.dtype.itemsize < 4
+
+def _wide(dtype: Any) -> Any:
+    """The type to add in."""
+    return np.dtype("float32") if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 else dtype
 
 
-def _accumulator(aval: Any) -> Any:
-    narrow = is_float(aval) and aval.dtype.itemsize < 4
-    return zeros_like_aval(aval.update(dtype=np.dtype("float32") if narrow else aval.dtype, weak_type=False))
+def _zeros(aval: Any, plus: Any = 0, *, wide: bool = False) -> Any:
+    """Zeros that are placed like `aval`."""
+    dtype = _wide(aval.dtype) if wide else aval.dtype
+    zeros = zeros_like_aval(aval.update(dtype=dtype, weak_type=False))
+    return zeros + plus.astype(dtype) if isinstance(plus, jax.Array) and is_inexact(aval) else zeros
 
 
-def _widen(x: Any) -> Any:
-    return lax.convert_element_type(x, jnp.float32)
+def _zero_after(arrays: Iterable[Any], read: Callable[[Any], Any]) -> Any:
+    """A scalar 0 that seems to depend on `arrays`.
+
+    XLA's CPU scheduler runs whatever has no inputs first, so every layer's accumulators would otherwise be
+    held for the whole step. On a mesh this would cost a collective, so it is not done.
+    """
+    types = [(x, jax.typeof(x)) for x in arrays if isinstance(x, jax.core.Tracer)]
+    floats = [x for x, aval in types if jnp.issubdtype(aval.dtype, jnp.floating) and aval.size]
+    if not floats or not all(aval.sharding.mesh.empty for _, aval in types):
+        return 0
+    never = lax.optimization_barrier(np.False_)
+    return jnp.where(never, sum(read(x).astype(jnp.float32) for x in floats), 0)
 
 
-@jax.custom_jvp
-def _with_tangent_of(x: Any, wide: Any) -> Any:
-    """`x`, whose gradient goes to its f32 copy. Nothing reads the copy's entries, so it is never made."""
-    return x
-
-
-@_with_tangent_of.defjvp
-def _(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
-    return _with_tangent_of(*primals), tangents[1].astype(primals[0].dtype)
+def _first_entry(x: Any) -> Any:
+    return lax.stop_gradient(x)[(0,) * x.ndim]

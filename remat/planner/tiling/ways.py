@@ -47,8 +47,8 @@ def find_ways(draft: Draft, loop: Loop, is_sharded: Callable[[Value, int], bool]
         return f"No axis is provably independent: {'; '.join(clauses)}."
 
     # The same rows may have been reached from two values, at different offsets.
-    distinct = {(way.length, tuple(sorted(way.sliced.items())), way.description): way for way in ways[::-1]}
-    return tuple(sorted(reversed(distinct.values()), key=lambda way: _rank(draft, loop, way)))
+    distinct = {way.description: way for way in ways}
+    return tuple(sorted(distinct.values(), key=lambda way: _rank(draft, loop, way)))
 
 
 def _axes(draft: Draft, loop: Loop) -> Iterator[tuple[Value, int]]:

@@ -1,6 +1,7 @@
 """Applies tilings by hand, with no planner to choose among them."""
 
 import jax
+import numpy as np
 
 from remat.graph.ir import flatten, run
 from remat.planner.tiling import find_groups, run_group
@@ -10,6 +11,15 @@ def tilings_of(fun, *args, min_bytes, is_loss=True, is_sharded=lambda value, axi
     graph = flatten(jax.make_jaxpr(fun)(*args))
     loss = graph.outputs[0] if is_loss else None
     return find_groups(graph, loss=loss, is_sharded=is_sharded, min_bytes=min_bytes)
+
+
+def compiled(fun, *args):
+    """`fun` for these arguments, without the machine-code optimisation that most compile time goes to."""
+    return jax.jit(fun).lower(*args).compile({"xla_backend_optimization_level": 0})
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).normal(size=shape).astype(np.float32)
 
 
 def longest(group):

@@ -6,14 +6,10 @@ import numpy as np
 import optax
 import pytest
 
-from tests.helpers import assert_trees_close, compiled_gradient
-from tests.planner.tiling.harness import tiled
+from tests.helpers import assert_trees_close
+from tests.planner.tiling.harness import compiled, normal, tiled
 
 TOKENS, WIDTH, VOCAB = 125, 8, 512
-
-
-def normal(*shape):
-    return np.random.default_rng(shape).normal(size=shape).astype(np.float32)
 
 
 def picked(log_probs, labels):
@@ -74,7 +70,7 @@ HEADS = {
 def check(loss, *args, shrinks=3, **options):
     """The tiled loss, once its gradients and its saving are checked."""
     ours = tiled(loss, *args, tiles=8, min_bytes=100_000, **options)
-    steps = [compiled_gradient(function, *args) for function in (ours, loss)]
+    steps = [compiled(jax.value_and_grad(function), *args) for function in (ours, loss)]
     assert_trees_close(*(step(*args) for step in steps))
     small, large = (step.memory_analysis().temp_size_in_bytes for step in steps)
     assert small < large / shrinks
@@ -167,5 +163,7 @@ def test_mlps(name):
         return jnp.sin(x + MLPS[name](x @ up + bias) @ down / 100).sum()
 
     params = normal(2, TOKENS, WIDTH), normal(WIDTH, 1024), normal(1024), normal(512, WIDTH)
-    ours = check(loss, params, pick=lambda group: group.ways[0 if group.ways[0].length > 2 else 1], is_loss=False)
+    ours = check(
+        loss, params, pick=lambda group: group.ways[0 if group.ways[0].length > 2 else 1], is_loss=False
+    )
     assert len(ours.tilings.groups) == 1

@@ -11,7 +11,7 @@ from typing import Any
 
 from jax.extend.core import primitives
 
-from remat.graph.ir import Graph, Op, Value, body_of, flatten, inner_jaxprs
+from remat.graph.ir import Graph, Op, Value, body_of, flatten, inner_jaxprs, needed_ops
 from remat.graph.kinds import MATMULS
 from remat.graph.sources import source_of
 from remat.regions.fence import unfenced
@@ -44,7 +44,7 @@ class Decisions:
 def decide(graph: Graph, policy: Policy) -> Decisions:
     original, labels, copy_labels = _labels(graph)
     decisions = Decisions(graph, {}, original)
-    for op in graph.ops:
+    for op in needed_ops(graph.ops, graph.outputs):
         if bodies := _bodies(op):
             decisions.inner[op] = [decide(flatten(body), policy) for body in bodies]
         elif op.name != "platform_index":

@@ -60,7 +60,7 @@ class _Closure:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         old = self.func.value
         cells = tuple(
-            types.CellType(self.captured[name]) if name in self.captured else cell
+            types.CellType(_restored(self.captured[name])) if name in self.captured else cell
             for name, cell in zip(old.__code__.co_freevars, old.__closure__, strict=True)
         )
         new = types.FunctionType(old.__code__, old.__globals__, old.__name__, old.__defaults__, cells)
@@ -69,13 +69,19 @@ class _Closure:
 
 
 def _captured_objects(fun: types.FunctionType) -> dict[str, Any]:
-    """The NNX objects that `fun` closes over, as `lambda x: model(x, train=True)` does."""
-    cells = zip(fun.__code__.co_freevars, fun.__closure__ or (), strict=True)
-    return {name: cell.cell_contents for name, cell in cells if _holds_object(cell)}
+    """The NNX objects, and methods of them, that `fun` closes over, as `lambda x: model(x)` does."""
+    captured = {}
+    for name, cell in zip(fun.__code__.co_freevars, fun.__closure__ or (), strict=True):
+        try:
+            value = cell.cell_contents
+        except ValueError:  # The variable is not assigned yet.
+            continue
+        if nnx.is_object(value):
+            captured[name] = value
+        elif isinstance(value, types.MethodType) and nnx.is_object(value.__self__):
+            captured[name] = as_tree(value)
+    return captured
 
 
-def _holds_object(cell: types.CellType) -> bool:
-    try:
-        return nnx.is_object(cell.cell_contents)
-    except ValueError:  # The variable is not assigned yet.
-        return False
+def _restored(value: Any) -> Any:
+    return types.MethodType(value.func.value, value.owner) if isinstance(value, _Method) else value

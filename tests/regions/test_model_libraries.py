@@ -54,6 +54,8 @@ NNX_FORMS = {
     "module": lambda model, x: remat.checkpoint(model, policy=policies.save_dots)(x),
     "decorated": lambda model, x: model.decorated(x, train=True),
     "closure": lambda model, x: remat.recompute(lambda: model(x)),
+    "twice": lambda model, x: remat.checkpoint(remat.checkpoint(model.__call__))(x),
+    "nnx.jit inside": lambda model, x: remat.recompute(nnx.jit(lambda m, x: m(x)), model, x),
     "partial": lambda model, x: remat.recompute(functools.partial(model, train=True), x),
     "static": lambda model, x: remat.checkpoint(Block.__call__, static_argnums=0)(model, x),
     "sequential": lambda model, x: remat.checkpoint_sequential([model.__call__, lambda x: x], 2, x),

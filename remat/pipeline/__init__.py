@@ -3,5 +3,6 @@
 from remat.pipeline.nodes import ScheduleChunk, ScheduleNode
 from remat.pipeline.pipeline import Pipeline
 from remat.pipeline.schedules import Schedule
+from remat.pipeline.splitting import auto_pipeline
 
-__all__ = ["Pipeline", "Schedule", "ScheduleChunk", "ScheduleNode"]
+__all__ = ["Pipeline", "Schedule", "ScheduleChunk", "ScheduleNode", "auto_pipeline"]

@@ -2,7 +2,7 @@ from xml.etree import ElementTree
 
 from matplotlib.figure import Figure
 
-from remat.pipeline.schedules import Schedule
+from remat import Schedule
 
 
 def test_labels_name_the_stage_where_ranks_have_several():

@@ -1,6 +1,6 @@
 import pytest
 
-from remat.pipeline.schedules import Schedule
+from remat import Schedule
 from remat.pipeline.schedules.files import MAX_FILE_BYTES
 from remat.pipeline.schedules.kinds import KINDS
 

@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from remat.pipeline.schedules import Schedule
+from remat import Schedule
 from remat.pipeline.schedules.kinds import KINDS
 
 RANKS = (1, 2, 3, 4, 7)

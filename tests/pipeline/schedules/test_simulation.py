@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from remat.pipeline.schedules import Schedule
+from remat import Schedule
 from remat.pipeline.schedules.kinds import KINDS
 
 

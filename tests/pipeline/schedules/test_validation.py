@@ -1,6 +1,6 @@
 import pytest
 
-from remat.pipeline.schedules import Schedule
+from remat import Schedule
 
 
 def rows(*lines):

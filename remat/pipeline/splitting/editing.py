@@ -1,0 +1,167 @@
+"""Making new graphs out of old ones, and running them with the user's checkpoints put back."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from remat._compat import op_name, op_params, scan_arity
+from remat.graph.ir import Env, Graph, Op, Value, body_of, flatten, free_values, needed_ops, run
+from remat.graph.sources import Source
+from remat.regions.fence import fenced, unfenced
+
+Callers = tuple[JaxprEqn, ...]
+
+
+class Builder:
+    """A graph under construction."""
+
+    def __init__(self) -> None:
+        self.avals: list[Any] = []
+        self.constants: Env = {}
+        self.ops: list[Op] = []
+
+    def fresh(self, aval: Any) -> Value:
+        self.avals.append(aval)
+        return len(self.avals) - 1
+
+    def adopt(self, graph: Graph, args: Sequence[Value] | None = None) -> dict[Value, Value]:
+        """Our names for the constants of `graph` and, given `args`, for its inputs."""
+        names = {value: self.fresh(graph.avals[value]) for value in graph.constants}
+        self.constants.update((names[value], content) for value, content in graph.constants.items())
+        return names if args is None else names | dict(zip(graph.inputs, args, strict=True))
+
+    def append(self, op: Op, inputs: Iterable[Value], callers: Callers = ()) -> tuple[Value, ...]:
+        """Apply another graph's op to our values."""
+        outputs = tuple(self.fresh(var.aval) for var in op.eqn.outvars)
+        self.ops.append(Op(op.eqn, tuple(inputs), outputs, (*callers, *op.callers)))
+        return outputs
+
+    def copy(self, ops: Iterable[Op], names: dict[Value, Value], callers: Callers = ()) -> None:
+        for op in ops:
+            results = self.append(op, (names[value] for value in op.inputs), callers)
+            names.update(zip(op.outputs, results, strict=True))
+
+    def call(self, fun: Callable[..., Any], *args: Value, beside: Op | None = None) -> list[Value]:
+        """Trace `fun` on our values. The new ops share the source line and the regions of `beside`."""
+        graph = flatten(jax.make_jaxpr(lambda *xs: fun(*xs))(*(self.avals[value] for value in args)))
+        names = self.adopt(graph, args)
+        self.copy(graph.ops, names, (*beside.callers, _location(beside)) if beside else ())
+        return [names[value] for value in graph.outputs]
+
+    def finish(self, inputs: Iterable[Value], outputs: Sequence[Value]) -> Graph:
+        ops = needed_ops(self.ops, outputs)
+        return Graph(tuple(self.avals), self.constants, tuple(inputs), tuple(outputs), ops)
+
+
+def _location(op: Op) -> JaxprEqn:
+    """A caller that only says where ops came from. It is a new object, so each use is told apart."""
+    location: JaxprEqn = op.eqn.replace()
+    return location
+
+
+def opened(jaxpr: Any, unrolled: Collection[Source] = ()) -> Graph:
+    """The graph with calls and checkpoints inlined, and the scans on the `unrolled` lines written out."""
+    builder = Builder()
+
+    def inline(graph: Graph, args: Sequence[Value], callers: Callers) -> list[Value]:
+        names = builder.adopt(graph, args)
+        for op in graph.ops:
+            inputs = [names[value] for value in op.inputs]
+            inside = (*callers, *op.callers, _location(op))
+            if op.name == "checkpoint":
+                results: Sequence[Value] = inline(flatten(body_of(op.eqn)), inputs, inside)
+            elif (body := unfenced(op.eqn)) is not None:
+                results = inline(flatten(body), inputs[1:], inside)
+            elif op.name == "scan" and (scan := replace(op, callers=inside[:-1])).source in unrolled:
+                results = unroll(scan, inputs)
+            else:
+                results = builder.append(op, inputs, callers)
+            names.update(zip(op.outputs, results, strict=True))
+        return [names[value] for value in graph.outputs]
+
+    def unroll(scan: Op, inputs: list[Value]) -> list[Value]:
+        (consts, carries), body = scan_arity(scan.eqn), flatten(body_of(scan.eqn))
+        carry, stacks = inputs[consts : consts + carries], inputs[consts + carries :]
+        steps = range(scan.params["length"])
+        ys: dict[int, list[Value]] = {}
+        for step in reversed(steps) if scan.params["reverse"] else steps:
+            xs = builder.call(_row_reader(step), *stacks, beside=scan)
+            results = inline(body, [*inputs[:consts], *carry, *xs], (*scan.callers, _location(scan)))
+            carry, ys[step] = results[:carries], results[carries:]
+        columns = zip(*(ys[step] for step in steps), strict=True)
+        return [*carry, *(builder.call(lambda *rows: jnp.stack(rows), *c, beside=scan)[0] for c in columns)]
+
+    graph = flatten(jaxpr)
+    inputs = [builder.fresh(graph.avals[value]) for value in graph.inputs]
+    return builder.finish(inputs, inline(graph, inputs, ()))
+
+
+def _row_reader(row: int) -> Callable[..., list[Any]]:
+    return lambda *stacks: [lax.index_in_dim(stack, row, keepdims=False) for stack in stacks]
+
+
+def reached(ops: Iterable[Op], sources: Iterable[Value]) -> set[Value]:
+    """`sources`, and every value that depends on them."""
+    found = set(sources)
+    for op in ops:
+        if not found.isdisjoint(op.inputs):
+            found.update(op.outputs)
+    return found
+
+
+def makers(ops: Sequence[Op], wanted: Iterable[Value], given: Collection[Value] = ()) -> list[Op]:
+    """The ops that make `wanted` from `given`. Unlike `needed_ops`, this leaves out side effects."""
+    live, kept = set(wanted), []
+    for op in reversed(ops):
+        if any(value in live and value not in given for value in op.outputs):
+            kept.append(op)
+            live.update(op.inputs)
+    return kept[::-1]
+
+
+def regions_of(op: Op) -> list[JaxprEqn]:
+    """The checkpoints and fences that `opened` took an op out of, outermost first."""
+    return [eqn for eqn in op.callers if op_name(eqn) == "checkpoint" or unfenced(eqn) is not None]
+
+
+def run_in_regions(ops: Sequence[Op], env: Env, wanted: Sequence[Value], depth: int = 0) -> list[Any]:
+    """Evaluate `ops`, with each run of them that came from one checkpoint inside such a checkpoint again."""
+
+    def region(op: Op) -> JaxprEqn | None:
+        return next(iter(regions_of(op)[depth:]), None)
+
+    last_read = {value: index for index, op in enumerate(ops) for value in op.inputs}
+    last_read |= dict.fromkeys(wanted, len(ops))
+    done = 0
+    for _, group in itertools.groupby(ops, key=lambda op: id(region(op))):
+        part = list(group)
+        done += len(part)
+        if (eqn := region(part[0])) is None:
+            run(part, env)
+        else:
+            outputs = [value for op in part for value in op.outputs if last_read.get(value, -1) >= done]
+            env.update(zip(outputs, _run_region(eqn, part, env, outputs, depth), strict=True))
+    return [env[value] for value in wanted]
+
+
+def _run_region(eqn: JaxprEqn, ops: Sequence[Op], env: Env, outputs: Sequence[Value], depth: int) -> Any:
+    inputs = [value for value in free_values(ops) if isinstance(env[value], jax.core.Tracer)]
+
+    def body(*args: Any) -> list[Any]:
+        return run_in_regions(ops, env | dict(zip(inputs, args, strict=True)), outputs, depth + 1)
+
+    if unfenced(eqn) is not None:
+        region = fenced(body)
+    else:
+        params = op_params(eqn)
+        prevent_cse = params.get("prevent_cse") is not False
+        region = jax.checkpoint(body, policy=params.get("policy"), prevent_cse=prevent_cse)
+    return region(*(env[value] for value in inputs))

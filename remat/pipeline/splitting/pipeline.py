@@ -1,0 +1,284 @@
+"""A pipeline whose stages remat has cut."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from remat._errors import RematWarning
+from remat._units import Size
+from remat.display.progress import progress
+from remat.pipeline import hosts
+from remat.pipeline.batches import count_rows, microbatch_sizes, row_unit
+from remat.pipeline.devices import arrange, is_local, meshes_of, put, type_on
+from remat.pipeline.executor import Arguments, Executor, gather
+from remat.pipeline.gradients import as_gradients
+from remat.pipeline.keywords import key_for
+from remat.pipeline.objectives import Objective
+from remat.pipeline.optimizer import across_stages
+from remat.pipeline.reductions import Reduction
+from remat.pipeline.schedules import Schedule
+from remat.pipeline.splitting.forms import Form, abstract, as_plain, from_plain
+from remat.pipeline.splitting.layout import Layout
+from remat.pipeline.splitting.split import Shapes, Split, make_split, run_stage
+from remat.pipeline.splitting.summary import Summary, summarise
+from remat.pipeline.splitting.tracing import Loss
+from remat.pipeline.stages import Stage
+from remat.regions.dissolving import dissolved
+from remat.trees.containers import reordered
+from remat.trees.marks import thaw
+from remat.trees.partition import partition
+
+_SPLITS_KEPT = 32
+
+
+def auto_pipeline(
+    loss_fn: Callable[..., Any],
+    *,
+    devices: Any = None,
+    microbatches: int,
+    schedule: str | Schedule = "1f1b",
+    chunks: int | None = None,
+    budget: Size | None = None,
+    reduction: str = "mean",
+    has_aux: bool = False,
+) -> AutoPipeline:
+    """Cut `loss_fn(params, batch)` into stages of equal cost, with the loss and gradients of the whole batch.
+
+    The options are those of `Pipeline`, with these differences.
+
+    Args:
+        devices: A device or a mesh for each rank. By default, all devices.
+        chunks: Stages per rank, as for `Schedule.build`.
+        reduction: Needed only as "weighted", for a loss that returns `(sum, weight)`. remat reads from the
+            loss itself how it combines the examples, and falls back on "mean" or "sum" with a warning.
+
+    Each new shape of batch costs two traces of the loss, and a compilation of each stage. A tied weight is
+    copied once per step to each other stage that reads it.
+
+    >>> def loss(params, x):
+    ...     return jnp.mean(jnp.tanh(x @ params["first"]) @ params["second"])
+    >>> params, x = {"first": jnp.eye(2), "second": jnp.ones((2, 2))}, jnp.zeros((4, 2))
+    >>> pipe = auto_pipeline(loss, devices=jax.devices()[:2], microbatches=2)
+    >>> placed = pipe.place(params, x)
+    >>> jax.tree.map(jnp.shape, placed)
+    [{'first': (2, 2), 'second': None}, {'first': None, 'second': (2, 2)}]
+    >>> value, gradients = pipe.value_and_grad(placed, x)
+    >>> jax.tree.map(jnp.shape, pipe.gather(gradients))
+    {'first': (2, 2), 'second': (2, 2)}
+    """
+    objective = Reduction(loss_fn, reduction, has_aux).objective
+    if isinstance(schedule, str):
+        ranks = len(meshes_of(jax.devices() if devices is None else devices))
+        schedule = Schedule.build(schedule, ranks=ranks, microbatches=microbatches, chunks=chunks)
+    elif chunks is not None:
+        raise ValueError("chunks goes with the name of a schedule. A Schedule already has its stages.")
+    schedule, meshes = arrange(getattr(schedule, "stages", 0), schedule, microbatches, devices)
+    stages = [Stage(functools.partial(run_stage, index)) for index in range(schedule.stages)]
+    executor = Executor(stages, Objective(objective.finish), schedule, meshes, budget)
+    return AutoPipeline(Loss(loss_fn, has_aux, reduction), executor, replans=budget is not None)
+
+
+@dataclass(frozen=True)
+class _Call:
+    split: Split
+    arguments: Arguments
+
+
+class AutoPipeline:
+    """What `auto_pipeline` returns."""
+
+    def __init__(self, loss: Loss, executor: Executor, *, replans: bool) -> None:
+        self._loss, self._executor, self._replans = loss, executor, replans
+        self.schedule, self._meshes = executor.layout.schedule, executor.layout.meshes
+        self._layout: Layout | None = None
+        self._splits: OrderedDict[tuple[Shapes, Layout], Split] = OrderedDict()
+        self._warned: set[str] = set()
+
+    def place(self, params: Any, batch: Any, *, key: Any = None) -> list[Any]:
+        """The tree of `params` once per stage, on that stage's devices, with None for others' arrays.
+
+        The first call chooses the cuts, from the shapes of `batch`. Later calls keep them, unless the
+        parameters have other names or shapes.
+        """
+        plain = as_plain(params)
+        split = self._agreed(lambda: self._split_of_whole(plain, batch, key))
+        self._layout = split.layout
+        return self._executor.place(split.layout.divided(partition(plain)[0], split.shapes.params))
+
+    def gather(self, tree: Any) -> Any:
+        """Placed parameters or gradients as the user's own tree of NumPy arrays, in every process.
+
+        Within an optimizer's state, each list of stages becomes such a tree too.
+        """
+        layout = self._placed_layout()
+
+        def is_placed(node: Any) -> bool:
+            return layout.read(node) is not None
+
+        def whole(node: Any) -> Any:
+            if not is_placed(node):
+                return node
+            return from_plain(reordered(layout.joined(node, _concatenated), layout.form.orders))
+
+        return jax.tree.map(whole, gather(tree), is_leaf=is_placed)
+
+    def optimizer(self, tx: Any) -> Any:
+        """The optax transformation `tx`, for placed parameters. Frozen ones do not move."""
+        return across_stages(tx, self._meshes)
+
+    def value_and_grad(
+        self,
+        params: Sequence[Any],
+        batch: Any,
+        *,
+        key: Any = None,
+        loss_scale: Any = None,
+        trace: str | os.PathLike[str] | None = None,
+    ) -> tuple[Any, list[Any]]:
+        """`(loss, gradients)`, or `((loss, aux), gradients)`. The gradients are placed as `params` are.
+
+        Args:
+            key: Folded for each microbatch, and passed to a loss that takes a `key` keyword.
+            loss_scale: Scales the backward pass. The results are not scaled.
+            trace: A file to record the step in, as a Chrome trace.
+        """
+        call = self._agreed(lambda: self._call(params, batch, key))
+        loss, aux, found = self._executor.value_and_grad(call.arguments, loss_scale=loss_scale, trace=trace)
+        assert found is not None
+        gradients = list(map(as_gradients, params, self._at_owners(call.split, found)))
+        return self._result(call.split, loss, aux), gradients
+
+    def evaluate(
+        self,
+        params: Sequence[Any],
+        batch: Any,
+        *,
+        key: Any = None,
+        trace: str | os.PathLike[str] | None = None,
+    ) -> Any:
+        """The loss, or `(loss, aux)`, from forward passes that keep no activations."""
+        call = self._agreed(lambda: self._call(params, batch, key))
+        loss, aux, _ = self._executor.evaluate(call.arguments, trace=trace)
+        return self._result(call.split, loss, aux)
+
+    def plan_for(self, params: Any, batch: Any, *, key: Any = None) -> Summary:
+        """The cuts, each device's memory and the simulated bubble, to print.
+
+        It takes the user's own tree, of arrays or of `ShapeDtypeStruct`s. It compiles the stages, but runs
+        and allocates nothing.
+        """
+        plain = as_plain(params)
+        split = self._agreed(lambda: self._split_of_whole(plain, batch, key))
+        pieces = [piece.of(split.shapes.params.avals[piece.leaf]) for piece in split.layout.pieces]
+        arguments = split.arguments(pieces, split.shapes.batch.avals, next(iter(split.shapes.key), None))
+        with progress("Compiling the stages"):
+            return summarise(split, self._executor.compiled(arguments))
+
+    def __repr__(self) -> str:
+        name = getattr(self._loss.fun, "__name__", type(self._loss.fun).__name__)
+        return f"auto_pipeline({name}, schedule={self.schedule!r})"
+
+    def _placed_layout(self) -> Layout:
+        if self._layout is None:
+            raise ValueError(
+                "This pipeline has not placed any parameters yet. Call place(params, batch) first."
+            )
+        return self._layout
+
+    def _split_of_whole(self, plain: Any, batch: Any, key: Any) -> Split:
+        form = Form.of(plain, self._meshes[0])
+        layout = self._layout if self._layout and self._layout.suits(form) else None
+        if layout is None and self._layout and self._layout.read(plain) is not None:
+            raise ValueError(
+                "These parameters are already placed. Give your own tree, as `gather` returns it."
+            )
+        if key is None and _needs_key(self._loss.fun):
+            key = jax.eval_shape(jax.random.key, 0)
+        return self._split(form, batch, key, layout)
+
+    def _call(self, params: Sequence[Any], batch: Any, key: Any) -> _Call:
+        layout = self._placed_layout()
+        pieces = layout.read(params)
+        if pieces is None or any(piece is None for piece in pieces):
+            raise ValueError(
+                f"params must be what `place` returned: a list of {self.schedule.stages} trees, one per "
+                "stage, with the same arrays in each. Call place(params, batch) on your own tree."
+            )
+        form = Form.of(layout.joined(params, _joined_type), self._meshes[0], layout.form.orders)
+        split = self._split(form, batch, key, layout)
+        return _Call(split, split.arguments(thaw(pieces), partition(as_plain(batch))[0], key))
+
+    def _split(self, params: Form, batch: Any, key: Any, layout: Layout | None) -> Split:
+        mesh, batch = self._meshes[0], as_plain(batch)
+        unit = row_unit([type_on(array, mesh) for array in partition(batch)[0]])
+        sizes = microbatch_sizes(count_rows([{"batch": batch}]), self.schedule.microbatches, unit)
+        keys = tuple(abstract(key, mesh) for key in key_for(self._loss.fun, key).values())
+        shapes = Shapes(params, Form.of(batch, mesh), keys, sizes)
+        if layout is None or (split := self._splits.pop((shapes, layout), None)) is None:
+            with contextlib.ExitStack() as context:
+                if mesh.axis_names:
+                    context.enter_context(jax.sharding.use_abstract_mesh(mesh.abstract_mesh))
+                if self._replans:  # The budget's planner chooses afresh what each region keeps.
+                    context.enter_context(dissolved())
+                split = make_split(self._loss, shapes, layout, self.schedule.placement)
+        self._splits[shapes, split.layout] = split
+        if len(self._splits) > _SPLITS_KEPT:
+            self._splits.popitem(last=False)
+        for doubt in split.doubts:
+            if doubt not in self._warned:
+                warnings.warn(doubt, RematWarning, stacklevel=7)
+                self._warned.add(doubt)
+        return split
+
+    def _agreed(self, work: Callable[[], Any]) -> Any:
+        """If the loss fails to trace in one process, the others must not go on to wait for it."""
+        return hosts.agreed(work, lambda _: ["cutting the loss"])
+
+    def _at_owners(self, split: Split, found: Sequence[dict[int, Any]]) -> list[list[Any]]:
+        """Each stage's gradients of its own pieces, with those from the other readers of tied ones added."""
+        totals: dict[int, Any] = {}
+        for stage, gradients in enumerate(found):
+            for position, gradient in gradients.items():
+                owner = split.layout.owners[position]
+                total = totals.setdefault(position, found[owner][position])
+                if stage != owner:
+                    arrived = put(gradient, total.sharding)
+                    totals[position] = total + arrived if is_local(self._meshes[owner]) else total
+        return [
+            [totals[position] for position in owned if position in totals] for owned in split.layout.owned
+        ]
+
+    def _result(self, split: Split, loss: Any, packed: Any) -> Any:
+        return (loss, split.metrics(packed)) if self._loss.has_aux else loss
+
+
+def _needs_key(fun: Callable[..., Any]) -> bool:
+    try:
+        key_for(fun, None)
+    except TypeError:
+        return True
+    return False
+
+
+def _concatenated(parts: Sequence[Any], axis: int) -> Any:
+    if len(parts) == 1:
+        return parts[0]
+    return (np if isinstance(parts[0], np.ndarray) else jnp).concatenate(parts, axis)
+
+
+def _joined_type(parts: Sequence[Any], axis: int) -> Any:
+    if len(parts) == 1:
+        return parts[0]
+    shape = (*parts[0].shape[:axis], sum(part.shape[axis] for part in parts), *parts[0].shape[axis + 1 :])
+    return jax.ShapeDtypeStruct(shape, parts[0].dtype, sharding=getattr(parts[0], "sharding", None))

@@ -1,0 +1,174 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import remat
+from tests.helpers import assert_trees_close
+from tests.pipeline.splitting.models import WIDTH, check, lm_params, masked_batch, mlp, mlp_params, pipeline
+
+
+@jax.custom_vjp
+def doubled_gradient(x):
+    return x
+
+
+doubled_gradient.defvjp(lambda x: (x, None), lambda _, g: (2 * g,))
+
+
+def loss_of(tail):
+    return lambda params, batch: tail(mlp(params, batch["x"]), batch["mask"])
+
+
+EXACT = {
+    "masked mean": lambda y, mask: (y**2 * mask).sum() / mask.sum(),
+    "where": lambda y, mask: jnp.mean(y, where=mask),
+    "guarded count": lambda y, mask: (y * mask).sum() / jnp.maximum(mask.sum(), 1),
+    "weights normalised first": lambda y, mask: (y * (mask / mask.sum())).sum(),
+    "sum": lambda y, mask: (y**2).sum(),
+    "divided before the sum": lambda y, mask: (y**2 / len(y)).sum(),
+    "three kinds at once": lambda y, mask: y.mean() + 0.1 * (y**2).sum() + y.mean(where=~mask),
+    "mean per column": lambda y, mask: ((y * mask).sum(0) / (1 + mask.sum(0))).mean(),
+    "inner product": lambda y, mask: jnp.vdot(y, mask) / mask.sum(),
+    "labels by arange": lambda y, mask: y[jnp.arange(len(y)), mask.sum(1) % WIDTH].mean(),
+    "custom rule": lambda y, mask: doubled_gradient(y).mean(where=mask),
+    "scatter": lambda y, mask: y.at[:, 0].set(1.0).mean(where=mask),
+    "in a region": lambda y, mask: remat.recompute(lambda y: jnp.sin(y).mean(where=mask), y),
+}
+
+
+@pytest.mark.parametrize("tail", EXACT)
+def test_losses_of_sums_equal_the_whole_batch(tail):
+    """The first microbatch is all padding."""
+    check(loss_of(EXACT[tail]), mlp_params(), masked_batch(), ranks=1, microbatches=3)
+
+
+def test_a_masked_mean_follows_the_mask_from_step_to_step():
+    loss, params, batch = loss_of(EXACT["masked mean"]), mlp_params(), masked_batch()
+    pipe, placed = check(loss, params, batch, microbatches=4)  # of two sizes, one of them a single example
+    batch["mask"] = ~batch["mask"]
+    assert_trees_close(pipe.value_and_grad(placed, batch)[0], loss(params, batch))
+    assert_trees_close(pipe.evaluate(placed, batch), loss(params, batch))
+
+
+def test_sums_inside_a_scan_are_exact():
+    def loss(params, batch):
+        def layer(x, p):
+            x = jnp.tanh(x @ p["w"] + p["b"])
+            return x, (x**2).mean(where=batch["mask"])
+
+        x, penalties = jax.lax.scan(layer, batch["x"], params)
+        return x.sum() + penalties.sum()
+
+    _, placed = check(loss, lm_params(4)["blocks"], masked_batch())
+    assert [len(stage["w"]) for stage in placed] == [2, 2]
+
+
+def test_the_weighted_reduction():
+    params, batch = mlp_params(), masked_batch()
+    pipe = pipeline(loss_of(lambda y, mask: ((y * mask).sum(), mask.sum())), reduction="weighted")
+    value, gradients = pipe.value_and_grad(pipe.place(params, batch), batch)
+    assert_trees_close(
+        (value, pipe.gather(gradients)), jax.value_and_grad(loss_of(EXACT["where"]))(params, batch)
+    )
+
+
+def test_aux_equals_the_whole_batch():
+    def loss(params, batch):
+        y, mask = mlp(params, batch["x"]), batch["mask"]
+        value = (y**2).mean(where=mask)
+        return value, {
+            "perplexity": jnp.exp(value),
+            "accuracy": ((y > 0) & mask).sum() / mask.sum(),
+            "correct": (y > 0).sum(),
+            "tokens": mask.sum(),
+            "outputs": y.T,
+            "flat": y.reshape(-1),
+            "three columns": y.mean(0)[:3],
+            "norm": jnp.linalg.norm(params[0]),
+        }
+
+    check(loss, mlp_params(), masked_batch(), has_aux=True)
+
+
+def test_aux_that_mixes_is_named_and_leaves_the_loss_exact():
+    params, batch = mlp_params(), masked_batch()
+    pipe = pipeline(loss_of(lambda y, mask: (y.mean(where=mask), {"top": y.max()})), has_aux=True)
+    with pytest.warns(remat.RematWarning, match=r"changes aux\['top'\]"):
+        placed = pipe.place(params, batch)
+    y = mlp(params, batch["x"])
+    expected = y.mean(where=batch["mask"]), {"top": (y[:3].max() + y[3:].max()) / 2}
+    assert_trees_close(pipe.evaluate(placed, batch), expected)
+
+
+MIXING = {
+    "batch statistics": lambda y, mask: ((y - y.mean(0)) ** 2).mean(),
+    "contrastive": lambda y, mask: jax.nn.logsumexp(y @ y.T, 1).mean(),
+    "neighbours": lambda y, mask: (y * jnp.roll(y, 1, 0)).mean(),
+    "maximum": lambda y, mask: y.max(),
+    "position": lambda y, mask: (y * jnp.arange(len(y))[:, None]).mean(),
+    "root of a mean": lambda y, mask: jnp.sqrt((y**2).mean()),
+    "statistics in a scan": lambda y, mask: jax.lax.scan(lambda y, _: (y / y.std(0), None), y, length=2)[
+        0
+    ].mean(),
+}
+
+
+@pytest.mark.parametrize("tail", MIXING)
+def test_a_loss_that_mixes_examples_warns_and_gives_the_mean_of_microbatches(tail):
+    loss, params, batch = loss_of(MIXING[tail]), mlp_params(), masked_batch()
+    pipe = pipeline(loss, ranks=1)
+    with pytest.warns(
+        remat.RematWarning, match=r"test_microbatching\.py:\d+.*microbatching changes it"
+    ) as caught:
+        placed = pipe.place(params, batch)
+    assert caught[0].filename == __file__
+    halves = [jax.tree.map(lambda leaf, rows=rows: leaf[rows], batch) for rows in (np.s_[:3], np.s_[3:])]
+    expected = jax.jit(lambda: sum(loss(params, half) for half in halves) / 2)()
+    assert_trees_close(pipe.evaluate(placed, batch), expected)
+
+
+def test_one_microbatch_changes_nothing_and_does_not_warn():
+    check(loss_of(MIXING["batch statistics"]), mlp_params(), masked_batch(), microbatches=1)
+
+
+def test_an_op_with_no_rule_is_named_and_still_exact():
+    loss = loss_of(lambda y, mask: jnp.fft.fft(y).real.mean(where=mask))
+    with pytest.warns(remat.RematWarning, match="cannot prove that `fft`"):
+        check(loss, mlp_params(), masked_batch(), ranks=1)
+
+
+def test_each_microbatch_has_one_key_that_all_stages_share():
+    def loss(params, x, key):
+        noise = jax.random.normal(key, x.shape)
+        y = mlp(params, x + noise)
+        return ((y - noise) ** 2).mean(), (y, noise)
+
+    params, x = mlp_params(), np.zeros((4, WIDTH), np.float32)
+    pipe = pipeline(loss, has_aux=True)
+    (value, (y, noise)), _ = pipe.value_and_grad(pipe.place(params, x), x, key=jax.random.key(0))
+    assert_trees_close((y, value), (mlp(params, np.asarray(noise)), ((y - noise) ** 2).mean()))
+    assert not np.allclose(noise[:2], noise[2:])
+
+
+def test_a_key_that_all_microbatches_would_share_warns():
+    loss = loss_of(lambda y, mask: (y * jax.random.bernoulli(jax.random.key(0), 0.5, y.shape)).mean())
+    with pytest.warns(remat.RematWarning, match="same random numbers"):
+        pipeline(loss).place(mlp_params(), masked_batch())
+
+
+def test_a_count_of_random_draws_warns():
+    def loss(params, x, key):
+        return mlp(params, x).mean(where=jax.random.bernoulli(key, 0.5, x.shape))
+
+    with pytest.warns(remat.RematWarning, match="microbatching changes it"):
+        pipeline(loss).place(mlp_params(), masked_batch()["x"])
+
+
+@pytest.mark.parametrize("microbatches", [2, 6])
+def test_a_closed_over_array_of_examples_is_refused(microbatches):
+    """A microbatch of one example would broadcast against it, and raise no error of its own."""
+    labels = np.ones((6, WIDTH), np.float32)
+    pipe = pipeline(loss_of(lambda y, mask: ((y - labels) ** 2).mean()), microbatches=microbatches)
+    with pytest.raises((TypeError, ValueError), match=r"row per example.* in the batch"):
+        pipe.place(mlp_params(), masked_batch())

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import sys
 
 import jax
@@ -17,9 +18,14 @@ from tests.pipeline.models import batch, layer, layer_params, squared_error, who
 HEARTBEAT_SECONDS = 10
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
 def join(process, processes, port, devices):
     jax.config.update("jax_num_cpu_devices", devices)
-    jax.config.update("jax_cross_host_transfer_socket_address", "127.0.0.1:0")
+    jax.config.update("jax_cross_host_transfer_socket_address", f"127.0.0.1:{free_port()}")
     jax.config.update("jax_cross_host_transport_addresses", "127.0.0.1:0")
     jax.distributed.initialize(
         f"127.0.0.1:{port}",

@@ -1,7 +1,6 @@
 import json
 import re
 import signal
-import socket
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -9,14 +8,15 @@ from pathlib import Path
 
 import pytest
 
+from tests.pipeline.host import free_port
+
 # Far above the heartbeat timeout in host.py: this only tells a failure from a hang.
-PATIENCE_SECONDS = 240
+PATIENCE_SECONDS = 120
 
 
 def launch(folder, processes, devices):
     """For each process, its exit status and what came of each of its attempts."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     with ExitStack() as stack:
         children = []
         for process in range(processes):

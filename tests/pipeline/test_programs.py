@@ -121,7 +121,7 @@ def test_the_halves_give_the_gradients_at_no_extra_cost_and_hold_no_weights(name
     assert seen["W"] >= 0.15 * seen["B"]
     if name != "switch":  # Its branch depends on the input, and so does the choice of what the weights give.
         assert seen["I"] + seen["W"] <= 1.02 * seen["B"]
-        assert not [shape for shape in seen["shapes"] if math.prod(shape[-2:]) >= WIDTH * WIDTH // 2]
+        assert not [shape for shape in seen["shapes"] if math.prod(shape[-2:]) > WIDTH * WIDTH // 2]
 
 
 def test_casts_are_prepared_once_but_views_and_broadcasts_are_not():

@@ -1,4 +1,4 @@
-"""Memory, step time and tracing time of a GPT with one region per block. Usage: python benchmarks/regions.py"""
+"""Memory and time of a GPT with one region per block. Usage: python benchmarks/regions.py"""
 
 import time
 
@@ -35,9 +35,8 @@ def main():
     print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}; times are relative to {PEER}")
     print(f"{'':18}{'temp MiB':>10}{'step':>8}{'tracing':>9}")
     for name, step in steps.items():
-        print(
-            f"{name:18}{temp_bytes(step) / MIB:>10.0f}{ratios[name]:>8.2f}{lowering[name] / lowering[PEER]:>9.2f}"
-        )
+        tracing = lowering[name] / lowering[PEER]
+        print(f"{name:18}{temp_bytes(step) / MIB:>10.0f}{ratios[name]:>8.2f}{tracing:>9.2f}")
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ USES = {
     "sequences": lambda w, x: jnp.concatenate([w, x]).sum() * jnp.stack([w, x]) * jnp.array([w, x]),
     "conversions": lambda w, x: jnp.asarray(w) * jnp.array(w) * jnp.ones_like(w) * jnp.transpose(w) * x,
     "shapes": lambda w, x: jnp.reshape(w, (2, 2)) * jnp.broadcast_to(w, (1, 2, 2)) * jnp.take(w, 1) * x,
-    "jit": lambda w, x: jax.jit(lambda w: jax.nn.softmax(w) * jnp.logaddexp(w, 1))(w) * x,
+    "jit": lambda w, x: jax.jit(lambda w: jax.nn.gelu(w) * jnp.logaddexp(w, 1))(w) * x,
 }
 
 

@@ -4,10 +4,11 @@ Each primitive has a rule that says how it splits, if it does. What has no rule,
 random bits never splits.
 """
 
-from remat.graph.axes.cuts import Cut, Tile, is_float
+from remat.graph.axes.cuts import Cut, Tile
 from remat.graph.axes.lanes import ELEMENTWISE
 from remat.graph.axes.proof import Prover, is_random, separate_batch
 from remat.graph.axes.separation import Mixing, Separation
+from remat.graph.derivatives import is_inexact as is_float
 
 __all__ = [
     "ELEMENTWISE",

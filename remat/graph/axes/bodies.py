@@ -12,8 +12,9 @@ import numpy as np
 from jax import lax
 
 from remat._compat import scan_arity
-from remat.graph.axes.cuts import Cut, Split, Tile, is_float
+from remat.graph.axes.cuts import Cut, Split, Tile
 from remat.graph.axes.separation import Separation
+from remat.graph.derivatives import is_inexact
 from remat.graph.ir import Graph, Op, Value, body_of, flatten, needed_ops
 
 if TYPE_CHECKING:
@@ -57,17 +58,18 @@ class _Body:
 def _agree(bodies: Sequence[_Body], cuts: Cuts) -> tuple[list[Separation], Cuts] | None:
     """Grow `cuts` until no body asks for another port to be cut."""
     cuts = dict(cuts)
-    while True:
-        settled, found = len(cuts), []
-        for body in bodies:
-            if (separation := body.separate(cuts)) is None:
+    found: dict[_Body, tuple[Separation, int]] = {}  # With how many ports were cut once it was found.
+    while stale := [body for body in bodies if body not in found or found[body][1] < len(cuts)]:
+        body, seeded = stale[0], len(cuts)
+        if (separation := body.separate(cuts)) is None:
+            return None
+        for port, value in body.links():
+            if (cut := separation.cuts.get(value)) and cuts.setdefault(port, cut) != cut:
                 return None
-            found.append(separation)
-            for port, value in body.links():
-                if (cut := separation.cuts.get(value)) and cuts.setdefault(port, cut) != cut:
-                    return None
-        if len(cuts) == settled:
-            return found, cuts
+        # A port that stands for several values, such as a carry, may have had only one of them cut.
+        settled = all(value in separation.cuts for port, value in body.links() if port in cuts)
+        found[body] = separation, len(cuts) if settled else seeded
+    return [found[body][0] for body in bodies], cuts
 
 
 def _ports(op: Op) -> tuple[range, range]:
@@ -172,10 +174,12 @@ def split_custom_jvp(prover: Prover, op: Op, port: int, cut: Cut) -> Split | Non
 
         def derivative(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
             rule, separation = (bodies[1], separations[1]) if bodies[1:] else _late_rule(prover, op, cuts)
-            moving = [t for t, var in zip(tangents[1:], op.eqn.invars, strict=True) if is_float(var.aval)]
+            moving = [t for t, var in zip(tangents[1:], op.eqn.invars, strict=True) if is_inexact(var.aval)]
             results = rule.run(separation, cuts, Tile(primals[0], size), [*primals[1:], *moving])
             outs, moved = results[: len(op.outputs)], iter(results[len(op.outputs) :])
-            return outs, [next(moved) if is_float(y) else np.zeros(y.shape, jax.dtypes.float0) for y in outs]
+            return outs, [
+                next(moved) if is_inexact(y) else np.zeros(y.shape, jax.dtypes.float0) for y in outs
+            ]
 
         tiled = jax.custom_jvp(function)
         tiled.defjvp(derivative)
@@ -199,7 +203,7 @@ def _jvp_body(prover: Prover, op: Op) -> _Body | None:
     """The graph from an op's inputs and their tangents to its outputs and theirs."""
     inputs, outputs = _ports(op)
     avals = [var.aval for var in (*op.eqn.invars, *op.eqn.outvars)]
-    moving, moved = ([port for port in ports if is_float(avals[port])] for ports in (inputs, outputs))
+    moving, moved = ([port for port in ports if is_inexact(avals[port])] for ports in (inputs, outputs))
 
     def pushforward(primals: list[Any], tangents: list[Any]) -> list[Any]:
         def of_floats(*floats: Any) -> list[Any]:

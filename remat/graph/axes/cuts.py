@@ -102,8 +102,3 @@ class Split:
 def port_shapes(op: Op) -> list[Shape]:
     """The shapes of an op's ports: its inputs, then its outputs."""
     return [tuple(getattr(var.aval, "shape", ())) for var in (*op.eqn.invars, *op.eqn.outvars)]
-
-
-def is_float(aval: Any) -> bool:
-    """Whether values of this type carry derivatives."""
-    return hasattr(aval, "dtype") and bool(jnp.issubdtype(aval.dtype, jnp.inexact))

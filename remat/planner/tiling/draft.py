@@ -7,7 +7,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
-from remat.graph.axes import ELEMENTWISE, Prover, is_float, is_random
+from remat.graph.axes import ELEMENTWISE, Prover, is_random
+from remat.graph.derivatives import is_inexact
 from remat.graph.ir import Graph, Op, Value, free_values, needed_ops
 from remat.graph.kinds import MATMULS
 
@@ -39,7 +40,7 @@ class Draft:
 
         leaves = {*graph.inputs, *graph.constants}
         self.views = set(leaves)
-        self.passive = {v for v in leaves if not is_float(self.avals[v]) or self.count(v) <= 1}
+        self.passive = {v for v in leaves if not is_inexact(self.avals[v]) or self.count(v) <= 1}
         self.random: set[Value] = set()
         self.generated: dict[Value, int] = {}  # The count of the largest value behind each.
         self.depth: dict[Value, int] = defaultdict(int)  # Matmuls on the longest path to each.

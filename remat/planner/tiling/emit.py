@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+import functools
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -64,7 +65,7 @@ class _Call:
         if self.loss in self._active(perturbed, [self.loss]):
             results, out_dots[self.loss] = self._with_slope(arrays, perturbed)
         else:
-            results = self.loop.values(inputs)
+            results = _sealed(self.loop.values, inputs)
         outs, tail_dots = self._push(arrays | results, dots)
         out_dots |= {value: tail_dots[value] for value in others if value in active}
         still = {value: SymbolicZero(jax.typeof(out).to_tangent_aval()) for value, out in outs.items()}
@@ -82,7 +83,8 @@ class _Call:
             {value: zeros for value, zeros in blank.items() if value in active}
         )
         inputs = self._loop_inputs(arrays)
-        results, grads = self.loop.with_gradient(inputs, [v for v in inputs if v in dots], cotangents)
+        moving = [value for value in inputs if value in dots]
+        results, grads = _sealed(functools.partial(self.loop.with_gradient, moving), inputs, cotangents)
         slope = self._push(arrays | results, dots)[1][loss]
         slope += sum(jnp.sum(grad * dots[value].astype(grad.dtype)) for value, grad in grads.items())
         return results, slope.astype(avals[loss].dtype)
@@ -103,3 +105,25 @@ class _Call:
 
     def _active(self, sources: Collection[Value], targets: Collection[Any]) -> frozenset[Value]:
         return active_values(replace(self.loop.graph, ops=(*self.loop.ops, *self.tail)), sources, targets)
+
+
+def _sealed(function: Callable[..., Any], *args: Any) -> Any:
+    """`function(*args)`, kept from partial evaluation until it is itself differentiated.
+
+    Linearising past a scan inlines the `custom_jvp`s in it on JAX 0.10, so a higher derivative would ignore
+    their rules. Goes when 0.12 is the oldest version.
+    """
+    leaves, tree = jax.tree.flatten(args)
+    literals = {number: x for number, x in enumerate(leaves) if not isinstance(x, jax.Array)}
+
+    def plain(arrays: dict[int, Any]) -> Any:
+        return function(*tree.unflatten([x for _, x in sorted((literals | arrays).items())]))
+
+    def rule(primals: Any, tangents: Any) -> tuple[Any, Any]:
+        dots = {number: dot for number, dot in tangents[0].items() if type(dot) is not SymbolicZero}
+        moving = {number: primals[0][number] for number in dots}
+        return sealed(*primals), jax.jvp(lambda moving: plain(primals[0] | moving), (moving,), (dots,))[1]
+
+    sealed = jax.custom_jvp(plain)
+    sealed.defjvp(rule, symbolic_zeros=True)
+    return sealed({number: x for number, x in enumerate(leaves) if number not in literals})

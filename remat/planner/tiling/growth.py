@@ -6,7 +6,7 @@ import heapq
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from remat.graph.axes import is_float
+from remat.graph.derivatives import is_inexact
 from remat.graph.ir import Op, Value
 from remat.graph.kinds import MATMULS, REDUCTIONS
 from remat.planner.tiling.draft import Draft
@@ -129,6 +129,6 @@ def path_to_loss(draft: Draft, ops: Collection[Op], loss: Value) -> tuple[set[Op
 
 def _is_affine(draft: Draft, op: Op, varying: set[Value]) -> bool:
     ports = [port for port, value in enumerate(op.inputs) if value in varying]
-    if not all(is_float(draft.avals[value]) for value in (*(op.inputs[p] for p in ports), *op.outputs)):
+    if not all(is_inexact(draft.avals[value]) for value in (*(op.inputs[p] for p in ports), *op.outputs)):
         return False
     return op.name in _AFFINE or (len(ports) == 1 and ports[0] in _AFFINE_IN_ONE.get(op.name, ()))

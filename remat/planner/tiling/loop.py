@@ -79,7 +79,7 @@ class TileLoop:
         zero = _zero_after(wide.values(), jnp.sum)
         return self._finish({value: total + zero for value, total in totals.items()})
 
-    def with_gradient(self, inputs: Env, moving: Collection[Value], cotangents: Env) -> tuple[Env, Env]:
+    def with_gradient(self, moving: Collection[Value], inputs: Env, cotangents: Env) -> tuple[Env, Env]:
         """The results, and the pullback of `cotangents` to the `moving` inputs, in one pass."""
 
         def step(span: Span, tile: Tile, carry: tuple[Env, Env]) -> tuple[Env, Env]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
 
-from remat.graph.axes import is_float
+from remat.graph.derivatives import is_inexact
 from remat.graph.ir import Graph, Op, Value, free_values, needed_ops
 from remat.graph.kinds import MATMULS
 from remat.planner.tiling.draft import Draft
@@ -165,7 +165,7 @@ class _Search:
 def _scales_safely(draft: Draft, value: Value) -> bool:
     """A gradient made for cotangent 1 and scaled later would underflow in float16, defeating loss scaling."""
     aval = draft.avals[value]
-    return not is_float(aval) or aval.dtype in (jnp.bfloat16, jnp.float32, jnp.float64)
+    return not is_inexact(aval) or aval.dtype in (jnp.bfloat16, jnp.float32, jnp.float64)
 
 
 def _topological(blocks: dict[int, Sequence[Op]]) -> list[int]:

@@ -7,7 +7,8 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
-from remat.graph.axes import Cut, Mixing, Separation, is_float
+from remat.graph.axes import Cut, Mixing, Separation
+from remat.graph.derivatives import is_inexact
 from remat.graph.ir import Op, Value, needed_ops
 from remat.planner.tiling.draft import Draft
 from remat.planner.tiling.groups import Span, Way
@@ -115,7 +116,7 @@ def _rank(draft: Draft, loop: Loop, way: Way) -> tuple[int, ...]:
     size = draft.graph.size_bytes
     hoisted = [value for op in way.hoisted for value in op.outputs if value in loop.large]
     made = {value for op in loop.ops for value in op.outputs}
-    shared = [v for v in _read_whole(loop, way.separation) - made if is_float(draft.avals[v])]
+    shared = [v for v in _read_whole(loop, way.separation) - made if is_inexact(draft.avals[v])]
     return sum(map(size, hoisted)), sum(map(size, (*shared, *way.summed))), -way.length
 
 

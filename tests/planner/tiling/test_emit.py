@@ -169,3 +169,29 @@ def test_inside_shard_map():
         return function(*args)
 
     assert_same(on_mesh, ours, batched_head, *BATCHED)
+
+
+@jax.custom_jvp
+def straight_through(x):
+    return jnp.round(x)
+
+
+straight_through.defjvp(lambda xs, dxs: (straight_through(*xs), dxs[0]))
+
+
+@pytest.mark.parametrize("is_loss", [True, False])
+def test_a_custom_rule_holds_in_second_derivatives(is_loss):
+    def loss(x):
+        total = jnp.sin(straight_through(x @ PARAMS["embed"].T)).sum()
+        return total if is_loss else total**2
+
+    def second(f):
+        def first(x):
+            value, gradient = jax.value_and_grad(jax.jit(f))(x)
+            return value + jnp.sum(gradient**2)
+
+        return jax.grad(first)
+
+    ours = tiled(loss, PARAMS["x"], min_bytes=LARGE)
+    assert [group.ends_in_loss for group in ours.tilings.groups] == [is_loss]
+    assert_same(second, ours, loss, PARAMS["x"])

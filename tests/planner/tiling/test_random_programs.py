@@ -5,6 +5,7 @@ All three axes have one length, so a confusion between them gives wrong numbers 
 
 import os
 import random
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,7 @@ from tests.helpers import assert_trees_close
 from tests.planner.tiling.harness import compiled, normal, tiled
 
 N = 7
-SEEDS = range(int(os.environ.get("REMAT_RANDOM_PROGRAMS", "12")))
+SEEDS = range(int(os.environ.get("REMAT_RANDOM_PROGRAMS", "16")))
 ORDER = np.array([3, 0, 6, 1, 5, 2, 4])
 
 
@@ -76,7 +77,7 @@ ENDINGS = [
     lambda x, w, a: (jnp.sin(x.sum(a)) * w).sum() / (w**2).sum(),
     lambda x, w, a: jnp.log1p((x**2).sum()),
     lambda x, w, a: jnp.sin(lax.slice_in_dim(x, 2, N - 1, axis=a)).sum() / N + (x * w).mean(),
-    lambda x, w, a: jnp.cos(lax.slice_in_dim(x, 1, N, axis=a).reshape(-1, 2)).mean() * w[0, 0],
+    lambda x, w, a: jnp.cos(lax.slice_in_dim(x, 1, N, axis=a).reshape(-1)).mean() * w[0, 0],
     lambda x, w, a: x.mean() * (x * w).mean(),
 ]
 
@@ -89,7 +90,8 @@ def program(seed):
         for _ in range(rng.randint(1, 4)):
             values.append(rng.choice(STEPS)(values[-1], rng.choice(values), w, *rng.sample(range(3), 2)))
         aux = jnp.sin(rng.choice(values)).sum(rng.randrange(3))
-        return rng.choice(ENDINGS)(values[-1], w, rng.randrange(3)), aux
+        # Without the last term a gradient may be exactly zero, leaving only rounding to compare.
+        return rng.choice(ENDINGS)(values[-1], w, rng.randrange(3)) + sum(map(jnp.sum, params)) / 1000, aux
 
     return loss
 
@@ -126,7 +128,8 @@ def tiled_program(seed):
 def test_a_tiled_program_equals_the_original(seed):
     ours = tiled_program(seed)
     if ours.tilings.groups:
-        actual, expected = (compiled(derivatives(f), PARAMS)(PARAMS) for f in (ours, program(seed)))
+        transform = partial(jax.value_and_grad, has_aux=True) if seed % 5 else derivatives
+        actual, expected = (compiled(transform(f), PARAMS)(PARAMS) for f in (ours, program(seed)))
         assert_trees_close(actual, expected, rtol=2e-4)
     else:
         assert ours.tilings.refusals

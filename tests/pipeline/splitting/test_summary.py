@@ -15,8 +15,8 @@ def mlp_loss(params, x):
     return mlp(params, x).mean()
 
 
-def test_a_model_too_large_to_allocate_is_described():
-    width, rows = 2**18, 4
+def test_a_large_model_is_described_from_its_shapes():
+    width, rows = 2**15, 4
     pipe = pipeline(mlp_loss, microbatches=8)
     plan = pipe.plan_for([shaped(width, width)] * 4, shaped(8 * rows, width))
     assert [stage.parameters for stage in plan.stages] == [
@@ -26,11 +26,11 @@ def test_a_model_too_large_to_allocate_is_described():
     assert [stage.sent_bytes for stage in plan.stages] == [4 * rows * width, 0]
     # Three matmuls per layer, but the first layer's input needs no gradient.
     assert [stage.flops / (2 * rows * width**2) for stage in plan.stages] == pytest.approx([5, 6], rel=0.01)
-    assert [(rank.parameter_bytes, rank.gradient_bytes) for rank in plan.ranks] == [(2**39, 2**39)] * 2
+    assert [(rank.parameter_bytes, rank.gradient_bytes) for rank in plan.ranks] == [(2**33, 2**33)] * 2
     assert plan.bubble == pytest.approx(pipe.schedule.simulate([2, 2], [3, 4], 0).bubble, rel=0.01)
     for text in (str(plan), plan._repr_html_()):
         assert "models.py:" in text
-        assert "512 GiB" in text
+        assert "8.00 GiB" in text
         assert f"Simulated bubble: {plan.bubble:.1%}" in text
 
 

@@ -56,7 +56,7 @@ class Prover:
         if (op, port, cut) not in self._splits:
             rule = None if op.has_side_effects else _RULES.get(op.name)
             split = rule(self, op, port, cut) if rule else None
-            if split and SUMMED in split.outputs and op.eqn.outvars[0].aval.dtype == jnp.bool_:
+            if split and SUMMED in split.outputs and self.graph.avals[op.outputs[0]].dtype == jnp.bool_:
                 split = None
             self._splits[op, port, cut] = split
         return self._splits[op, port, cut]

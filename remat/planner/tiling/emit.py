@@ -117,7 +117,7 @@ def _sealed(function: Callable[..., Any], *args: Any) -> Any:
     literals = {number: x for number, x in enumerate(leaves) if not isinstance(x, jax.Array)}
 
     def plain(arrays: dict[int, Any]) -> Any:
-        return function(*tree.unflatten([x for _, x in sorted((literals | arrays).items())]))
+        return function(*jax.tree.unflatten(tree, [x for _, x in sorted((literals | arrays).items())]))
 
     def rule(primals: Any, tangents: Any) -> tuple[Any, Any]:
         dots = {number: dot for number, dot in tangents[0].items() if type(dot) is not SymbolicZero}

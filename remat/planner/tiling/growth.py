@@ -63,7 +63,8 @@ def _touching(
         cheap = value in draft.passive or (value in draft.generated and seed not in draft.generated)
         return not cheap and not is_far(value, op) and draft.producers[value] not in draft.claimed
 
-    values, ops, stack = {seed}, set(), [seed]
+    values, stack = {seed}, [seed]
+    ops: set[Op] = set()
     while stack and len(ops) <= MOST_OPS:
         value = stack.pop()
         for op in (draft.producers[value], *(op for op in draft.readers[value] if not is_far(value, op))):

@@ -70,12 +70,13 @@ class TileLoop:
 
             totals, wide = carry
             narrow = {value: dot.astype(dots[value].dtype) for value, dot in wide.items()}
-            _, parts = jax.jvp(function, ({value: inputs[value] for value in dots},), (narrow,))
+            recomputed = jax.checkpoint(function, prevent_cse=False)
+            parts = jax.linearize(recomputed, {value: inputs[value] for value in dots})[1](narrow)
             # An unchanged carry would be turned into a constant of the loop.
             return self._record(totals, parts, tile, adding=True), jax.tree.map(jnp.copy, wide)
 
         wide = {value: dot.astype(_wide(dot.dtype)) for value, dot in dots.items()}
-        totals, wide = self._scan(step, (self._blank(moved), wide))
+        totals, wide = self._scan(step, (self._blank(moved), wide), linear=True)
         zero = _zero_after(wide.values(), jnp.sum)
         return self._finish({value: total + zero for value, total in totals.items()})
 
@@ -97,13 +98,15 @@ class TileLoop:
         results, totals = self._scan(step, (self._blank(self.results, zero), totals))
         return self._finish(results), totals
 
-    def _scan(self, step: Callable[[Span, Tile, Carry], Carry], carry: Carry) -> Carry:
+    def _scan(self, step: Callable[[Span, Tile, Carry], Carry], carry: Carry, *, linear: bool = False) -> Carry:
         for span, size, starts, repeated in self._trips():
 
             def body(carry: Carry, xs: Any, span: Span = span, size: int = size) -> tuple[Carry, None]:
                 return step(span, Tile(xs[0], size, xs[1]), carry), None
 
-            carry, _ = lax.scan(jax.checkpoint(body, prevent_cse=False), carry, (starts, repeated))
+            # Under JAX_REMAT3 a checkpoint cannot be transposed, so a linear step brings its own, linearised.
+            trip = body if linear else jax.checkpoint(body, prevent_cse=False)
+            carry, _ = lax.scan(trip, carry, (starts, repeated))
         return carry
 
     def _trips(self) -> Iterator[tuple[Span, int, Any, Any]]:

@@ -49,9 +49,15 @@ class TileLoop:
         moved = [op.inputs[0] for op in whole if op.name == "transpose"]
         return [value for value in (*free_values(needed_ops(whole, moved)), *moved) if value in self.inputs]
 
+    def widened(self, inputs: Env) -> Env:
+        """The unsliced inputs in at least f32, so that differentiating `values` adds their gradients in it."""
+        arrays = [v for v, x in inputs.items() if isinstance(x, jax.Array) and v not in self.way.sliced]
+        return inputs | {v: _cast(inputs[v], _wide(inputs[v].dtype)) for v in arrays}
+
     def values(self, inputs: Env) -> Env:
         def step(span: Span, tile: Tile, results: Env) -> Env:
-            return self._record(results, self._tile(span, tile, inputs), tile)
+            narrow = {value: _cast(x, self.graph.avals[value].dtype) for value, x in inputs.items()}
+            return self._record(results, self._tile(span, tile, narrow), tile)
 
         zero = _zero_after(inputs.values(), _first_entry)
         return self._finish(self._scan(step, self._blank(self.results, zero)))
@@ -98,7 +104,9 @@ class TileLoop:
         results, totals = self._scan(step, (self._blank(self.results, zero), totals))
         return self._finish(results), totals
 
-    def _scan(self, step: Callable[[Span, Tile, Carry], Carry], carry: Carry, *, linear: bool = False) -> Carry:
+    def _scan(
+        self, step: Callable[[Span, Tile, Carry], Carry], carry: Carry, *, linear: bool = False
+    ) -> Carry:
         for span, size, starts, repeated in self._trips():
 
             def body(carry: Carry, xs: Any, span: Span = span, size: int = size) -> tuple[Carry, None]:
@@ -150,6 +158,10 @@ class TileLoop:
 def _wide(dtype: Any) -> Any:
     """The type to add in."""
     return np.dtype("float32") if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 else dtype
+
+
+def _cast(x: Any, dtype: Any) -> Any:
+    return x.astype(dtype) if isinstance(x, jax.Array) and x.dtype != dtype else x
 
 
 def _zeros(aval: Any, plus: Any = 0, *, wide: bool = False) -> Any:

@@ -12,9 +12,8 @@ import jax.numpy as jnp
 from remat.graph import kinds
 from remat.graph.ir import Graph, Op, Value, flatten, free_values, needed_ops
 
-_LINEAR = (kinds.ALIASES | kinds.MOVES | {"add", "add_any", "sub", "neg", "reduce_sum", "cumsum"}) - {
-    "dynamic_slice"
-} | (kinds.COLLECTIVES - {"pmax", "pmin"})
+_SUMS = frozenset({"add", "add_any", "sub", "neg", "reduce_sum", "cumsum"})
+_LINEAR = (kinds.ALIASES | kinds.MOVES | kinds.COLLECTIVES | _SUMS) - {"dynamic_slice", "pmax", "pmin"}
 _BILINEAR = frozenset({"mul", "dot_general", "conv_general_dilated"})
 
 
@@ -22,7 +21,7 @@ _BILINEAR = frozenset({"mul", "dot_general", "conv_general_dilated"})
 class Residuals:
     """What an op's backward pass reads: operands and results by position, and values of its own making.
 
-    `derived_bytes` follow cheaply from the listed operands. `private_bytes` need the op to run.
+    `derived_bytes` follow from the others. `private_bytes` are made only by running the op.
     """
 
     operands: tuple[int, ...] = ()
@@ -78,25 +77,19 @@ def _forward_jaxpr(graph: Graph, op: Op, varied: list[int]) -> Any:
 
 
 def _classified(forward: Graph, result_count: int) -> Residuals:
-    results = forward.outputs[:result_count]
-    operands: set[Value] = set()
-    needed: set[Value] = set()
-    derived = private = 0
-    for residual in set(forward.outputs[result_count:]) - set(forward.constants):
-        makers = needed_ops(forward.ops, [residual])
-        if residual in forward.inputs:
-            operands.add(residual)
-        elif residual in results:
-            needed.add(residual)
-        elif all(op.name in kinds.FUSIBLE and set(results).isdisjoint(op.outputs) for op in makers):
-            sources = set(free_values(makers)).intersection(forward.inputs)
-            operands |= sources
-            derived += forward.size_bytes(residual) if sources else 0
-        else:
-            private += forward.size_bytes(residual)
+    results, residuals = forward.outputs[:result_count], forward.outputs[result_count:]
+    own = set(needed_ops(forward.ops, results))
+    deriving = needed_ops([op for op in forward.ops if op not in own], residuals)
+    read = {*residuals, *free_values(deriving)}
+    private = {value for op in own for value in op.outputs}.intersection(read).difference(results)
+    varying = {*forward.inputs, *results, *private}
+    for op in deriving:
+        if not varying.isdisjoint(op.inputs):
+            varying.update(op.outputs)
+    derived = {value for op in deriving for value in op.outputs}.intersection(residuals, varying)
     return Residuals(
-        tuple(position for position, value in enumerate(forward.inputs) if value in operands),
-        tuple(position for position, value in enumerate(results) if value in needed),
-        derived,
-        private,
+        operands=tuple(position for position, value in enumerate(forward.inputs) if value in read),
+        results=tuple(position for position, value in enumerate(results) if value in read),
+        derived_bytes=sum(map(forward.size_bytes, derived)),
+        private_bytes=sum(map(forward.size_bytes, private)),
     )

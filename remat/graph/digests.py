@@ -34,17 +34,19 @@ def signature(graph: Graph, op: Op) -> str:
     params = {key: _text(param) for key, param in sorted(op.params.items()) if key not in _IGNORED_PARAMS}
     bodies = [digest(flatten(body)) for body in inner_jaxprs(op.eqn)]
     arity = scan_arity(op.eqn) if op.name == "scan" else ()
-    return repr((outline(graph, op), operands, {k: text for k, text in params.items() if text}, bodies, arity))
+    return repr(
+        (outline(graph, op), operands, {k: text for k, text in params.items() if text}, bodies, arity)
+    )
 
 
-def digest(graph: Graph) -> str:
+def digest(graph: Graph, extra: object = None) -> str:
     numbers: dict[Value, int] = {value: number for number, value in enumerate(graph.inputs)}
     state = hashlib.sha256(repr([type_text(graph.avals[value]) for value in graph.inputs]).encode())
     for op in graph.ops:
         state.update(f"{signature(graph, op)}{[numbers.get(value) for value in op.inputs]}".encode())
         for value in op.outputs:
             numbers[value] = len(numbers)
-    state.update(repr([numbers.get(value) for value in graph.outputs]).encode())
+    state.update(repr(([numbers.get(value) for value in graph.outputs], extra)).encode())
     return state.hexdigest()
 
 

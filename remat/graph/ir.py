@@ -86,7 +86,9 @@ class Graph:
         return {**self.constants, **dict(zip(self.inputs, args, strict=True))}
 
     def __call__(self, *args: Any) -> list[Any]:
-        env = self.environment(args)
+        return self.evaluate(self.environment(args))
+
+    def evaluate(self, env: Env) -> list[Any]:
         run(self.ops, env)
         return [env[value] for value in self.outputs]
 
@@ -99,6 +101,10 @@ def is_plain_call(eqn: JaxprEqn) -> bool:
         return False
     placed = (*eqn.params["in_shardings"], *eqn.params["out_shardings"])
     return not any(isinstance(sharding, jax.sharding.Sharding) for sharding in placed)
+
+
+def is_call_or_checkpoint(eqn: JaxprEqn) -> bool:
+    return is_plain_call(eqn) or op_name(eqn) == "checkpoint"
 
 
 def body_of(eqn: JaxprEqn) -> Any:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -35,6 +35,11 @@ def shard_count(split: Split) -> int:
     return math.prod(size for _, size in set(itertools.chain(*split)))
 
 
+def op_shards(op: Op, found: Sequence[Split]) -> int:
+    """Over how many devices an op's work is spread."""
+    return shard_count(tuple(axes for value in (*op.inputs, *op.outputs) for axes in found[value]))
+
+
 def splits(graph: Graph, given: Mapping[Value, Split]) -> list[Split]:
     """The split of every value, from those of the `given` ones."""
     ranks = [len(getattr(aval, "shape", ())) for aval in graph.avals]
@@ -50,7 +55,9 @@ def splits(graph: Graph, given: Mapping[Value, Split]) -> list[Split]:
     spread: dict[Dimension, set[tuple[str, int]]] = {}
     for value, split in fixed.items():
         for dimension, axes in enumerate(split):
-            spread.setdefault(root((value, dimension)), set()).update(set(axes) - set(typed[value][dimension]))
+            spread.setdefault(root((value, dimension)), set()).update(
+                set(axes) - set(typed[value][dimension])
+            )
 
     def inferred(value: Value) -> Split:
         found = (spread.get(root((value, d)), set()).union(own) for d, own in enumerate(typed[value]))
@@ -132,7 +139,9 @@ def _broadcast(graph: Graph, op: Op) -> Ties:
 
 
 def _reduction(graph: Graph, op: Op) -> Ties:
-    return _tied(op.inputs[0], _others(graph, op.inputs[0], op.params["axes"]), op.outputs[0], itertools.count())
+    return _tied(
+        op.inputs[0], _others(graph, op.inputs[0], op.params["axes"]), op.outputs[0], itertools.count()
+    )
 
 
 def _gather(graph: Graph, op: Op) -> Iterator[tuple[Dimension, Dimension]]:
@@ -149,8 +158,12 @@ _TIES: dict[str, Callable[[Graph, Op], Ties]] = {
     "reshape": _reshape,
     "squeeze": _reshape,
     "broadcast_in_dim": _broadcast,
-    "transpose": lambda graph, op: _tied(op.inputs[0], op.params["permutation"], op.outputs[0], itertools.count()),
+    "transpose": lambda graph, op: _tied(
+        op.inputs[0], op.params["permutation"], op.outputs[0], itertools.count()
+    ),
     "gather": _gather,
     "sharding_constraint": lambda graph, op: (),
-    **dict.fromkeys(("reduce_sum", "reduce_max", "reduce_min", "reduce_prod", "argmax", "argmin"), _reduction),
+    **dict.fromkeys(
+        ("reduce_sum", "reduce_max", "reduce_min", "reduce_prod", "argmax", "argmin"), _reduction
+    ),
 }

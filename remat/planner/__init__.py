@@ -1,3 +1,7 @@
 """From a byte budget to a plan that the compiler confirms."""
 
-__all__: list[str] = []
+from remat.planner.automatic import auto
+from remat.planner.planning import plan
+from remat.planner.plans import Plan
+
+__all__ = ["Plan", "auto", "plan"]

@@ -1,0 +1,133 @@
+"""Where to cut a block into segments: between its matmuls, where few bytes cross."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from remat.graph.costs import eqn_cost
+from remat.graph.ir import Op, Value
+from remat.planner.block import HAS_BODIES, Block, inner_musts
+from remat.planner.solver.segment import Must
+
+_WIDEST_HUMP = 12  # in anchors; attention with separate projections, or a gated MLP, stays whole
+_MARGIN = 1.25
+_MOST_SEGMENTS = 512
+_LEAST_FINE_CUTS = 6
+
+
+@dataclass(frozen=True)
+class _Gap:
+    """A place for a cut, before op number `position`, and the values that would cross it."""
+
+    position: int
+    live: frozenset[Value]
+
+
+def segment_bounds(block: Block) -> list[tuple[int, int]]:
+    """The (start, stop) of each segment."""
+    ops = block.graph.ops
+    cutter = _Cutter(block)
+    forced = {0, len(ops)}
+    forced.update(p for index in range(len(ops)) if stands_alone(block, index) for p in (index, index + 1))
+    forced.update(
+        p for group in block.groups.values() if group.ends_in_loss for p in (group.start, group.stop)
+    )
+    matmuls = [index for index, op in enumerate(ops) if eqn_cost(op.eqn).matmul_flops]
+    cuts: list[int] = []
+    for start, stop in itertools.pairwise(sorted(forced)):
+        coarse = [start, *cutter.cuts(start, stop, matmuls), stop]
+        for first, last in itertools.pairwise(coarse):
+            # A long stretch with no matmuls, as in a simulation, is cut at its nonlinear ops instead.
+            nonlinear = [index for index in range(first, last) if _has_residuals(block, ops[index])]
+            fine = cutter.cuts(first, last, nonlinear)
+            cuts += [first, *(fine if len(fine) >= _LEAST_FINE_CUTS else ())]
+    stride = -(-len(cuts) // _MOST_SEGMENTS) or 1
+    return list(itertools.pairwise(sorted(forced.union(cuts[::stride]))))
+
+
+def stands_alone(block: Block, index: int) -> bool:
+    """Whether an op is a segment by itself: it must run only once, or has much to plan inside it."""
+    op = block.graph.ops[index]
+    if op.has_side_effects:
+        return True
+    if op.name not in HAS_BODIES or any(g.start <= index < g.stop for g in block.groups.values()):
+        return False
+    residuals = block.residuals(op)
+    own_bytes = sum(block.graph.size_bytes(value) for value in op.outputs)
+    return (
+        bool(inner_musts(op))
+        or residuals.private_bytes > own_bytes
+        or (op.name == "shard_map" and residuals.private_bytes > 0)
+    )
+
+
+def _has_residuals(block: Block, op: Op) -> bool:
+    residuals = block.residuals(op)
+    return bool(residuals.results) or any(
+        op.inputs[position] not in block.free for position in residuals.operands
+    )
+
+
+class _Cutter:
+    def __init__(self, block: Block) -> None:
+        self._block = block
+        graph = block.graph
+        born = dict.fromkeys(graph.inputs, 0) | {
+            v: i + 1 for i, op in enumerate(graph.ops) for v in op.outputs
+        }
+        lives = [(v, first, block.last_use.get(v, -1)) for v, first in born.items() if v not in block.free]
+        self._values, self._first, self._last = np.array(lives, np.int64).reshape(-1, 3).T
+        self._crossing_bytes = self._summed([block.size_bytes(int(value)) for value in self._values])
+        # What crosses a cut is kept, so a value that must be recomputed should not.
+        self._marked = self._summed([block.musts.get(int(v)) is Must.RECOMPUTE for v in self._values]) > 0
+        self._allowed = np.ones(len(graph.ops) + 1, bool)
+        for group in block.groups.values():
+            self._allowed[group.start + 1 : group.stop] = False
+
+    def _summed(self, weights: Sequence[int]) -> np.ndarray:
+        """For each position, the total weight of the values that are live there."""
+        changes = np.zeros(len(self._block.graph.ops) + 2, np.int64)
+        live = self._first <= self._last
+        np.add.at(changes, self._first[live], np.array(weights, np.int64)[live])
+        np.subtract.at(changes, self._last[live] + 1, np.array(weights, np.int64)[live])
+        return np.cumsum(changes)
+
+    def cuts(self, start: int, stop: int, anchors: Sequence[int]) -> list[int]:
+        """The narrowest place between each two anchors, unless it lies inside a hump such as attention."""
+        inside = [index for index in anchors if start <= index < stop]
+        gaps = [self._gap(position) for position in (start, *self._narrowest(inside), stop)]
+        return [gaps[i].position for i in range(1, len(gaps) - 1) if not self._in_hump(gaps, i)]
+
+    def _narrowest(self, anchors: Sequence[int]) -> Iterator[int]:
+        for before, after in itertools.pairwise(anchors):
+            if places := [p for p in range(before + 1, after + 1) if self._allowed[p]]:
+                yield min(places, key=lambda p: (self._marked[p], self._crossing_bytes[p]))
+
+    def _gap(self, position: int) -> _Gap:
+        live = self._values[(self._first <= position) & (position <= self._last)]
+        return _Gap(position, frozenset(live.tolist()))
+
+    def _in_hump(self, gaps: Sequence[_Gap], index: int) -> bool:
+        here = gaps[index]
+        before = range(index - 1, max(-1, index - _WIDEST_HUMP), -1)
+        after = range(index + 1, min(len(gaps), index + _WIDEST_HUMP))
+        left = next((i for i in before if self._is_wider(here, gaps[i])), None)
+        right = next((i for i in after if self._is_wider(here, gaps[i])), None)
+        if left is None or right is None or right - left > _WIDEST_HUMP:
+            return False
+        # The wide middle of a plain chain is no hump: there, one value carries everything across.
+        ahead = gaps[min(left + _WIDEST_HUMP, len(gaps) - 1)].live & gaps[right].live
+        least = self._bytes(gaps[right].live - gaps[left].live) / 2
+        carriers = [value for value in here.live - ahead if self._block.gradient_bytes(value) > least]
+        return right - left == 2 or len(carriers) > 1
+
+    def _is_wider(self, a: _Gap, b: _Gap) -> bool:
+        """Values that cross both, such as long skip connections, do not count."""
+        return self._bytes(a.live - b.live) > _MARGIN * self._bytes(b.live - a.live)
+
+    def _bytes(self, values: frozenset[Value]) -> int:
+        return sum(map(self._block.size_bytes, values))

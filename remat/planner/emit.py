@@ -1,0 +1,107 @@
+"""Evaluating a block as a plan says, in ordinary JAX."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.ad_checkpoint import checkpoint_name
+
+from remat.graph.ir import Env, run
+from remat.planner.block import Block
+from remat.planner.model import region_inputs, region_outputs
+from remat.planner.program import Evaluate, Program
+from remat.planner.rebuild import with_bodies
+from remat.planner.solver.steps import Choice, Layout, Nest, Span, Steps
+from remat.planner.tiling import run_group
+from remat.regions.fence import fenced
+from remat.regions.saving import bind_saved
+
+_KEEP, _OFFLOAD = "remat.plan.keep", "remat.plan.offload"
+_KEEPING = jax.checkpoint_policies.save_only_these_names(_KEEP)
+_OFFLOADING = jax.checkpoint_policies.save_and_offload_only_these_names(
+    names_which_can_be_saved=[_KEEP],
+    names_which_can_be_offloaded=[_OFFLOAD],
+    offload_src="device",
+    offload_dst="pinned_host",
+)
+
+
+def evaluator(program: Program, block: Block, layout: Layout) -> Evaluate:
+    """The planned program, as a function of its operands."""
+    return lambda *operands: emit(
+        block, layout.steps, program.environment(block.graph, operands), fence=layout.fence
+    )
+
+
+def emit(block: Block, steps: Steps, env: Env, *, fence: bool) -> list[Any]:
+    """The block's results, from `env`, which holds its inputs and constants."""
+    _Emitter(block, {value: env[value] for value in block.graph.constants}, fence).steps(steps, env)
+    return [env[value] for value in block.graph.outputs]
+
+
+class _Emitter:
+    def __init__(self, block: Block, constants: Env, fence: bool) -> None:
+        self._block, self._constants, self._fence = block, constants, fence
+
+    def steps(self, steps: Sequence[Span | Nest], env: Env) -> None:
+        for step in steps:
+            if isinstance(step, Nest):
+                self._region(step, functools.partial(self.steps, step.spans), None, env)
+            elif step.choice.bodies:
+                self._bodies(step.start, step.choice, env)
+            elif step.choice.region:
+                policy = _OFFLOADING if step.choice.offloaded or step.choice.offloaded_inputs else _KEEPING
+                self._region(step, functools.partial(self._ops, step), policy, env)
+            else:
+                self._ops(step, env)
+
+    def _region(self, step: Span | Nest, evaluate: Callable[[Env], None], policy: Any, env: Env) -> None:
+        inputs = region_inputs(self._block, step.start, step.stop)
+        outputs = region_outputs(self._block, step.start, step.stop)
+
+        def body(*operands: Any) -> list[Any]:
+            inner = self._constants | dict(zip(inputs, operands, strict=True))
+            evaluate(inner)
+            return [inner[value] for value in outputs]
+
+        region = jax.checkpoint(body, policy=policy)
+        results = (fenced(region) if self._fence else region)(*(env[value] for value in inputs))
+        env.update(zip(outputs, results, strict=True))
+
+    def _ops(self, span: Span, env: Env) -> None:
+        block, choice = self._block, span.choice
+        labels = dict.fromkeys(choice.saved, _KEEP) | dict.fromkeys(choice.offloaded, _OFFLOAD)
+        tiled = {tiles.offset: tiles for tiles in choice.tiles}
+        for position in choice.offloaded_inputs:
+            value = region_inputs(block, span.start, span.stop)[position]
+            env[value] = checkpoint_name(env[value], _OFFLOAD)
+        index = span.start
+        while index < span.stop:
+            op, label = block.graph.ops[index], labels.get(index - span.start)
+            if tiles := tiled.get(index - span.start):
+                group = block.groups[index]
+                run_group(block.graph, group, group.ways[tiles.way], tiles.count, env)
+                for value in region_outputs(block, group.start, group.stop) if label else ():
+                    env[value] = checkpoint_name(env[value], label)
+                index = group.stop
+                continue
+            if label:
+                env.update(zip(op.outputs, bind_saved(op, [env[v] for v in op.inputs], label), strict=True))
+            else:
+                run([op], env)
+            index += 1
+
+    def _bodies(self, index: int, choice: Choice, env: Env) -> None:
+        op = self._block.graph.ops[index]
+        # A loop already keeps its forward and backward passes apart, so there a fence only costs.
+        fence = self._fence and op.name != "scan"
+
+        def planned(body: Block, steps: Steps) -> Callable[..., list[Any]]:
+            return lambda *operands: emit(body, steps, body.graph.environment(operands), fence=fence)
+
+        bodies = list(map(planned, self._block.bodies(index), choice.bodies))
+        results = with_bodies(op, bodies, [env[value] for value in op.inputs], checkpoints=choice.checkpoints)
+        env.update(zip(op.outputs, results, strict=True))

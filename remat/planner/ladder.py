@@ -1,0 +1,74 @@
+"""Unconfirmed candidates for a function whose forward and backward passes are separate programs."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from remat.planner import explain
+from remat.planner.emit import evaluator
+from remat.planner.hardware import hardware_of
+from remat.planner.identity import Identity, Setting
+from remat.planner.measure import Meter
+from remat.planner.menus import Menus, solutions
+from remat.planner.program import Argnums, Program
+from remat.planner.solver.chain import Chain
+from remat.planner.solver.steps import Layout
+from remat.regions.fence import FENCE_NEEDED
+
+_RUNGS = 24
+
+
+@dataclass(frozen=True)
+class Rung:
+    """One candidate. The caller confirms it by compiling its own programs."""
+
+    estimated_kept_bytes: int
+    estimated_working_bytes: int
+    extra_flops: int
+    identity: Identity
+    setting: Setting
+    layout: Layout | None
+
+    def apply(self, fun: Callable[..., Any]) -> Callable[..., Any]:
+        if (layout := self.layout) is None:
+            return fun
+
+        @functools.wraps(fun, updated=())
+        def planned(*args: Any, **kwargs: Any) -> Any:
+            program = Program(fun, args, kwargs)
+            self.identity.check(program, self.setting.jax_version)
+            block = program.block(self.setting.varied, self.setting.splits, is_loss=False, tile=layout.tile)
+            return program.call.finish(evaluator(program, block, layout)(*program.operands))
+
+        return planned
+
+
+def ladder(
+    fun: Callable[..., Any],
+    *args: Any,
+    argnums: Argnums = 0,
+    kwargs: Mapping[str, Any] | None = None,
+    copies: int = 1,
+) -> list[Rung]:
+    """Candidates from `fun` unchanged down to the floor, for a caller that holds `copies` sets of residuals."""
+    program = Program(fun, args, kwargs)
+    meter = Meter.of(program, argnums)
+    hardware = hardware_of(meter.device_kind)
+    block = program.block(meter.varied, meter.splits, is_loss=False, tile=True)
+    found = solutions(Chain(Menus(hardware).chain(block).links, trips=copies), _RUNGS)
+    same = Identity.of(program), Setting.of(meter, argnums)
+
+    def sizes(index: int) -> tuple[int, int]:
+        solution = found[index]
+        working = solution.working_bytes if copies > 1 else solution.peak_bytes - solution.kept_bytes
+        return solution.kept_bytes // copies, working
+
+    fence = FENCE_NEEDED and meter.device_kind == "cpu"
+    rungs = [Rung(*sizes(0), 0, *same, None)]
+    for index, solution in enumerate(found[1:], start=1):
+        flops = sum(row.flops for row in explain.decisions(block, solution.steps, hardware))
+        rungs.append(Rung(*sizes(index), flops, *same, Layout(solution.steps, fence, tile=True)))
+    return rungs

@@ -1,0 +1,104 @@
+"""Asking the compiler how much memory a gradient needs, and refusing where its answer would mislead."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax.sharding import AxisType
+
+from remat._errors import RematWarning
+from remat.graph.costs import eqn_cost
+from remat.graph.ir import flatten, is_call_or_checkpoint, needed_ops
+from remat.graph.shards import Split, op_shards, split_of, splits
+from remat.planner.program import Argnums, Evaluate, Program
+from remat.planner.target import (
+    compilable,
+    default_device_kind,
+    device_kind,
+    hidden_mesh,
+    is_batched,
+    struct_of,
+)
+
+# Buffers are assigned before LLVM runs, so its optimisations change the time to compile and nothing else.
+_QUICK_ON_CPU = {"xla_backend_optimization_level": 0}
+
+
+@dataclass(frozen=True)
+class Meter:
+    """Compiles `jit(value_and_grad(...))` of a program for its operands' devices. It allocates nothing."""
+
+    program: Program
+    varied: tuple[int, ...]
+    structs: tuple[jax.ShapeDtypeStruct, ...]
+
+    @classmethod
+    def of(cls, program: Program, argnums: Argnums) -> Meter:
+        return cls(program, program.varied(argnums), tuple(map(struct_of, program.operands)))
+
+    @property
+    def device_kind(self) -> str:
+        return device_kind(self.structs) or default_device_kind()
+
+    @property
+    def splits(self) -> tuple[Split, ...]:
+        return tuple(split_of(struct.sharding, struct.ndim) for struct in self.structs)
+
+    def flops(self, evaluate: Evaluate) -> int:
+        """The FLOPs of the step on one device, counted from its jaxpr."""
+        graph = flatten(
+            jax.make_jaxpr(self.program.gradient(evaluate, self.varied))(*self.structs), is_call_or_checkpoint
+        )
+        found = splits(graph, dict(zip(graph.inputs, self.splits, strict=True)))
+        return sum(
+            eqn_cost(op.eqn).flops // op_shards(op, found) for op in needed_ops(graph.ops, graph.outputs)
+        )
+
+    def peak_bytes(self, evaluate: Evaluate) -> int:
+        lowered = jax.jit(self.program.gradient(evaluate, self.varied)).lower(*compilable(self.structs))
+        analysis = lowered.compile(_QUICK_ON_CPU if self.device_kind == "cpu" else None).memory_analysis()
+        if analysis is None:
+            raise NotImplementedError(
+                f"The compiler for {self.device_kind} reports no memory figures, so no budget can be confirmed. "
+                "Mark regions with remat.checkpoint instead."
+            )
+        return int(analysis.temp_size_in_bytes)
+
+
+def check_measurable(program: Program) -> None:
+    """Raise or warn if an outer transformation hides what the compiler will be given."""
+    avals = [*program.jaxpr.in_avals, *program.jaxpr.out_avals]
+    if not all(isinstance(size, int) for aval in avals for size in aval.shape):
+        raise ValueError(
+            f"{program.name} has symbolic shapes, whose memory cannot be measured. Plan for concrete shapes, or "
+            "mark regions with remat.checkpoint, which works for any."
+        )
+    collectives = any(type(effect).__name__ == "NamedAxisEffect" for effect in program.jaxpr.effects)
+    if collectives or AxisType.Manual in jax.sharding.get_abstract_mesh().axis_types:
+        raise ValueError(
+            f"{program.name} is inside a shard_map, or uses a collective over an outer axis, so it cannot be "
+            "compiled alone to measure its memory. Give remat the function that contains the shard_map or vmap."
+        )
+    if any(map(is_batched, program.operands)):
+        warnings.warn(
+            f"{program.name} is under an outer vmap, so its memory was measured for one example and the batch will "
+            "need more. Move the vmap inside the function to have the budget cover it.",
+            RematWarning,
+            stacklevel=4,
+        )
+
+
+def check_shardings_visible(program: Program) -> None:
+    if (mesh := hidden_mesh(program.operands)) is not None:
+        raise ValueError(
+            f"The arguments of {program.name} are traced on a mesh with Auto axes ({_axes(mesh)}), where their "
+            "shardings cannot be seen, so remat needs example arguments. Before jit, call .plan_for(*args) on the "
+            "auto function or use remat.plan(fun, *args, budget=...), with sharded arrays or ShapeDtypeStructs."
+        )
+
+
+def _axes(mesh: Any) -> str:
+    return ", ".join(f"{name}={size}" for name, size in mesh.shape.items())

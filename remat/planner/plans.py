@@ -1,0 +1,137 @@
+"""A plan: what was decided for one traced function, and what the compiler measured."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, ParamSpec, TypeVar, cast
+
+from remat._errors import BudgetError
+from remat._units import show_bytes, show_flops
+from remat.display.tables import Column, Displayed, Table
+from remat.graph.sources import Source
+from remat.planner import plan_file
+from remat.planner.emit import evaluator
+from remat.planner.explain import Decision
+from remat.planner.identity import Identity, Setting
+from remat.planner.measure import Meter, check_measurable
+from remat.planner.program import Evaluate, Program
+from remat.planner.solver.steps import Layout
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_ROWS_PER_ACTION = 12
+
+
+@dataclass(frozen=True, repr=False)
+class Plan(Displayed):
+    """How one loss, at one set of shapes, fits one budget. Made by `remat.plan`, and printable.
+
+    Attributes:
+        peak_bytes: The compiled temp memory of `jit(value_and_grad(...))` under this plan, per device.
+        budget_bytes: The budget that it was made for.
+        unplanned_bytes: The same measurement for the function as it was given.
+        extra_flops: An estimate of the FLOPs per device that the plan recomputes.
+        unplanned_flops: An estimate of the FLOPs per device of the step with nothing recomputed.
+        rows: What is kept, recomputed, offloaded and tiled, by source line.
+    """
+
+    peak_bytes: int
+    budget_bytes: int
+    unplanned_bytes: int
+    extra_flops: int
+    unplanned_flops: int
+    rows: tuple[Decision, ...]
+    notes: tuple[str, ...]
+    identity: Identity
+    setting: Setting
+    layout: Layout | None  # None if the function fits as it is
+    _made_here: bool = field(default=False, compare=False)
+
+    def apply(self, fun: Callable[P, R]) -> Callable[P, R]:
+        """`fun`, evaluated as planned. This solves nothing.
+
+        A call raises `ValueError` if it traces to another program than the one planned. Under another JAX
+        version, device or sharding it compiles once to measure again, and raises `BudgetError` if over.
+        """
+        confirmed = {self.setting}
+
+        @functools.wraps(fun, updated=())
+        def planned(*args: P.args, **kwargs: P.kwargs) -> R:
+            program = Program(fun, args, kwargs)
+            self.identity.check(program, self.setting.jax_version)
+            check_measurable(program)
+            meter, setting = self.setting.as_seen_by(program, trust_device=self._made_here)
+            if setting not in confirmed:
+                self._measure_again(meter, setting)
+                confirmed.add(setting)
+            return cast(R, run_planned(self, program))
+
+        return planned
+
+    def _measure_again(self, meter: Meter, setting: Setting) -> None:
+        peak = meter.peak_bytes(_evaluator(self, meter.program))
+        if peak > self.budget_bytes:
+            raise BudgetError(
+                f"The plan for {self.identity.name} needs {show_bytes(peak)} here, but its budget is "
+                f"{show_bytes(self.budget_bytes)}: {self.setting.contrast(setting)}. Plan again with remat.plan.",
+                minimum_bytes=peak,
+            )
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the plan as versioned JSON. An interruption leaves any earlier file as it was."""
+        plan_file.save(self, path)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Plan:
+        """Read a saved plan, or raise `ValueError` saying what is wrong with the file."""
+        return plan_file.load(cls, path)
+
+    def tables(self) -> list[Table]:
+        share = self.extra_flops / max(self.unplanned_flops, 1)
+        title = (
+            f"Plan for {self.identity.name}: {show_bytes(self.peak_bytes)} of a {show_bytes(self.budget_bytes)} "
+            f"budget, from {show_bytes(self.unplanned_bytes)}, for {share:+.1%} FLOPs"
+        )
+        columns = [
+            "Action",
+            "Line",
+            Column("Bytes", "right"),
+            Column("FLOPs", "right"),
+            "Largest value",
+            "Code",
+        ]
+        measured = (
+            f"The peak was measured by compiling for {self.setting.device_kind}; the rows are estimates."
+        )
+        return [Table(title, columns if self.rows else [], list(_cells(self.rows)), [measured, *self.notes])]
+
+
+def run_planned(plan: Plan, program: Program) -> Any:
+    """The result of a call that is known to match `plan`."""
+    return program.call.finish(_evaluator(plan, program)(*program.operands))
+
+
+def _evaluator(plan: Plan, program: Program) -> Evaluate:
+    if plan.layout is None:
+        return program.unplanned
+    block = program.block(plan.setting.varied, plan.setting.splits, is_loss=True, tile=plan.layout.tile)
+    return evaluator(program, block, plan.layout)
+
+
+def _cells(rows: tuple[Decision, ...]) -> Iterator[list[str]]:
+    for action in dict.fromkeys(row.action for row in rows):
+        same = [row for row in rows if row.action == action]
+        for row in same[:_ROWS_PER_ACTION]:
+            code = row.code if len(row.code) <= 60 else f"{row.code[:57]}..."
+            yield [action, str(Source(row.file, row.line)), *_figures([row]), row.detail, code]
+        if rest := same[_ROWS_PER_ACTION:]:
+            yield [action, f"{len(rest)} more", *_figures(rest), "", ""]
+
+
+def _figures(rows: list[Decision]) -> list[str]:
+    size, flops = sum(row.size_bytes for row in rows), sum(row.flops for row in rows)
+    return [show_bytes(size) if size else "", show_flops(flops) if flops else ""]

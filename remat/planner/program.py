@@ -1,0 +1,200 @@
+"""One traced call of a loss, and its gradient as the user will compile it."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+
+from remat._compat import op_name
+from remat.graph import kinds
+from remat.graph.derivatives import is_inexact
+from remat.graph.digests import digest, type_text
+from remat.graph.ir import Env, Graph, Value, all_eqns, flatten
+from remat.graph.shards import Split
+from remat.planner.block import Block
+from remat.planner.normalise import normalised
+from remat.planner.solver.segment import Must
+from remat.planner.target import is_differentiated
+from remat.regions.dissolving import dissolved
+from remat.trees.calls import Call, lift
+
+Argnums: TypeAlias = int | Sequence[int]
+Evaluate: TypeAlias = Callable[..., list[Any]]
+
+MOST_OPS = 250_000
+
+
+class Program:
+    """`fun(*args, **kwargs)`, traced. Its `operands` are the call's arrays, then any tracers it closes over."""
+
+    def __init__(
+        self, fun: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None
+    ) -> None:
+        if not callable(fun):
+            raise TypeError(f"Expected a function that returns the loss, but got a {type(fun).__name__}.")
+        self.name: str = getattr(fun, "__name__", type(fun).__name__)
+        self._argument_count = len(args)
+        self.call, self.jaxpr = _traced(fun, tuple(args), dict(kwargs or {}))
+        self._names = _op_names(self.jaxpr)
+        self._closed_over = [const for const in self.jaxpr.consts if isinstance(const, jax.core.Tracer)]
+        self.operands = [*self.call.arrays, *self._closed_over]
+
+    @property
+    def arguments(self) -> tuple[tuple[str, str], ...]:
+        """The path and type of each array."""
+        return tuple(zip(self.call.paths, map(type_text, self.jaxpr.in_avals), strict=True))
+
+    @cached_property
+    def normal_form(self) -> tuple[Graph, dict[Value, Must]]:
+        if "checkpoint" not in self._names:
+            return normalised(self.jaxpr)
+        with dissolved():
+            return normalised(_jaxpr(self.call))
+
+    def block(self, varied: Iterable[int], splits: Sequence[Split], *, is_loss: bool, tile: bool) -> Block:
+        graph, musts = self.normal_form
+        hoisted = {id(const): value for value, const in graph.constants.items()}
+        values = [*graph.inputs, *(hoisted.get(id(tracer), -1) for tracer in self._closed_over)]
+        return Block(
+            graph,
+            musts,
+            varied=[values[i] for i in varied if i < len(values) and values[i] >= 0],
+            free=graph.inputs,
+            given_splits=dict(zip(graph.inputs, splits, strict=False)),
+            loss=graph.outputs[0] if is_loss else None,
+            tile=tile,
+        )
+
+    def environment(self, graph: Graph, operands: Sequence[Any]) -> Env:
+        count = len(self.call.arrays)
+        replaced = {id(old): new for old, new in zip(self._closed_over, operands[count:], strict=True)}
+        constants = {value: replaced.get(id(const), const) for value, const in graph.constants.items()}
+        return constants | dict(zip(graph.inputs, operands, strict=False))
+
+    def unplanned(self, *operands: Any) -> list[Any]:
+        """The function's own equations, its checkpoints included."""
+        graph = flatten(self.jaxpr, opens=lambda eqn: False)
+        return graph.evaluate(self.environment(graph, operands))
+
+    def varied(self, argnums: Argnums) -> tuple[int, ...]:
+        """The operands that get a gradient: those of `argnums`, and any others seen to be differentiated."""
+        chosen = self._positions(argnums)
+        seen = [is_differentiated(operand) for operand in self.operands]
+        # Under an inner jit nothing shows, and a closed-over tracer may be anything.
+        wanted = [
+            *(owner in chosen for owner in self.call.owners),
+            *(not any(seen) for _ in self._closed_over),
+        ]
+        varied = tuple(i for i, x in enumerate(self.operands) if (seen[i] or wanted[i]) and _is_inexact(x))
+        if not varied:
+            raise ValueError(
+                f"argnums={argnums!r} selects no floating-point array among the arguments of {self.name}, so there "
+                "is no gradient to make room for. Point it at the parameters, as for jax.grad."
+            )
+        return varied
+
+    def _positions(self, argnums: Argnums) -> set[int]:
+        count = self._argument_count
+        listed = as_tuple(argnums)
+        if outside := [number for number in listed if not -count <= number < count]:
+            raise ValueError(f"argnums has {outside[0]}, but {self.name} got {count} positional arguments.")
+        return {number % count for number in listed}
+
+    def check_loss(self, has_aux: bool) -> None:
+        result = self.call.result([jax.ShapeDtypeStruct(a.shape, a.dtype) for a in self.jaxpr.out_avals])
+        is_pair = isinstance(result, tuple | list) and len(result) == 2
+        if has_aux and not is_pair:
+            raise TypeError(
+                f"With has_aux=True, {self.name} must return a pair (loss, aux), not {_shown(result)}."
+            )
+        loss = result[0] if has_aux else result
+        if not (
+            isinstance(loss, jax.ShapeDtypeStruct)
+            and loss.shape == ()
+            and jnp.issubdtype(loss.dtype, jnp.floating)
+        ):
+            hint = "pass has_aux=True" if is_pair and not has_aux else "reduce it to one, as for jax.grad"
+            raise TypeError(
+                f"The loss must be a real scalar, but {self.name} returns {_shown(loss)}: {hint}."
+            )
+
+    def gradient(self, evaluate: Evaluate, varied: Sequence[int]) -> Callable[..., Any]:
+        """`value_and_grad` of `evaluate` as a function of all the operands."""
+
+        def step(*operands: Any) -> Any:
+            def loss(changed: list[Any]) -> tuple[Any, list[Any]]:
+                merged = dict(enumerate(operands)) | dict(zip(varied, changed, strict=True))
+                first, *rest = evaluate(*merged.values())
+                return first, rest
+
+            return jax.value_and_grad(loss, has_aux=True)([operands[index] for index in varied])
+
+        return step
+
+    def rules_digest(self, varied: Sequence[int]) -> str:
+        """A digest of what the forward graph does not show: custom derivative rules and users' policies."""
+        if self._names.isdisjoint(kinds.CUSTOM_RULES | {"checkpoint"}):
+            return ""
+        avals = [*self.jaxpr.in_avals, *map(jax.typeof, self._closed_over)]
+        return digest(flatten(jax.make_jaxpr(self.gradient(self.unplanned, varied))(*avals)))
+
+
+def as_tuple(argnums: Argnums) -> tuple[int, ...]:
+    listed = tuple(argnums) if isinstance(argnums, Sequence) else (argnums,)
+    if not listed or not all(isinstance(n, numbers.Integral) and not isinstance(n, bool) for n in listed):
+        raise TypeError(f"argnums must be an integer or a sequence of integers, not {argnums!r}.")
+    return tuple(map(int, listed))
+
+
+def _traced(fun: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, Any]:
+    """Python floats are traced if they can be, as `jax.jit` would, so that one plan serves in and out of it."""
+    as_arrays = _with_traced_floats((args, kwargs))
+    if as_arrays is not None:
+        try:
+            return (call := lift(fun, *as_arrays)), _jaxpr(call)
+        except (TypeError, ValueError):  # the function needs a float's value; any other fault recurs below
+            pass
+    return (call := lift(fun, args, kwargs)), _jaxpr(call)
+
+
+def _with_traced_floats(tree: Any) -> Any | None:
+    """`tree` with the floats in its plain containers as arrays, or None if it has none."""
+    if type(tree) is float:
+        return jnp.asarray(tree)
+    if type(tree) not in (tuple, list, dict):
+        return None
+    items = dict(tree) if isinstance(tree, dict) else dict(enumerate(tree))
+    changed = {key: new for key, item in items.items() if (new := _with_traced_floats(item)) is not None}
+    if not changed:
+        return None
+    return items | changed if isinstance(tree, dict) else type(tree)((items | changed).values())
+
+
+def _jaxpr(call: Call) -> Any:
+    # A new function object each time, or JAX's trace cache would serve stale closed-over values.
+    return jax.make_jaxpr(lambda *arrays: call.pure(*arrays))(*call.arrays)
+
+
+def _op_names(jaxpr: Any) -> frozenset[str]:
+    names = set()
+    for count, eqn in enumerate(all_eqns(jaxpr)):
+        if count == MOST_OPS:
+            raise ValueError(
+                f"The function traces to more than {MOST_OPS:,} ops, which is the most that remat analyses. "
+                "Write its repeated layers or steps with lax.scan, whose body counts once."
+            )
+        names.add(op_name(eqn))
+    return frozenset(names)
+
+
+def _is_inexact(operand: Any) -> bool:
+    return is_inexact(operand if hasattr(operand, "dtype") else jax.typeof(operand))
+
+
+def _shown(result: Any) -> str:
+    return repr(jax.tree.map(lambda x: type_text(x) if hasattr(x, "dtype") else x, result)).replace("'", "")

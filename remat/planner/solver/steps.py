@@ -1,0 +1,66 @@
+"""The decisions of a plan, as plain data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """Run the group of ops that starts at `offset` as `count` slices along its axis number `way`."""
+
+    offset: int
+    way: int
+    count: int
+
+
+@dataclass(frozen=True)
+class Choice:
+    """How a run of ops is evaluated. Ops are counted from its start, so repeated layers share a choice.
+
+    Outside a region JAX keeps what it likes. Inside one, the backward pass replays all but `saved` and
+    `offloaded`. `bodies` and `checkpoints` apply to a lone scan, cond, shard_map or call.
+    """
+
+    region: bool = False
+    saved: tuple[int, ...] = ()
+    offloaded: tuple[int, ...] = ()
+    offloaded_inputs: tuple[int, ...] = ()
+    tiles: tuple[Tiles, ...] = ()
+    bodies: tuple[Steps, ...] = ()
+    checkpoints: int | None = None
+
+
+@dataclass(frozen=True)
+class Span:
+    start: int
+    stop: int
+    choice: Choice
+
+
+@dataclass(frozen=True)
+class Nest:
+    """A region that keeps only its inputs. The backward pass runs its spans again, then goes through them."""
+
+    spans: tuple[Span, ...]
+
+    @property
+    def start(self) -> int:
+        return self.spans[0].start
+
+    @property
+    def stop(self) -> int:
+        return self.spans[-1].stop
+
+
+Steps: TypeAlias = tuple[Span | Nest, ...]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The steps for a whole loss. `tile` says whether its ops were put in order for tiling first."""
+
+    steps: Steps
+    fence: bool
+    tile: bool = False

@@ -87,6 +87,10 @@ def printable(text: str) -> str:
     return "".join(ascii(char)[1:-1] if _is_unsafe(char) else char for char in text)
 
 
+def shortened(text: str, length: int = 60) -> str:
+    return text if len(text) <= length else f"{text[: length - 3]}..."
+
+
 def escape(text: str) -> str:
     """`text` for use inside an HTML element or a quoted attribute."""
     return html.escape(printable(text))

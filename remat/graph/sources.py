@@ -8,7 +8,7 @@ import os
 import re
 import sys
 import sysconfig
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType
@@ -61,15 +61,34 @@ def scope_of(eqns: Sequence[JaxprEqn]) -> str:
     return "/".join(part for part in path.split("/") if part not in _NOT_SCOPES)
 
 
+def modules_of(eqns: Sequence[JaxprEqn]) -> str:
+    """The classes whose `__call__` led to nested equations, as in `Model/Block/Linear`."""
+    codes = [code for eqn in eqns for code, _ in reversed(list(_frames(eqn))) if _is_module_call(code)]
+    # An equation that was applied again has the frames of its callers too.
+    return "/".join(dict.fromkeys(code.co_qualname.split(".")[-2] for code in codes))
+
+
+def _is_module_call(code: CodeType) -> bool:
+    ours_or_a_layer = _rank(code.co_filename) == _USER or not {"nn", "linen"}.isdisjoint(
+        Path(code.co_filename).parts
+    )
+    return code.co_qualname.endswith(".__call__") and ours_or_a_layer
+
+
+def _frames(eqn: JaxprEqn) -> Iterator[tuple[CodeType, int]]:
+    """The frames of the trace that made the equation, innermost first."""
+    if eqn.source_info.traceback is None:
+        return
+    for code, instruction in zip(*eqn.source_info.traceback.raw_frames(), strict=True):
+        if code.co_name.startswith("trace_to_jaxpr"):
+            return  # traces are cached, so the frames beyond may belong to an earlier caller
+        yield code, instruction
+
+
 def _best_frame(eqn: JaxprEqn) -> tuple[int, CodeType | None, int]:
     best: tuple[int, CodeType | None, int] = (_MACHINERY, None, 0)
-    if eqn.source_info.traceback is None:
-        return best
-    for code, instruction in zip(*eqn.source_info.traceback.raw_frames(), strict=True):
-        rank = _rank(code.co_filename)
-        if rank == _MACHINERY and code.co_name.startswith("trace_to_jaxpr"):
-            break  # traces are cached, so the frames beyond may belong to an earlier caller
-        if rank < best[0]:
+    for code, instruction in _frames(eqn):
+        if (rank := _rank(code.co_filename)) < best[0]:
             best = rank, code, instruction
         if rank == _USER:
             break

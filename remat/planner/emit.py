@@ -27,6 +27,7 @@ _OFFLOADING = jax.checkpoint_policies.save_and_offload_only_these_names(
     offload_src="device",
     offload_dst="pinned_host",
 )
+POLICIES = (_KEEPING, _OFFLOADING)
 
 
 def evaluator(program: Program, block: Block, layout: Layout) -> Evaluate:

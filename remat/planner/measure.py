@@ -39,6 +39,14 @@ class Meter:
     def of(cls, program: Program, argnums: Argnums) -> Meter:
         return cls(program, program.varied(argnums), tuple(map(struct_of, program.operands)))
 
+    @classmethod
+    def checked(cls, program: Program, argnums: Argnums, has_aux: bool) -> Meter:
+        """A meter for a scalar loss whose memory can be measured, or an error that says why not."""
+        program.check_loss(has_aux)
+        check_measurable(program)
+        check_shardings_visible(program)
+        return cls.of(program, argnums)
+
     @property
     def device_kind(self) -> str:
         return device_kind(self.structs) or default_device_kind()

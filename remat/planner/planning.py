@@ -16,8 +16,8 @@ from remat.planner.block import Block
 from remat.planner.emit import evaluator
 from remat.planner.hardware import hardware_of
 from remat.planner.identity import Identity, Setting
-from remat.planner.measure import Meter, check_measurable, check_shardings_visible
-from remat.planner.menus import Menus
+from remat.planner.measure import Meter
+from remat.planner.menus import Menus, solutions
 from remat.planner.plans import Plan
 from remat.planner.program import Argnums, Program
 from remat.planner.search import Search, Trial
@@ -82,10 +82,7 @@ class Planner:
 
     @classmethod
     def of(cls, program: Program, options: Options) -> Planner:
-        program.check_loss(options.has_aux)
-        check_measurable(program)
-        check_shardings_visible(program)
-        return cls(Meter.of(program, options.argnums), options)
+        return cls(Meter.checked(program, options.argnums, options.has_aux), options)
 
     @cached_property
     def unplanned_bytes(self) -> int:
@@ -102,6 +99,13 @@ class Planner:
             if trial := self._search.within(budget_bytes):
                 return self._plan(trial, budget_bytes)
             raise self._refusal(budget_bytes)
+
+    def survey(self, count: int) -> list[Plan]:
+        """About `count` measured plans, the floor and the function as it is among them."""
+        with progress(f"Surveying {self._program.name}") as self._say:
+            between = [self._search.measured(solution) for solution in solutions(self.chain, count - 2)[1:]]
+            plans = [self._plan(trial, trial.peak_bytes) for trial in (self._search.floor, *between)]
+            return [*plans, self._plan(None, self.unplanned_bytes)]
 
     def floor_bytes(self) -> int:
         """The lowest budget that is sure to succeed."""
@@ -130,8 +134,7 @@ class Planner:
 
     @cached_property
     def _unplanned_flops(self) -> int:
-        graph = self._program.normal_form[0]
-        return self._meter.flops(lambda *operands: graph.evaluate(self._program.environment(graph, operands)))
+        return self._meter.flops(self._program.unannotated)
 
     def _plan(self, trial: Trial | None, budget_bytes: int) -> Plan:
         rows: tuple[explain.Decision, ...] = ()

@@ -10,7 +10,7 @@ from typing import Any, ParamSpec, TypeVar, cast
 
 from remat._errors import BudgetError
 from remat._units import show_bytes, show_flops
-from remat.display.tables import Column, Displayed, Table
+from remat.display.tables import Column, Displayed, Table, shortened
 from remat.graph.sources import Source
 from remat.planner import plan_file
 from remat.planner.emit import evaluator
@@ -50,6 +50,11 @@ class Plan(Displayed):
     setting: Setting
     layout: Layout | None  # None if the function fits as it is
     _made_here: bool = field(default=False, compare=False)
+
+    @property
+    def extra_share(self) -> float:
+        """`extra_flops` as a share of `unplanned_flops`."""
+        return self.extra_flops / max(self.unplanned_flops, 1)
 
     def apply(self, fun: Callable[P, R]) -> Callable[P, R]:
         """`fun`, evaluated as planned. This solves nothing.
@@ -91,10 +96,9 @@ class Plan(Displayed):
         return plan_file.load(cls, path)
 
     def tables(self) -> list[Table]:
-        share = self.extra_flops / max(self.unplanned_flops, 1)
         title = (
             f"Plan for {self.identity.name}: {show_bytes(self.peak_bytes)} of a {show_bytes(self.budget_bytes)} "
-            f"budget, from {show_bytes(self.unplanned_bytes)}, for {share:+.1%} FLOPs"
+            f"budget, from {show_bytes(self.unplanned_bytes)}, for {self.extra_share:+.1%} FLOPs"
         )
         columns = [
             "Action",
@@ -126,8 +130,7 @@ def _cells(rows: tuple[Decision, ...]) -> Iterator[list[str]]:
     for action in dict.fromkeys(row.action for row in rows):
         same = [row for row in rows if row.action == action]
         for row in same[:_ROWS_PER_ACTION]:
-            code = row.code if len(row.code) <= 60 else f"{row.code[:57]}..."
-            yield [action, str(Source(row.file, row.line)), *_figures([row]), row.detail, code]
+            yield [action, str(Source(row.file, row.line)), *_figures([row]), row.detail, shortened(row.code)]
         if rest := same[_ROWS_PER_ACTION:]:
             yield [action, f"{len(rest)} more", *_figures(rest), "", ""]
 

@@ -123,18 +123,31 @@ class Program:
                 f"The loss must be a real scalar, but {self.name} returns {_shown(loss)}: {hint}."
             )
 
+    def unannotated(self, *operands: Any) -> list[Any]:
+        """The function without its checkpoints."""
+        graph = self.normal_form[0]
+        return graph.evaluate(self.environment(graph, operands))
+
     def gradient(self, evaluate: Evaluate, varied: Sequence[int]) -> Callable[..., Any]:
         """`value_and_grad` of `evaluate` as a function of all the operands."""
 
         def step(*operands: Any) -> Any:
-            def loss(changed: list[Any]) -> tuple[Any, list[Any]]:
-                merged = dict(enumerate(operands)) | dict(zip(varied, changed, strict=True))
-                first, *rest = evaluate(*merged.values())
-                return first, rest
-
+            loss = self.of_varied(evaluate, varied, operands)
             return jax.value_and_grad(loss, has_aux=True)([operands[index] for index in varied])
 
         return step
+
+    @staticmethod
+    def of_varied(evaluate: Evaluate, varied: Sequence[int], operands: Sequence[Any]) -> Callable[..., Any]:
+        """`evaluate` as a function from a list of the `varied` operands to `(loss, other results)`."""
+
+        def loss(changed: list[Any]) -> tuple[Any, list[Any]]:
+            first, *rest = evaluate(
+                *(dict(enumerate(operands)) | dict(zip(varied, changed, strict=True))).values()
+            )
+            return first, rest
+
+        return loss
 
     def rules_digest(self, varied: Sequence[int]) -> str:
         """A digest of what the forward graph does not show: custom derivative rules and users' policies."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from remat.planner.solver.chain import Chain, Solution, Solver
@@ -46,25 +46,30 @@ class Search:
     @functools.cached_property
     def floor(self) -> Trial:
         """The smallest of a few last resorts, which do not depend on any budget."""
-        trials = [self._trial(lowest, fence) for lowest in map(_lowest, self._chains) for fence in self._fences]
+        trials = [
+            self._trial(lowest, fence) for lowest in map(_lowest, self._chains) for fence in self._fences
+        ]
         return min(trials, key=lambda trial: trial.peak_bytes)
 
     def _trial(self, solution: Solution, fence: bool) -> Trial:
         return Trial(solution, fence, self._measure(solution.steps, fence))
 
+    def measured(self, solution: Solution, fences: Sequence[bool] = ()) -> Trial:
+        first, *others = fences or self._fences
+        trial = self._trial(solution, first)
+        # A peak far above the model's may come from the compiler's ordering, which a fence changes.
+        if others and trial.peak_bytes > _SUSPICIOUS * solution.peak_bytes:
+            other = self._trial(solution, others[0])
+            return other if _SUSPICIOUS * other.peak_bytes < trial.peak_bytes else trial
+        return trial
+
     def _probe(self, chain: Chain, budget: int) -> Trial | None:
-        bracket = _Bracket(chain, budget)
-        fences = self._fences
+        bracket, fences = _Bracket(chain, budget), self._fences
         for _ in range(_MOST_PROBES):
             if (solution := bracket.next_solution()) is None:
                 break
-            trial = self._trial(solution, fences[0])
-            # A peak far above the model's may be the compiler's ordering, which a fence changes.
-            if len(fences) > 1 and trial.peak_bytes > _SUSPICIOUS * solution.peak_bytes:
-                other = self._trial(solution, fences[1])
-                if _SUSPICIOUS * other.peak_bytes < trial.peak_bytes:
-                    trial, fences = other, fences[1:]
-            bracket.record(trial)
+            bracket.record(trial := self.measured(solution, fences))
+            fences = fences[fences.index(trial.fence) :]
         return bracket.best
 
 
@@ -103,7 +108,11 @@ class _Bracket:
         if self.best is None:  # press on harder each time, and reach the floor in time
             guess = estimate + step * 2 ** (self._misses - 1) if self._misses < _MOST_PROBES - 2 else 0
         else:
-            guess = estimate + step if estimate + step <= self._high or not self._misses else (self._low + self._high) / 2
+            guess = (
+                estimate + step
+                if estimate + step <= self._high or not self._misses
+                else (self._low + self._high) / 2
+            )
         self._limit = min(max(int(guess), self._low), self._high)
 
 

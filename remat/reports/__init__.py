@@ -1,3 +1,6 @@
 """What a step keeps and why, and what less memory would cost."""
 
-__all__: list[str] = []
+from remat.reports.frontiers import frontier
+from remat.reports.reporting import Report, report
+
+__all__ = ["Report", "frontier", "report"]

@@ -1,0 +1,86 @@
+"""Checkpoints that do not do what their author meant."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+from jax.extend.core import JaxprEqn, primitives
+
+from remat._compat import op_name, op_params
+from remat._units import show_bytes
+from remat.graph.costs import eqn_cost, jaxpr_cost
+from remat.graph.ir import all_eqns, inner_jaxprs
+from remat.graph.sources import source_of
+from remat.planner.emit import POLICIES
+from remat.planner.measure import Meter
+from remat.regions.fence import FENCE_NEEDED, unfenced
+
+_WHOLE = 0.95  # of the forward FLOPs
+_NO_SAVING = 0.95  # of the peak without checkpoints
+
+Nested = tuple[JaxprEqn, ...]
+
+
+def advice(meter: Meter, peak_bytes: int, saved_bytes: int) -> list[str]:
+    regions = list(_regions(meter.program.jaxpr, ()))
+    if not regions:
+        return []
+    overrides = dict.fromkeys(filter(None, map(_override, regions)))
+    return [*_no_saving(meter, regions, peak_bytes, saved_bytes), *overrides]
+
+
+def _regions(jaxpr: Any, outer: Nested) -> Iterator[Nested]:
+    """Each checkpoint, after the equations that enclose it."""
+    for eqn in jaxpr.eqns:
+        if op_name(eqn) == "checkpoint":
+            yield *outer, eqn
+        fenced = unfenced(eqn)
+        for body in inner_jaxprs(eqn) if fenced is None else [fenced]:
+            yield from _regions(body, (*outer, eqn))
+
+
+def _no_saving(meter: Meter, regions: list[Nested], peak_bytes: int, saved_bytes: int) -> Iterator[str]:
+    program, first = meter.program, regions[0]
+    covers_all = eqn_cost(first[-1]).flops >= _WHOLE * jaxpr_cost(program.jaxpr).flops
+    if covers_all and not _saved_ops(first[-1]):
+        yield (
+            f"The checkpoint at {source_of(first)} saves nothing: it is one region round the whole loss, so the "
+            "backward pass rebuilds all of it at once. Checkpoint each block instead, or use remat.auto."
+        )
+    elif peak_bytes >= _NO_SAVING * (plain := meter.peak_bytes(program.unannotated)) > 0:
+        undone = FENCE_NEEDED and meter.device_kind == "cpu" and all(unfenced(e) is None for e in first)
+        cause = (
+            f"On CPU, jax {jax.__version__} undoes an unrolled jax.checkpoint; remat.checkpoint prevents that."
+            if undone and len(first) == 1 and saved_bytes < peak_bytes / 2
+            else "The peak lies elsewhere, or the policy keeps everything; remat.auto can place the regions."
+        )
+        yield f"Checkpointing saves nothing here: without it, the peak is {show_bytes(plain)}. {cause}"
+
+
+def _override(region: Nested) -> str | None:
+    inner = region[-1]
+    outer = next((i for i, eqn in enumerate(region[:-1]) if op_name(eqn) == "checkpoint"), None)
+    if outer is None or op_params(inner)["policy"] in POLICIES:  # a plan nests on purpose
+        return None
+    if all(_keeps(region[outer], eqn) for eqn in _saved_ops(inner)):
+        return None
+    return (
+        f"The outer region at {source_of(region[: outer + 1])} overrides the inner policy at {source_of(region)}: "
+        "what the inner one saves is dropped in the forward pass and recomputed. Give the outer region the same "
+        "policy, or remove it."
+    )
+
+
+def _saved_ops(region: JaxprEqn) -> list[JaxprEqn]:
+    return [eqn for body in inner_jaxprs(region) for eqn in all_eqns(body) if _keeps(region, eqn)]
+
+
+def _keeps(region: JaxprEqn, eqn: JaxprEqn) -> bool:
+    policy = op_params(region)["policy"]
+    if policy is None or next(inner_jaxprs(eqn), None) is not None:
+        return False
+    primitive = primitives.name_p if op_name(eqn) == "name" else eqn.primitive
+    answer = policy(primitive, *(var.aval for var in eqn.invars), **op_params(eqn))
+    return bool(answer) and answer is not jax.ad_checkpoint.Recompute

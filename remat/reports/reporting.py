@@ -1,0 +1,147 @@
+"""`report`: where a step's memory goes, by source line."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from remat._units import show_bytes, show_flops
+from remat.display.progress import progress
+from remat.display.tables import Column, Displayed, Table, shortened
+from remat.graph.sources import Source, modules_of, scope_of, source_of
+from remat.planner.explain import guesses
+from remat.planner.measure import Meter
+from remat.planner.program import Argnums, Program
+from remat.reports.advice import advice
+from remat.reports.residuals import Residual, residuals
+
+_ROWS_SHOWN = 20
+_NUMBER = re.compile(r"\d+")
+
+
+@dataclass(frozen=True)
+class Row:
+    """The values that one source line keeps for the backward pass, over all the layers that run it.
+
+    Attributes:
+        size_bytes: Their total size per device.
+        count: How many there are.
+        shapes: Their types, such as `float32[8,64]`, with the most bytes first.
+        scope: The `jax.named_scope` path, with `*` for a number that varies between layers.
+        module: The classes whose `__call__` led to the line, outermost first.
+    """
+
+    size_bytes: int
+    count: int
+    shapes: tuple[str, ...]
+    file: str
+    line: int
+    code: str
+    scope: str
+    module: str
+
+
+@dataclass(frozen=True, repr=False)
+class Report(Displayed):
+    """Where the memory of one gradient step goes. Made by `remat.report`, and printable.
+
+    Attributes:
+        peak_bytes: The compiled temp memory of `jit(value_and_grad(fun))`, per device.
+        saved_bytes: What the forward pass keeps for the backward pass, apart from the arguments. This is an
+            estimate: the compiler fuses some of it away, so it can exceed the peak.
+        flops: The FLOPs of the forward and backward passes per device, with loops counted per trip.
+        rows: `saved_bytes` by source line, the largest first.
+        notes: Checkpoints that save nothing or are overridden, and costs that are guesses.
+    """
+
+    name: str
+    peak_bytes: int
+    saved_bytes: int
+    flops: int
+    rows: tuple[Row, ...]
+    notes: tuple[str, ...]
+
+    def tables(self) -> list[Table]:
+        title = (
+            f"{self.name}: compiled peak {show_bytes(self.peak_bytes)}, {show_flops(self.flops)}, "
+            f"an estimated {show_bytes(self.saved_bytes)} kept for the backward pass"
+        )
+        shown, rest = self.rows[:_ROWS_SHOWN], self.rows[_ROWS_SHOWN:]
+        columns: dict[str | Column, list[str]] = {
+            Column("Kept", "right"): [show_bytes(row.size_bytes) for row in shown],
+            Column("Share", "right"): [f"{row.size_bytes / self.saved_bytes:.0%}" for row in shown],
+            Column("Values", "right"): [str(row.count) for row in shown],
+            "Shapes": [
+                row.shapes[0] + (f" +{len(row.shapes) - 1}" if row.shapes[1:] else "") for row in shown
+            ],
+            "Line": [str(Source(row.file, row.line)) for row in shown],
+            "Module": [row.module for row in shown],
+            "Scope": [row.scope for row in shown],
+            "Code": [shortened(row.code) for row in shown],
+        }
+        filled = {heading: cells for heading, cells in columns.items() if any(cells)}
+        more = (
+            [f"{len(rest)} more rows keep {show_bytes(sum(row.size_bytes for row in rest))}."] if rest else []
+        )
+        return [Table(title, list(filled), list(zip(*filled.values(), strict=True)), [*more, *self.notes])]
+
+
+def report(
+    fun: Callable[..., Any],
+    *args: Any,
+    argnums: Argnums = 0,
+    has_aux: bool = False,
+    kwargs: Mapping[str, Any] | None = None,
+) -> Report:
+    """Where the memory of the gradient of `fun(*args, **kwargs)` goes.
+
+    It compiles the gradient once, or twice if `fun` has checkpoints, and runs nothing. The arguments may be
+    `ShapeDtypeStruct`s. `argnums` and `has_aux` are as for `jax.grad`.
+
+    >>> import jax.numpy as jnp
+    >>> found = report(lambda w, x: jnp.exp(x @ w).sum(), jnp.ones((8, 64)), jnp.ones((128, 8)))
+    >>> found.saved_bytes, found.rows[0].shapes
+    (32768, ('float32[128,64]',))
+    """
+    program = Program(fun, args, kwargs)
+    meter = Meter.checked(program, argnums, has_aux)
+    with progress(f"Measuring {program.name}"):
+        peak = meter.peak_bytes(program.unplanned)
+        rows = _rows(residuals(meter))
+        saved = sum(row.size_bytes for row in rows)
+        notes = (*advice(meter, peak, saved), *guesses(program.normal_form[0]))
+        return Report(program.name, peak, saved, meter.flops(program.unplanned), rows, notes)
+
+
+def _rows(kept: Iterable[Residual]) -> tuple[Row, ...]:
+    groups: dict[tuple[Source, str, str], list[Residual]] = {}
+    for residual in kept:
+        if residual.size_bytes:
+            pattern = _NUMBER.sub("*", scope_of(residual.eqns))
+            groups.setdefault((source_of(residual.eqns), pattern, modules_of(residual.eqns)), []).append(
+                residual
+            )
+    rows = (_row(source, module, group) for (source, _, module), group in groups.items())
+    return tuple(sorted(rows, key=lambda row: -row.size_bytes))
+
+
+def _row(source: Source, module: str, group: Sequence[Residual]) -> Row:
+    sizes: Counter[str] = Counter()
+    for residual in group:
+        sizes[residual.type] += residual.size_bytes
+    shapes = tuple(shape for shape, _ in sizes.most_common())
+    scope = _common_scope([scope_of(residual.eqns) for residual in group])
+    return Row(sizes.total(), len(group), shapes, source.file, source.line, source.code, scope, module)
+
+
+def _common_scope(scopes: Sequence[str]) -> str:
+    """Scopes that differ only in their numbers, as one.
+
+    >>> _common_scope(["layer_0/fc1", "layer_1/fc1"])
+    'layer_*/fc1'
+    """
+    numbers = iter(zip(*map(_NUMBER.findall, scopes), strict=False))
+    return _NUMBER.sub(lambda match: match[0] if len(set(next(numbers, ()))) == 1 else "*", scopes[0])

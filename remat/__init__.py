@@ -1,6 +1,7 @@
 """Fit a JAX training step in memory at the least cost in time, with its gradients unchanged."""
 
 # ruff: noqa: F403
+from remat import policies as policies
 from remat._errors import BudgetError as BudgetError
 from remat._errors import RematWarning as RematWarning
 from remat.loops import *

@@ -4,7 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
+import jax
 from jax.extend.core import JaxprEqn
+
+# Before 0.11.2, XLA's CPU backend undoes an unrolled checkpoint. Goes when that is the oldest version.
+FENCE_NEEDED = jax.__version_info__ < (0, 11, 2)
 
 
 def open_jaxpr(jaxpr: Any) -> tuple[Any, list[Any], list[Any]]:
@@ -25,6 +29,22 @@ def scan_arity(eqn: JaxprEqn) -> tuple[int, int]:
         return eqn.params["num_consts"], eqn.params["num_carry"]
     consts, carries, _ = eqn.params["ft_in"].unpack()
     return len(consts), len(carries)
+
+
+def names_in_rules_are_saved() -> bool:
+    """False under `JAX_REMAT3=1`, which applies a policy before it differentiates.
+
+    Goes when that is the only implementation of `jax.checkpoint`.
+    """
+    return not jax.config.values.get("jax_remat3", False)
+
+
+def asks_custom_policies() -> bool:
+    """False on 0.10 under `JAX_REMAT3=1`, which understands only `save_only_these_names`, outside fences.
+
+    Goes when 0.11 is the oldest version.
+    """
+    return names_in_rules_are_saved() or jax.__version_info__ >= (0, 11)
 
 
 def op_name(eqn: JaxprEqn) -> str:

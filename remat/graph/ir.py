@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -50,15 +50,18 @@ class Op:
     def has_side_effects(self) -> bool:
         return any(type(effect).__name__ not in _NOT_SIDE_EFFECTS for effect in self.eqn.effects)
 
-    @contextmanager
-    def context(self) -> Iterator[None]:
-        """The op's original source line, name scope and settings."""
+    def located(self) -> AbstractContextManager[Any]:
+        """A context in which new equations get this op's source line and name scope."""
         eqns = (*self.callers, self.eqn)
         scope = source_info_util.current_name_stack()
         for eqn in eqns:
             scope += eqn.source_info.name_stack
-        traceback = origin(eqns).source_info.traceback
-        with source_info_util.user_context(traceback, name_stack=scope), self.eqn.ctx.manager:
+        return source_info_util.user_context(origin(eqns).source_info.traceback, name_stack=scope)
+
+    @contextmanager
+    def context(self) -> Iterator[None]:
+        """`located`, and the settings that the op was traced under."""
+        with self.located(), self.eqn.ctx.manager:
             yield
 
     def bind(self, *operands: Any, **changed_params: Any) -> list[Any]:

@@ -9,14 +9,16 @@ from typing import Any
 import jax
 from jax.ad_checkpoint import checkpoint_name
 
-from remat.graph.ir import Env, run
+from remat._compat import scan_arity
+from remat.graph.bodies import Body, with_bodies
+from remat.graph.ir import Env, Op, run
+from remat.loops import scan
 from remat.planner.block import Block
 from remat.planner.model import region_inputs, region_outputs
 from remat.planner.program import Evaluate, Program
-from remat.planner.rebuild import with_bodies
 from remat.planner.solver.steps import Choice, Layout, Nest, Span, Steps
 from remat.planner.tiling import run_group
-from remat.regions.fence import fenced
+from remat.regions.fence import fenced_checkpoint
 from remat.regions.saving import bind_saved
 
 _KEEP, _OFFLOAD = "remat.plan.keep", "remat.plan.offload"
@@ -68,8 +70,8 @@ class _Emitter:
             evaluate(inner)
             return [inner[value] for value in outputs]
 
-        region = jax.checkpoint(body, policy=policy)
-        results = (fenced(region) if self._fence else region)(*(env[value] for value in inputs))
+        region = (fenced_checkpoint if self._fence else jax.checkpoint)(body, policy=policy)
+        results = region(*(env[value] for value in inputs))
         env.update(zip(outputs, results, strict=True))
 
     def _ops(self, span: Span, env: Env) -> None:
@@ -104,5 +106,22 @@ class _Emitter:
             return lambda *operands: emit(body, steps, body.graph.environment(operands), fence=fence)
 
         bodies = list(map(planned, self._block.bodies(index), choice.bodies))
-        results = with_bodies(op, bodies, [env[value] for value in op.inputs], checkpoints=choice.checkpoints)
+        operands = [env[value] for value in op.inputs]
+        if choice.checkpoints is None:
+            results = with_bodies(op, bodies, operands)
+        else:
+            results = _nested_scan(op, bodies[0], operands, choice.checkpoints)
         env.update(zip(op.outputs, results, strict=True))
+
+
+def _nested_scan(op: Op, body: Body, operands: list[Any], checkpoints: int) -> list[Any]:
+    consts, carries = scan_arity(op.eqn)
+
+    def step(carry: list[Any], x: list[Any]) -> tuple[list[Any], list[Any]]:
+        results = body(*operands[:consts], *carry, *x)
+        return results[:carries], results[carries:]
+
+    init, xs = operands[consts : consts + carries], operands[consts + carries :]
+    with op.context():
+        carry, ys = scan(step, init, xs, op.params["length"], op.params["reverse"], checkpoints=checkpoints)
+    return [*carry, *ys]

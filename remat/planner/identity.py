@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 import jax
 
+from remat._compat import names_in_rules_are_saved
 from remat.graph.digests import digest, outline
 from remat.graph.shards import Split
 from remat.planner.measure import Meter
 from remat.planner.program import Argnums, Program, as_tuple
 from remat.planner.target import device_kind, is_hidden, mesh_of, with_split
-from remat.regions._compat import names_in_jvp_rules_are_saved
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class Setting:
         mesh = mesh_of(meter.structs)
         return cls(
             jax_version=jax.__version__,
-            remat3=not names_in_jvp_rules_are_saved(),
+            remat3=not names_in_rules_are_saved(),
             device_kind=meter.device_kind,
             mesh=tuple(mesh.shape.items()) if mesh is not None and mesh.size > 1 else (),
             splits=meter.splits,

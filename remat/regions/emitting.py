@@ -12,14 +12,14 @@ import jax
 from jax.extend.core import Primitive, primitives
 
 from remat._compat import op_name, op_params
+from remat.graph.bodies import with_bodies
 from remat.graph.ir import Op, all_eqns, inner_jaxprs
 from remat.graph.kinds import MATMULS
-from remat.regions._compat import shard_map_like
 from remat.regions.deciding import Decisions
 from remat.regions.dissolving import MUST_OFFLOAD_LABEL, MUST_RECOMPUTE_LABEL, MUST_SAVE_LABEL
 from remat.regions.fence import fenced, unfenced
 from remat.regions.policy import Fate, Policy, Site, Step, Verdict
-from remat.regions.saving import bind_saved, is_complex, kept, located, named
+from remat.regions.saving import bind_saved, is_complex, kept, named
 
 Binder = Callable[[Op, Sequence[Any], Decisions], list[Any]]
 
@@ -149,12 +149,7 @@ def _with_bodies(op: Op, bodies: list[Callable[..., Any]], operands: list[Any], 
         fun = jax.checkpoint(
             bodies[0], policy=params["policy"], prevent_cse=params.get("prevent_cse") is not False
         )
-    elif op.name == "shard_map":
-        fun = shard_map_like(params, bodies[0])
     else:
-        key, olds = ("branches", params["branches"]) if op.name == "cond" else ("jaxpr", [params["jaxpr"]])
-        with op.eqn.ctx.manager:
-            news = tuple(jax.make_jaxpr(new)(*old.in_avals) for new, old in zip(bodies, olds, strict=True))
-        return op.bind(*operands, **{key: news if op.name == "cond" else news[0]})
-    with located(op), op.eqn.ctx.manager:
+        return with_bodies(op, bodies, operands)
+    with op.context():
         return list(fun(*operands))

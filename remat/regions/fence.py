@@ -14,8 +14,8 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
+from remat._compat import FENCE_NEEDED
 from remat.graph.ir import inner_jaxprs
-from remat.regions._compat import FENCE_NEEDED
 
 __all__ = ["FENCE_NEEDED", "fence_depth", "fenced", "fenced_checkpoint", "unfenced"]
 

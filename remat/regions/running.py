@@ -11,9 +11,9 @@ from typing import Any
 import jax
 from jax.ad_checkpoint import checkpoint_name
 
+from remat._compat import asks_custom_policies
 from remat.graph.ir import Graph, flatten
 from remat.regions import effects
-from remat.regions._compat import asks_custom_policies
 from remat.regions.checks import warn, warn_of_typos, warn_of_unreachable_labels
 from remat.regions.deciding import Decisions, decide, replayed
 from remat.regions.dissolving import is_dissolved

@@ -7,19 +7,16 @@ the name, so the checkpoint keeps the named copy and still runs `exp` again.
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
-from jax.extend import source_info_util
 
+from remat._compat import names_in_rules_are_saved
 from remat.graph.ir import Env, Graph, Op, Value, flatten, free_values, run
 from remat.graph.kinds import FUSIBLE, REDUCTIONS
-from remat.graph.sources import origin
-from remat.regions._compat import names_in_rules_are_saved
 
 Labels: TypeAlias = Sequence[str | None]
 
@@ -59,7 +56,7 @@ def bind_saved(op: Op, operands: Sequence[Any], label: str | Labels, *, residual
 
 def named(op: Op, results: Sequence[Any], labels: Labels) -> list[Any]:
     """Each of `results` under its label, if it has one."""
-    with located(op):
+    with op.located():
         return [
             checkpoint_name(x, label) if label is not None and isinstance(x, jax.Array) else x
             for x, label in zip(results, labels, strict=True)
@@ -79,15 +76,6 @@ def kept(op: Op, results: Sequence[Any], labels: Labels) -> list[Any]:
 
 def is_complex(array: Any) -> bool:
     return hasattr(array, "dtype") and jnp.issubdtype(array.dtype, jnp.complexfloating)
-
-
-def located(op: Op) -> AbstractContextManager[Any]:
-    """A context in which new equations get the source line and the name scope of `op`."""
-    eqns = (*op.callers, op.eqn)
-    scope = source_info_util.current_name_stack()
-    for eqn in eqns:
-        scope += eqn.source_info.name_stack
-    return source_info_util.user_context(origin(eqns).source_info.traceback, name_stack=scope)
 
 
 def is_differentiable(op: Op) -> bool:

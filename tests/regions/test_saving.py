@@ -2,8 +2,8 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+from remat._compat import names_in_rules_are_saved
 from remat.graph.ir import flatten
-from remat.regions._compat import names_in_rules_are_saved
 from remat.regions.saving import bind_saved
 from tests.helpers import assert_trees_close
 from tests.regions.meters import kept, runs

@@ -1,0 +1,35 @@
+"""A scan, cond, shard_map or call, applied again with new bodies."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import jax
+
+from remat.graph.ir import Op, inner_jaxprs
+
+Body: TypeAlias = Callable[..., list[Any]]
+
+
+def with_bodies(op: Op, bodies: Sequence[Body], operands: Sequence[Any]) -> list[Any]:
+    """The results of `op` with `bodies`, which have the same types, in place of its own."""
+    if op.name == "shard_map":
+        return _shard_map(op, bodies[0], operands)
+    with op.eqn.ctx.manager:
+        olds = inner_jaxprs(op.eqn)
+        news = tuple(jax.make_jaxpr(new)(*old.in_avals) for new, old in zip(bodies, olds, strict=True))
+    return op.bind(*operands, branches=news) if op.name == "cond" else op.bind(*operands, jaxpr=news[0])
+
+
+def _shard_map(op: Op, body: Body, operands: Sequence[Any]) -> list[Any]:
+    with op.context():
+        mapped = jax.shard_map(
+            lambda *shards: tuple(body(*shards)),
+            mesh=op.params["mesh"],
+            in_specs=tuple(op.params["in_specs"]),
+            out_specs=tuple(op.params["out_specs"]),
+            axis_names=op.params["newly_manual_axes"],
+            check_vma=op.params["check_vma"],
+        )
+        return list(mapped(*operands))

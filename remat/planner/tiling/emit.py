@@ -33,7 +33,7 @@ def run_group(graph: Graph, group: Group, way: Way, tiles: int, env: Env) -> Non
     literals = {value: x for value, x in free.items() if value not in arrays}
     call = _Call(loop, tail, group.loss, [value for value in group.outputs if value in made], literals)
     if group.loss is None and jax.config.values.get("jax_remat3"):
-        # That implementation recomputes nothing within a custom_jvp rule, so it differentiates the loop itself.
+        # That implementation recomputes nothing within a custom_jvp rule, so it gets the bare loop.
         env.update(loop.values(loop.widened(free)))
         return
     function = jax.custom_jvp(call.values)

@@ -25,8 +25,9 @@ class Span:
 class Way:
     """An axis along which a group was proved separable.
 
-    `sliced` gives the axis of each value that shrinks with the tile, inputs and outputs included. The
-    `summed` outputs are added over tiles. The `hoisted` ops lack the axis, and run once before the loop.
+    `description` names it in the group's largest value. `sliced` gives the axis of each value that shrinks
+    with the tile, inputs and outputs included. The `summed` outputs are added over tiles. The `hoisted` ops
+    lack the axis, and run once before the loop.
     """
 
     length: int

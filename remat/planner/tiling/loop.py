@@ -50,7 +50,7 @@ class TileLoop:
         return [value for value in (*free_values(needed_ops(whole, moved)), *moved) if value in self.inputs]
 
     def widened(self, inputs: Env) -> Env:
-        """The unsliced inputs in at least f32, so that differentiating `values` adds their gradients in it."""
+        """The unsliced inputs in at least f32, so that the derivative of `values` adds up in f32."""
         arrays = [v for v, x in inputs.items() if isinstance(x, jax.Array) and v not in self.way.sliced]
         return inputs | {v: _cast(inputs[v], _wide(inputs[v].dtype)) for v in arrays}
 

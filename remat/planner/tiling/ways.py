@@ -121,11 +121,10 @@ def _rank(draft: Draft, loop: Loop, way: Way) -> tuple[int, ...]:
 
 
 def _describe(draft: Draft, value: Value, cut: Cut) -> str:
-    aval = draft.avals[value]
-    rows = len(cut.rows(aval.shape))
+    rows = len(cut.rows(draft.avals[value].shape))
     factors = [str(factor) for factor in (cut.outer, rows, cut.inner) if factor > 1]
     part = f"the {rows} of {'x'.join(factors)} in " if len(factors) > 1 else ""
-    return f"{part}axis {cut.axis} of {aval.dtype}[{','.join(map(str, aval.shape))}]"
+    return f"{part}axis {cut.axis}"
 
 
 def _show(op: Op) -> str:

@@ -1,0 +1,166 @@
+"""Fine-tune distilgpt2 on a text file, in half the memory that per-block `jax.checkpoint` needs.
+
+    pip install "remat[finetune]"
+    python examples/finetune_gpt2.py book.txt
+
+The model is written plainly, and `remat.auto` is called once. The run is made twice, with and without it,
+each in a process of its own so that the operating system's peak RSS shows the saving.
+"""
+
+import argparse
+import functools
+import json
+import multiprocessing
+import resource
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from huggingface_hub import hf_hub_download
+from safetensors.numpy import load_file
+from tokenizers import Tokenizer
+
+import remat
+
+MIB = 2**20
+
+
+def layer_norm(p, x):
+    return jax.nn.standardize(x, epsilon=1e-5) * p["weight"] + p["bias"]
+
+
+def linear(p, x):
+    return x @ p["weight"] + p["bias"]
+
+
+def block(p, x, heads):
+    qkv = linear(p["attn"]["c_attn"], layer_norm(p["ln_1"], x))
+    q, k, v = (part.reshape(*x.shape[:2], heads, -1) for part in jnp.split(qkv, 3, -1))
+    x += linear(p["attn"]["c_proj"], jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(x.shape))
+    return x + linear(p["mlp"]["c_proj"], jax.nn.gelu(linear(p["mlp"]["c_fc"], layer_norm(p["ln_2"], x))))
+
+
+def make_loss(config, wrap=lambda block: block):
+    def loss(params, ids):
+        x = params["wte"]["weight"][ids] + params["wpe"]["weight"][: ids.shape[1]]
+        for layer in range(config["n_layer"]):
+            x = wrap(functools.partial(block, heads=config["n_head"]))(params["h"][str(layer)], x)
+        logits = layer_norm(params["ln_f"], x) @ params["wte"]["weight"].T
+        return optax.softmax_cross_entropy_with_integer_labels(logits[:, :-1], ids[:, 1:]).mean()
+
+    return loss
+
+
+def model_file(model, name):
+    """A file from a local folder, or else from the Hugging Face hub."""
+    return str(Path(model, name)) if Path(model).is_dir() else hf_hub_download(model, name)
+
+
+def load_model(model):
+    """The configuration, and the weights as nested dicts."""
+    params = {}
+    for name, array in load_file(model_file(model, "model.safetensors")).items():
+        *path, leaf = name.removeprefix("transformer.").split(".")
+        if path[-1] not in ("attn", "lm_head"):  # A stored causal mask, and a copy of the embedding.
+            functools.reduce(lambda node, key: node.setdefault(key, {}), path, params)[leaf] = array
+    return json.loads(Path(model_file(model, "config.json")).read_text()), params
+
+
+def load_batches(options):
+    """The text as an array of batches."""
+    tokenizer = Tokenizer.from_file(model_file(options.model, "tokenizer.json"))
+    if hasattr(tokenizer, "compile"):  # From tokenizers 1.0, only a compiled tokenizer encodes.
+        tokenizer = tokenizer.compile()
+    try:
+        ids = np.array(tokenizer.encode(options.text.read_text("utf-8-sig")).ids, np.int32)
+    except (OSError, UnicodeDecodeError) as error:
+        sys.exit(f"Cannot read {options.text} as UTF-8 text: {error}")
+    size = options.batch * options.tokens
+    if len(ids) < size:
+        sys.exit(f"{options.text} has {len(ids)} tokens, but one batch takes {size}. Lower --tokens.")
+    return ids[: len(ids) // size * size].reshape(-1, options.batch, options.tokens)
+
+
+def temp_bytes(loss, *args):
+    return jax.jit(jax.value_and_grad(loss)).lower(*args).compile().memory_analysis().temp_size_in_bytes
+
+
+def checkpointed_bytes(options, ids):
+    config, params = load_model(options.model)
+    if options.tokens > config["n_positions"]:
+        sys.exit(f"--tokens is {options.tokens}, but the model has {config['n_positions']} positions.")
+    return temp_bytes(make_loss(config, jax.checkpoint), params, ids)
+
+
+def train(options, batches, budget):
+    """The loss at each step, then on the first batch again; and this process's peak RSS."""
+    config, params = load_model(options.model)
+    params = jax.device_put(params)
+    loss = make_loss(config)
+    if budget:
+        loss = remat.auto(loss, budget=budget)
+        print(loss.plan_for(params, batches[0]))
+    optimizer = optax.adamw(options.learning_rate)
+
+    @functools.partial(jax.jit, donate_argnums=(0, 1))
+    def step(params, state, ids):
+        value, grads = jax.value_and_grad(loss)(params, ids)
+        updates, state = optimizer.update(grads, state, params)
+        return optax.apply_updates(params, updates), state, value
+
+    state, losses = optimizer.init(params), []
+    for number in (*range(options.steps), 0):
+        start = time.perf_counter()
+        params, state, value = step(params, state, batches[number % len(batches)])
+        losses.append(float(value))
+        print(f"  batch {number}: loss {losses[-1]:.4f}, {time.perf_counter() - start:.1f} s", flush=True)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return losses, peak * (1 if sys.platform == "darwin" else 1024)
+
+
+def in_new_process(function, *args):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
+
+
+def parse_options():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("text", type=Path, help="a UTF-8 text file")
+    parser.add_argument("--model", default="distilbert/distilgpt2", help="a GPT-2 on the hub, or a folder")
+    parser.add_argument("--batch", type=int, default=2)
+    parser.add_argument("--tokens", type=int, default=1024)
+    parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--learning-rate", type=float, default=5e-5)
+    options = parser.parse_args()
+    if min(options.batch, options.steps) < 1 or options.tokens < 2:
+        parser.error("--batch and --steps must be at least 1, and --tokens at least 2")
+    return options
+
+
+def main():
+    options = parse_options()
+    batches = load_batches(options)
+    checkpointed = in_new_process(checkpointed_bytes, options, batches[0])
+    budget = checkpointed // 2
+    print(
+        f"Per-block jax.checkpoint needs {checkpointed / MIB:.0f} MiB; the budget is {budget / MIB:.0f} MiB."
+    )
+
+    print("Unplanned:", flush=True)
+    plain, plain_rss = in_new_process(train, options, batches, None)
+    print("With remat.auto:", flush=True)
+    planned, planned_rss = in_new_process(train, options, batches, budget)
+
+    print(f"The two runs' losses differ by at most {np.abs(np.subtract(planned, plain)).max():.1e}.")
+    print(f"The loss on the first batch went from {planned[0]:.4f} to {planned[-1]:.4f}.")
+    print(f"Peak RSS: {plain_rss / MIB:.0f} MiB unplanned, {planned_rss / MIB:.0f} MiB with remat.auto.")
+    np.testing.assert_allclose(planned, plain, rtol=1e-3)
+
+
+if __name__ == "__main__":
+    main()

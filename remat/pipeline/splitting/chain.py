@@ -126,10 +126,12 @@ class Chain:
         is_replayed = bool(regions_of(op)) or (op.name == "scan" and _has_checkpoint(op))
         return Work(flops, flops * (inputs + is_replayed), flops * weights)
 
-    def uncut_loop(self, share: float) -> Op | None:
-        """A loop or conditional that does more than `share` of the work, and is not a scan over layers."""
+    def large_loop(self, share: float) -> Op | None:
+        """A loop or a conditional that does more than `share` of the work."""
         limit = share * sum(sum(self.work(op)) for op in self.graph.ops)
-        loops = (op for op in self.ops if op.name in ("scan", "while", "cond") and not self._scans_layers(op))
+        loops = (
+            op for op in self.ops if op.name in ("scan", "while", "cond") and op.params.get("length") != 1
+        )
         return next((op for op in loops if sum(self.work(op)) > limit), None)
 
     def edges(self, marks: Sequence[int]) -> list[int]:
@@ -193,12 +195,9 @@ class Chain:
 
     def _landmarks(self, op: Op) -> int:
         """A scan over stacked weights counts once per layer, so that cutting it moves no mark."""
-        if self._scans_layers(op):
+        if op.name == "scan" and any(map(self._is_weight, op.inputs[sum(scan_arity(op.eqn)) :])):
             return int(op.params["length"])
         return int(any(map(self._is_weight, op.inputs)) or self.costs[op].matmul_flops > 0)
-
-    def _scans_layers(self, op: Op) -> bool:
-        return op.name == "scan" and any(map(self._is_weight, op.inputs[sum(scan_arity(op.eqn)) :]))
 
     def _is_weight(self, value: Value) -> bool:
         return value in self.on_params and value not in self.made

@@ -10,12 +10,15 @@ from typing import Any, NamedTuple
 
 import jax
 
-from remat.graph.ir import Graph
+from remat.graph.ir import Graph, Op
 from remat.pipeline.splitting.balancing import balance
 from remat.pipeline.splitting.chain import Chain
 from remat.pipeline.splitting.forms import Form
 from remat.pipeline.splitting.stacks import Slicing, find_stacks, unstacked
 from remat.trees.marks import is_array, is_frozen
+
+# A loop that cannot be cut is worth a warning when it holds this many ranks' shares of the work.
+_OVERSIZED = 1.75
 
 
 class Piece(NamedTuple):
@@ -45,12 +48,14 @@ class Layout:
         slicings: How the stacked leaves are cut, by their position among the arrays of `form`.
         owners: The stage of each of `pieces`.
         marks: Where the stages meet. See `Place`.
+        doubts: What the user should know about these cuts.
     """
 
     form: Form
     slicings: Mapping[int, Slicing]
     owners: tuple[int, ...]
     marks: tuple[int, ...]
+    doubts: tuple[str, ...]
 
     @cached_property
     def pieces(self) -> list[Piece]:
@@ -146,7 +151,15 @@ def choose_layout(graph: Graph, form: Form, terms: int, placement: Sequence[int]
         owners += runs
         if len(runs) > 1:
             slicings[leaf] = Slicing(layers[leaf].axis, (0, *itertools.accumulate(runs.values())))
-    return Layout(form, slicings, tuple(owners), marks)
+    loop = chain.large_loop(_OVERSIZED / len(set(placement)))
+    return Layout(form, slicings, tuple(owners), marks, (_uneven(loop),) if loop else ())
+
+
+def _uneven(loop: Op) -> str:
+    return (
+        f"The stages are uneven, because the `{loop.name}` at {loop.source} holds much of the work. A loop "
+        "is cut only if it is unrolled, or is a `lax.scan` with the layers' weights as `xs`."
+    )
 
 
 def _runs(readers: Sequence[int | None]) -> dict[int, int]:

@@ -137,7 +137,7 @@ class _ForwardProver(Prover):
             return _split_scatter(op, port, cut)
         if op.name in _RULED or port >= len(op.inputs):
             return None
-        if (split := _same_axis(op, port, cut)) and not (op.name in _POINTWISE or is_random(op)):
+        if (split := _same_axis(op, port, cut)) and not _is_pointwise(op):
             self.assumed.append(op)
         return split
 
@@ -145,6 +145,11 @@ class _ForwardProver(Prover):
         as_call = replace(op, eqn=op.eqn.replace(params={"jaxpr": body}), inputs=op.inputs[1:])
         split = bodies.split_checkpoint(self, as_call, port - 1, cut) if port else None
         return split and replace(split, inputs=(None, *split.inputs))
+
+
+def _is_pointwise(op: Op) -> bool:
+    """Our own primitives only steer derivatives, and random ops draw from each key apart."""
+    return op.name in _POINTWISE or op.name.startswith("remat_") or is_random(op)
 
 
 def _same_axis(op: Op, port: int, cut: Cut) -> Split | None:

@@ -15,15 +15,13 @@ from remat.graph.ir import all_eqns, free_values
 from remat.pipeline.executor import Arguments
 from remat.pipeline.splitting.chain import Stage
 from remat.pipeline.splitting.forms import Form
+from remat.pipeline.splitting.grafting import Arity
 from remat.pipeline.splitting.layout import Layout, choose_layout
-from remat.pipeline.splitting.microbatching import Arity, Microbatched, microbatched
+from remat.pipeline.splitting.microbatching import Microbatched, microbatched
 from remat.pipeline.splitting.tracing import Loss
 from remat.pipeline.stages import Microbatch
 from remat.trees.marks import is_inexact
 from remat.trees.partition import Static
-
-# An op that cannot be cut is worth a warning when it holds this many stages' shares of the work.
-_OVERSIZED = 1.75
 
 
 @dataclass(frozen=True)
@@ -153,16 +151,11 @@ def make_split(loss: Loss, shapes: Shapes, layout: Layout | None, placement: Seq
     layout = layout or choose_layout(parts.graphs[shapes.sizes[0]], shapes.params, loss.terms, placement)
     chains = {size: layout.chain(graph, shapes.params, loss.terms) for size, graph in parts.graphs.items()}
     stages = {size: chain.stages(chain.edges(layout.marks), layout.owners) for size, chain in chains.items()}
-    doubts = [*parts.doubts]
+    doubts = [*parts.doubts, *layout.doubts]
     if not shapes.key and _repeats_draws(whole.jaxpr, jaxprs[shapes.sizes[0]], shapes.batch):
         doubts.append(
             "Microbatching changes the loss: every microbatch draws the same random numbers. Give the loss "
             "a `key` keyword and pass key= to each step, so that each microbatch gets a key of its own."
-        )
-    if (op := chains[shapes.sizes[0]].uncut_loop(_OVERSIZED / len(set(placement)))) is not None:
-        doubts.append(
-            f"The stages are uneven, because the `{op.name}` at {op.source} holds much of the work. A loop "
-            "is cut only if it is unrolled, or is a `lax.scan` with the layers' weights as `xs`."
         )
     return Split(shapes, layout, parts, loss.terms, whole.aux, stages, tuple(doubts))
 
@@ -173,8 +166,8 @@ def _trace_part(loss: Loss, shapes: Shapes, size: int) -> Any:
     except Exception as error:
         error.add_note(
             f"The loss works on the whole batch of {sum(shapes.sizes)} examples, but not on a microbatch of "
-            f"{size}. Take the batch size from the arrays' shapes, and put every array with a row per example "
-            "in the batch."
+            f"{size}. Take the batch size from the arrays' shapes, and put every array with a row per "
+            "example in the batch."
         )
         raise
 

@@ -40,7 +40,7 @@ EXACT = {
 @pytest.mark.parametrize("tail", EXACT)
 def test_losses_of_sums_equal_the_whole_batch(tail):
     """The first microbatch is all padding."""
-    check(loss_of(EXACT[tail]), mlp_params(), masked_batch(), ranks=1, microbatches=3)
+    check(loss_of(EXACT[tail]), mlp_params(1), masked_batch(), ranks=1, microbatches=3)
 
 
 def test_a_masked_mean_follows_the_mask_from_step_to_step():
@@ -107,6 +107,9 @@ MIXING = {
     "neighbours": lambda y, mask: (y * jnp.roll(y, 1, 0)).mean(),
     "maximum": lambda y, mask: y.max(),
     "position": lambda y, mask: (y * jnp.arange(len(y))[:, None]).mean(),
+    "position, normalised": lambda y, mask: (y.sum(1) * jax.nn.softmax(jnp.arange(len(y)) * 1.0)).sum(),
+    "position from numpy": lambda y, mask: (y.sum(1) * np.linspace(0, 1, len(y))).mean(),
+    "size within a scan": lambda y, mask: jax.lax.scan(lambda y, _: (y / len(y), None), y, length=1)[0].sum(),
     "root of a mean": lambda y, mask: jnp.sqrt((y**2).mean()),
     "statistics in a scan": lambda y, mask: jax.lax.scan(lambda y, _: (y / y.std(0), None), y, length=2)[
         0
@@ -116,7 +119,7 @@ MIXING = {
 
 @pytest.mark.parametrize("tail", MIXING)
 def test_a_loss_that_mixes_examples_warns_and_gives_the_mean_of_microbatches(tail):
-    loss, params, batch = loss_of(MIXING[tail]), mlp_params(), masked_batch()
+    loss, params, batch = loss_of(MIXING[tail]), mlp_params(1), masked_batch()
     pipe = pipeline(loss, ranks=1)
     with pytest.warns(
         remat.RematWarning, match=r"test_microbatching\.py:\d+.*microbatching changes it"
@@ -135,7 +138,7 @@ def test_one_microbatch_changes_nothing_and_does_not_warn():
 def test_an_op_with_no_rule_is_named_and_still_exact():
     loss = loss_of(lambda y, mask: jnp.fft.fft(y).real.mean(where=mask))
     with pytest.warns(remat.RematWarning, match="cannot prove that `fft`"):
-        check(loss, mlp_params(), masked_batch(), ranks=1)
+        check(loss, mlp_params(1), masked_batch(), ranks=1)
 
 
 def test_each_microbatch_has_one_key_that_all_stages_share():

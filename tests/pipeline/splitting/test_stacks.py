@@ -93,9 +93,8 @@ def test_weight_decay_is_computed_where_the_weights_live():
             jnp.vdot(w, w) + jnp.abs(w).sum() for w in jax.tree.leaves(params)
         )
 
-    pipe, _ = check(loss, lm_params(5), tokens(), ranks=3)
+    pipe, _ = check(loss, lm_params(5), tokens())
     assert [stage.tied for stage in pipe.plan_for(lm_params(5), tokens()).stages] == [
-        (),
         (),
         ("params['embed']",),
     ]

@@ -38,7 +38,11 @@ def misfit(scan, speed):
 
 
 def compile_gradient(scan, speed, **options):
-    return jax.jit(jax.value_and_grad(functools.partial(misfit, functools.partial(scan, **options)))).lower(speed).compile()
+    return (
+        jax.jit(jax.value_and_grad(functools.partial(misfit, functools.partial(scan, **options))))
+        .lower(speed)
+        .compile()
+    )
 
 
 def temp_bytes(compiled):
@@ -64,13 +68,15 @@ def seconds(compiled, speed):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--grid", type=int, default=128, help="points along each side")
+    parser.add_argument("--grid", type=int, default=96, help="points along each side")
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     speed = jnp.asarray(np.random.default_rng(0).uniform(0.3, 0.5, (options.grid,) * 2), jnp.float32)
     carry_bytes = 2 * speed.nbytes
 
-    print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}, {options.grid}² points; memory in carries")
+    print(
+        f"jax {jax.__version__} on {jax.devices()[0].device_kind}, {options.grid}² points; memory in carries"
+    )
     print("Equinox: checkpoints  memory  seconds | remat: checkpoints  memory  seconds | ratio  target")
     for their_checkpoints, target in TARGETS.items():
         theirs = compile_gradient(eqxi.scan, speed, kind="checkpointed", checkpoints=their_checkpoints)
@@ -82,7 +88,8 @@ def main():
         ratio = statistics.median(mine / peer for peer, mine in rounds)
         print(
             f"{their_checkpoints:>20}{temp_bytes(theirs) / carry_bytes:>8.1f}{their_time:>9.2f} |"
-            f"{checkpoints:>19}{temp_bytes(ours) / carry_bytes:>8.1f}{our_time:>9.2f} |{ratio:>6.2f}{target:>8.2f}"
+            f"{checkpoints:>19}{temp_bytes(ours) / carry_bytes:>8.1f}{our_time:>9.2f} |"
+            f"{ratio:>6.2f}{target:>8.2f}"
         )
 
 

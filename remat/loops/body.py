@@ -76,4 +76,4 @@ def trace(fun: Callable[..., Sequence[Any]], avals: Sequence[Any]) -> tuple[Grap
 
 
 def _is_operand(const: Any) -> bool:
-    return isinstance(const, jax.Array) or bool(getattr(const, "shape", ()))
+    return isinstance(const, jax.Array | jax.Ref) or bool(getattr(const, "shape", ()))

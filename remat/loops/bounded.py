@@ -16,7 +16,7 @@ from remat.loops.binomial import Binomial
 from remat.loops.body import Arrays, Body, compiled
 from remat.loops.carries import as_arrays
 from remat.loops.checks import can_repeat, checked_count
-from remat.loops.lanes import any_lane, fail_if, where_active
+from remat.loops.lanes import any_lane, fail_if, per_lane, where_active
 from remat.loops.state import Loop
 from remat.trees.callables import as_tree
 
@@ -44,8 +44,10 @@ def while_loop(
     if checkpoints is None:
         checkpoints = default_checkpoints(max_steps)
     checkpoints = checked_count(checkpoints, "checkpoints", at_least=2)
-    loop = Loop(functools.partial(_step, as_tree(cond), as_tree(body)), init, None, max_steps)
-    active = _truth(cond(as_arrays(init)))
+    active = _truth(cond(init := as_arrays(init)))
+    loop = Loop(
+        functools.partial(_step, as_tree(cond), as_tree(body)), per_lane(active, init), None, max_steps
+    )
     bounded = _Bounded(loop.body, max_steps, checkpoints)
     repeats = max_steps > 0 and can_repeat(loop.body, "while_loop")
     run = compiled(_run, bounded=bounded, repeats=repeats)

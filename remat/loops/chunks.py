@@ -12,15 +12,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from remat.loops.axes import Marked, marked
-from remat.loops.body import Arrays, Body, trace
+from remat.loops.body import Arrays, Body, compiled, trace
 from remat.loops.carries import as_arrays
 from remat.loops.checks import can_repeat, checked_count
-from remat.loops.shardings import sharded_along, sharded_as, slice_type, unsharded, zeros_of
-from remat.loops.slices import graft
-from remat.regions.fence import fenced
+from remat.loops.shardings import sharded_along, sharded_as, slice_type, unsharded
+from remat.loops.spans import Span, run_span
 from remat.trees.callables import as_tree
 from remat.trees.calls import Call, lift
-from remat.trees.marks import is_inexact
 
 
 def chunked(
@@ -95,40 +93,10 @@ class _Sliced:
     def over(self, start: int, count: int, size: int, *, summed: bool) -> _Part:
         """Run `count` slices of `size`, from `start` on."""
         body, consts = self._traced(size)
-        avals = [body.graph.avals[value] for value in body.y]
-        marks = list(self.marks.values())
-        whole = [unsharded(mark.array, mark.axis) for mark in marks]
-        values, steady = lax.stop_gradient((whole, consts))
-        wide = [_widened(const) if is_inexact(const) else const for const in consts]
-
-        def apply(offset: Any, carriers: Arrays) -> Arrays:
-            x = []
-            for mark, value, carrier, its in zip(marks, values, carriers, body.x, strict=True):
-                piece = lax.dynamic_slice_in_dim(value, offset, size, mark.axis, allow_negative_indices=False)
-                x.append(
-                    sharded_as(graft(piece, carrier) if is_inexact(piece) else piece, body.graph.avals[its])
-                )
-            own = [c if c is w else graft(s, w) for c, s, w in zip(consts, steady, wide, strict=True)]
-            return body(own, [], x)[1]
-
-        if can_repeat(body, "chunked"):
-            apply = jax.checkpoint(apply, prevent_cse=count == 1)  # a loop of one trip is not a loop
-            apply = fenced(apply) if count == 1 else apply
-
-        def step(totals: Arrays, inputs: tuple[Any, Arrays]) -> tuple[Arrays, Arrays]:
-            y = apply(*inputs)
-            return (
-                ([t + each.astype(t.dtype) for t, each in zip(totals, y, strict=True)], [])
-                if summed
-                else ([], y)
-            )
-
-        blocks = [
-            _blocks(array, mark.axis, start, count, size) for array, mark in zip(whole, marks, strict=True)
-        ]
-        zeros = [_widened(zeros_of(aval)) for aval in avals] if summed else []
-        totals, stacks = lax.scan(step, zeros, (start + size * jnp.arange(count), blocks))
-        return _Part(totals if summed else stacks, [aval.dtype for aval in avals])
+        arrays, axes = zip(*((mark.array, mark.axis) for mark in self.marks.values()), strict=True)
+        span = Span(body, axes, start, count, size, summed, can_repeat(body, "chunked"))
+        outputs = compiled(run_span, span=span)(consts, list(arrays))
+        return _Part(outputs, [body.graph.avals[value].dtype for value in body.y])
 
     def placed(self, results: Arrays, axes: list[int]) -> Arrays:
         """Shard joined results over Explicit axes as the function would have, had it run whole."""
@@ -177,14 +145,6 @@ def _result_axes(call: Call, stacks: Arrays, out_axes: Any) -> list[int]:
     return [axes[id(each)] for each in slices]
 
 
-def _blocks(array: Any, axis: int, start: int, count: int, size: int) -> Any:
-    """The slices along a new first axis. Only the gradient passes through them; see `graft`."""
-    if not is_inexact(array):
-        return None
-    span = lax.slice_in_dim(array, start, start + count * size, axis=axis)
-    return jnp.moveaxis(span.reshape(*array.shape[:axis], count, size, *array.shape[axis + 1 :]), axis, 0)
-
-
 def _joined(stacks: Sequence[Any], axis: int) -> Any:
     merged = (lax.collapse(jnp.moveaxis(unsharded(s, axis + 1), 0, axis), axis, axis + 2) for s in stacks)
     return lax.concatenate(list(merged), axis)
@@ -193,10 +153,3 @@ def _joined(stacks: Sequence[Any], axis: int) -> Any:
 def _added(totals: Sequence[Any], dtype: Any) -> Any:
     total = functools.reduce(jnp.add, totals)
     return total if dtype == jnp.bool_ else total.astype(dtype)
-
-
-def _widened(x: Any) -> Any:
-    """`x` in the dtype that its sums accumulate in."""
-    if x.dtype == jnp.bool_:
-        return x.astype(int)
-    return x.astype(jnp.float32) if is_inexact(x) and x.dtype.itemsize < 4 else x

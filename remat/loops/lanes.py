@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from jax import lax
 from jax.sharding import AxisType, PartitionSpec
 
 from remat.loops.body import Arrays
+from remat.trees.marks import is_array
 
 
 def any_lane(flag: Any) -> Any:
@@ -39,28 +41,40 @@ def where_active(flag: Any, change: Callable[[Arrays], Arrays], arrays: Arrays) 
     return [jnp.where(flag, new, old) for new, old in zip(changed, arrays, strict=True)]
 
 
+def per_lane(flag: Any, tree: Any) -> Any:
+    """`tree`, typed as differing between the shards that `flag` differs between: each stops on its own."""
+
+    def cast(x: Any) -> Any:
+        axes = tuple(axis for axis in _varying(flag) if is_array(x) and axis not in _varying(x))
+        return lax.pcast(x, axes, to="varying") if axes else x
+
+    return jax.tree.map(cast, tree) if _varying(flag) else tree
+
+
 def fail_if(flag: Any, arrays: Arrays, message: str) -> Arrays:
     """Raise `RuntimeError` if `flag` is true in any lane, at the latest when `arrays` are computed."""
 
     def fail() -> Any:
         raise RuntimeError(message)
 
-    def fail_on_every_device() -> Any:
-        # Devices that did not fail would wait for the one that did.
-        def call() -> Any:
-            return jax.pure_callback(fail, jax.ShapeDtypeStruct((), bool))
-
-        if not set(mesh.axis_types) - {AxisType.Manual}:
-            return call()
-        return jax.shard_map(call, mesh=mesh, in_specs=(), out_specs=PartitionSpec())()
+    def call_back() -> Any:
+        return jax.pure_callback(fail, jax.ShapeDtypeStruct((), bool))
 
     failed = any_lane(flag)
     if not isinstance(failed, jax.core.Tracer):
         return fail() if failed else arrays
-    mesh = jax.typeof(failed).sharding.mesh
-    failed = lax.cond(failed, fail_on_every_device, lambda: False)
+    failed = lax.cond(failed, lambda: _on_every_device(call_back, [flag, *arrays]), lambda: False)
     # The results and their gradients now depend on the check, so the compiler cannot drop it.
     return [jnp.where(failed, jnp.zeros_like(x), x) for x in arrays]
+
+
+def _on_every_device(call_back: Callable[[], Any], arrays: Arrays) -> Any:
+    """A callback runs on one device. If it raised there, the others would wait for that one."""
+    for mesh in (jax.typeof(x).sharding.mesh for x in arrays):
+        if set(mesh.axis_types) - {AxisType.Manual}:
+            with contextlib.suppress(ValueError):  # a vmap has taken every axis of the mesh
+                return jax.shard_map(call_back, mesh=mesh, in_specs=(), out_specs=PartitionSpec())()
+    return call_back()
 
 
 def _varying(x: Any) -> tuple[Any, ...]:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import AxisType
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 
 def zeros_of(aval: Any) -> Any:
@@ -34,7 +34,18 @@ def unsharded(x: Any, axis: int) -> Any:
 
 
 def sharded_as(x: Any, aval: Any) -> Any:
-    return x if jax.typeof(x).sharding.spec == aval.sharding.spec else jax.sharding.reshard(x, aval.sharding)
+    explicit = AxisType.Explicit in aval.sharding.mesh.axis_types
+    return (
+        jax.sharding.reshard(x, aval.sharding) if explicit and jax.typeof(x).sharding != aval.sharding else x
+    )
+
+
+def on_mesh_of(other: Any, x: Any) -> Any:
+    """`x`, replicated over the Explicit mesh of `other` if it is on none. A carry can gain one as it goes."""
+    mesh = jax.typeof(other).sharding.mesh
+    if AxisType.Explicit in mesh.axis_types and jax.typeof(x).sharding.mesh.empty:
+        return jax.sharding.reshard(x, NamedSharding(mesh, PartitionSpec()))
+    return x
 
 
 def sharded_along(x: Any, axis: int, source: Any, source_axis: int) -> Any:

@@ -8,6 +8,8 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from remat.loops.shardings import on_mesh_of
+
 
 def graft(value: Any, carrier: Any) -> Any:
     """`value`, with the derivative of `carrier`, which holds the same numbers by another route.
@@ -45,4 +47,5 @@ def at(array: Any, index: Any) -> Any:
 
 def put(array: Any, index: Any, row: Any) -> Any:
     """`array.at[index].set(row)`, for a traced index that is in range."""
+    array, row = on_mesh_of(row, array), on_mesh_of(array, row)
     return jax.lax.dynamic_update_index_in_dim(array, row, index, 0, allow_negative_indices=False)

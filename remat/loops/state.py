@@ -64,6 +64,7 @@ class Loop:
                 carry, y = _pair(fun(carry, x))
             except Exception as error:
                 nnx.explain(error)
+                self._variables.explain(error)
                 raise
             finally:
                 written = dict(self._variables.undo())
@@ -93,7 +94,7 @@ class Loop:
         step, arrays = self._step, partition(self._state)[0]
         state_out, x_out, y_out, _ = map(_values, step.after)
         state_in, x_in = step.graph.inputs[: len(arrays)], step.graph.inputs[len(arrays) :]
-        if not same_structure(step.after[1], self._xs_static.fill(self.xs)):
+        if len(x_out) != len(x_in) or not same_structure(step.after[1], self._xs_static.fill(self.xs)):
             x_out = x_in  # the step rearranged its own copy of a container
         self._moving = [i for i, value in enumerate(state_in) if state_out[i] != value]
         self._rewritten = [i for i, value in enumerate(x_in) if x_out[i] != value]

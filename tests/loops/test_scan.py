@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jax.experimental import io_callback
 
 import remat
 from remat.graph.ir import all_eqns
@@ -174,16 +173,15 @@ def test_a_frozen_start_gets_no_gradient():
 
 
 def test_a_step_that_cannot_be_repeated_runs_once_and_warns():
-    steps = []
+    steps = jax.new_ref(0)
 
     def step(h, _):
-        io_callback(steps.append, None, lax.stop_gradient(h), ordered=True)
+        steps[...] += 1
         return 2 * h, None
 
     with pytest.warns(remat.RematWarning, match="saves no memory"):
         assert jax.grad(lambda h: remat.scan(step, h, length=5)[0])(1.0) == 32
-    jax.effects_barrier()
-    assert len(steps) == 5
+    assert steps[...] == 5
 
 
 @pytest.mark.parametrize(

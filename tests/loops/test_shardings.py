@@ -82,11 +82,26 @@ def test_results_and_gradients_stay_sharded(name, mode):
 @pytest.mark.parametrize("checkpoints", [None, 2])
 def test_shards_of_a_while_loop_stop_separately(checkpoints):
     def grow(w, h):
-        return remat.while_loop(lambda h: h[0] < 8, lambda h: w * h, h, max_steps=5, checkpoints=checkpoints)
+        def body(carry):
+            return w * carry[0], carry[1] + 1
+
+        h, steps = remat.while_loop(lambda c: c[0][0] < 8, body, (h, 0), max_steps=5, checkpoints=checkpoints)
+        return h + steps
 
     mesh = ProcessMesh([0, 1], ["x"]).jax_mesh
     loop = jax.shard_map(grow, mesh=mesh, in_specs=(P(), P("x")), out_specs=P("x"))
-    assert jax.jit(jax.value_and_grad(lambda w: loop(w, jnp.array([1.0, 4.0])).sum()))(2.0) == (16, 12 + 4)
+    assert jax.jit(jax.value_and_grad(lambda w: loop(w, jnp.array([1.0, 4.0])).sum()))(2.0) == (
+        16 + 3 + 1,
+        12 + 4,
+    )
+
+
+@pytest.mark.parametrize("name", ["binomial scan", "nested while"])
+def test_vmap_over_an_explicit_axis(name):
+    mesh = ProcessMesh([0, 1], axis_types=AxisType.Explicit)
+    w, h = shard_tensor(W, mesh, []), shard_tensor(H, mesh, [Shard(0)])
+    loop, plain = (with_gradients(jax.vmap(fun, (None, 0))) for fun in LOOPS[name])
+    assert_trees_close(loop(w, h), plain(W, H))
 
 
 @pytest.mark.parametrize("axis_types", [AxisType.Auto, AxisType.Explicit])

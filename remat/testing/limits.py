@@ -1,0 +1,73 @@
+"""Assertions on what a step costs: its memory, and its compiles."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from remat._units import Size, parse_size, show_bytes
+from remat.reports import report
+
+_COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
+
+
+def assert_memory(
+    fun: Callable[..., Any],
+    *args: Any,
+    at_most: Size,
+    kwargs: Mapping[str, Any] | None = None,
+    argnums: int | Sequence[int] = 0,
+    has_aux: bool = False,
+) -> None:
+    """Assert that the gradient of `fun` compiles to `at_most` of temp memory per device.
+
+    Nothing runs, so the arguments may be `ShapeDtypeStruct`s. A failure lists the lines that hold the most.
+
+    >>> assert_memory(jax.numpy.sum, jax.ShapeDtypeStruct((1000,), "float32"), at_most="1MiB")
+    """
+    __tracebackhide__ = True
+    limit = parse_size(at_most, what="at_most")
+    found = report(fun, *args, kwargs=kwargs, argnums=argnums, has_aux=has_aux)
+    if found.peak_bytes > limit:
+        raise AssertionError(
+            f"The gradient needs {show_bytes(found.peak_bytes)} per device, which is "
+            f"{show_bytes(found.peak_bytes - limit)} over the limit of {show_bytes(limit)}.\n{found}"
+        )
+
+
+@contextlib.contextmanager
+def assert_compiles(at_most: int) -> Iterator[list[str]]:
+    """Assert that the block compiles `at_most` programs, on any thread. It yields their names as they come.
+
+    An eager operation compiles too, the first time that it meets a shape, so make inputs before the block.
+
+    >>> double, x = jax.jit(lambda x: 2 * x), np.ones(3)
+    >>> with assert_compiles(at_most=1):
+    ...     _ = double(x), double(x)
+    """
+    __tracebackhide__ = True
+    if isinstance(at_most, bool) or not isinstance(at_most, int | np.integer) or at_most < 0:
+        raise ValueError(f"at_most is a number of compiles, 0 or more; got {at_most!r}.")
+    names: list[str] = []
+
+    def listen(event: str, duration_secs: float, **details: Any) -> None:
+        if event == _COMPILE_EVENT:
+            names.append(str(details.get("fun_name", "a program")))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield names
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+    if len(names) > at_most:
+        counts = ", ".join(f"{count} of {name}" for name, count in Counter(names).most_common(10))
+        raise AssertionError(
+            f"The block compiled {len(names)} program(s), but at most {at_most} may: {counts}. A new shape, "
+            "dtype, sharding, static value or function object recompiles. "
+            "jax.explain_cache_misses(True) says which."
+        )

@@ -1,6 +1,5 @@
 """What a cached call of `remat.jit` costs over `jax.jit`. Usage: python benchmarks/guard.py"""
 
-import statistics
 import time
 
 import jax
@@ -8,7 +7,7 @@ import numpy as np
 
 import remat
 
-CALLS, ROUNDS = 20, 101
+CALLS, ROUNDS = 10, 300
 
 
 def microseconds(fun, params):
@@ -28,18 +27,19 @@ def step(params):
 def measure(leaves, ids):
     params = {f"w{i}": np.ones(8, np.float32) for i in range(leaves)}
     first, renamed = (remat.shard_tensor(params, remat.ProcessMesh(ids, [name]), []) for name in "xy")
-    guarded = remat.jit(step)
-    cases = [(jax.jit(step), first), (guarded, first), (guarded, renamed)]
+    ours, relabelling = remat.jit(step), remat.jit(step)
+    relabelling(first)
+    cases = [(jax.jit(step), first), (ours, first), (relabelling, renamed)]
     rounds = [[microseconds(*case) for case in cases] for _ in range(ROUNDS)]
-    assert guarded.cache_info().compiles == 1
-    plain = statistics.median(times[0] for times in rounds)
-    return plain, *(statistics.median(times[i] - times[0] for times in rounds) for i in (1, 2))
+    assert ours.cache_info().compiles == relabelling.cache_info().compiles == 1
+    plain, guarded, relabelled = map(min, zip(*rounds, strict=True))
+    return plain, guarded - plain, relabelled - plain
 
 
 def main():
     jax.config.update("jax_num_cpu_devices", 2)
     ids = range(min(2, jax.device_count()))
-    print(f"jax {jax.__version__}, {len(ids)} x {jax.devices()[0].device_kind}; median microseconds per call")
+    print(f"jax {jax.__version__}, {len(ids)} x {jax.devices()[0].device_kind}; µs per call, best round")
     print(f"{'leaves':>8}{'jax.jit':>10}{'remat.jit':>12}{'relabelled':>12}")
     for leaves in (1, 10, 100, 300):
         plain, added, relabelled = measure(leaves, ids)

@@ -16,6 +16,9 @@ from jax.sharding import Mesh, NamedSharding
 from remat.placement.program import identify
 from remat.placement.signature import Leaves, StaticArguments, context, runs_executables, surroundings
 
+# Calls in a row with one signature, after which the next is expected to have it too. A wrong guess is slow.
+_STREAK = 8
+
 
 class CacheInfo(NamedTuple):
     """Calls served from the cache, calls that were lowered, executables built, and the cache's size."""
@@ -37,8 +40,9 @@ class _Executable:
 class _Slot:
     """How to serve one call signature. Holding the executable is what keeps it in the cache."""
 
-    call: Callable[..., Any] | None = None
+    call: Callable[..., Any] | None = None  # takes the arguments that are not static
     executable: _Executable | None = None
+    jitted: Any = None  # a `jax.jit` that has the executable, if it was compiled for this very signature
 
 
 class Guarded:
@@ -46,18 +50,38 @@ class Guarded:
 
     def __init__(self, fun: Callable[..., Any], max_size: int, options: Mapping[str, Any]) -> None:
         functools.update_wrapper(self, fun, updated=())
+        static: dict[str, Any] = {key: options.get(key) for key in ("static_argnums", "static_argnames")}
         self._jitted: Any = jax.jit(fun, **options)
-        self._static = StaticArguments.of(fun, options.get("static_argnums"), options.get("static_argnames"))
-        self._places = jax.tree.leaves([options.get("in_shardings"), options.get("out_shardings")])
+        self._body: Any = jax.jit(fun, **static, inline=True)  # one trace for every slot with the same types
+        self._options = options
+        self._static = StaticArguments.of(fun, *static.values())
         self._slot = functools.lru_cache(max_size)(lambda *signature: _Slot())
         self._executables: weakref.WeakValueDictionary[Hashable, _Executable] = weakref.WeakValueDictionary()
         self._lock = threading.RLock()
         self._max_size = max_size
-        self._compiles = 0
+        self._compiles = self._shortcuts = 0
+        self._streak = _Slot(), 0
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not runs_executables():
             return self._jitted(*args, **kwargs)
+        slot, count = self._streak
+        if count >= _STREAK and slot.jitted is not None:
+            # Looking a signature up in Python costs time per leaf. Told not to trace, jax.jit serves the
+            # one that it knows at its own speed, and declines any other before running anything.
+            try:
+                with jax.no_tracing(True):
+                    result = slot.jitted(*args, **kwargs)
+            except RuntimeError as error:
+                if "no_tracing" not in str(error):
+                    raise
+                self._streak = slot, 0
+            else:
+                self._shortcuts += 1
+                return result
+        return self._look_up_and_call(args, kwargs)
+
+    def _look_up_and_call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         try:
             static, dynamic = self._static.split(args, kwargs)
             leaves, tree = jax.tree.flatten(dynamic)
@@ -65,20 +89,27 @@ class Guarded:
         except (TypeError, ValueError, OverflowError):
             return self._jitted(*args, **kwargs)  # a bad argument, which jax.jit's own error names
         call = slot.call or self._fill(slot, args, kwargs, leaves)
-        return call(*dynamic[0], **dynamic[1])
+        last, count = self._streak
+        result = call(*dynamic[0], **dynamic[1]) if slot.jitted is None else slot.jitted(*args, **kwargs)
+        self._streak = slot, count + 1 if slot is last else 1
+        return result
 
     def _fill(self, slot: _Slot, args: Sequence[Any], kwargs: Mapping[str, Any], leaves: list[Any]) -> Any:
         with self._lock:
             if slot.call is None:
-                traced = self._jitted.trace(*args, **kwargs)
+                # JAX's caches live as long as the function that they traced, so each slot has its own.
+                jitted = jax.jit(_forwarding_to(self._body), **self._options)
+                traced = jitted.trace(*args, **kwargs)
                 lowered = traced.lower()
-                program = identify(traced, lowered, leaves, [*self._places, *surroundings()])
-                executable = self._executables.get(program.key)
-                if executable is None:
-                    executable = self._executables[program.key] = _Executable(
-                        lowered.compile(), program.axis_names
-                    )
+                places = jax.tree.leaves(
+                    [self._options.get(key) for key in ("in_shardings", "out_shardings")]
+                )
+                program = identify(traced, lowered, leaves, [*places, *surroundings()])
+                if (executable := self._executables.get(program.key)) is None:
+                    executable = _Executable(lowered.compile(), program.axis_names)
+                    self._executables[program.key] = executable
                     self._compiles += 1
+                    slot.jitted = None if program.opaque else jitted  # a callback may need to trace
                 slot.executable = executable
                 slot.call = _adapted(executable, lowered, program.axis_names)
             return slot.call
@@ -100,7 +131,9 @@ class Guarded:
 
     def cache_info(self) -> CacheInfo:
         slots = self._slot.cache_info()
-        return CacheInfo(slots.hits, slots.misses, self._compiles, slots.currsize, self._max_size)
+        return CacheInfo(
+            slots.hits + self._shortcuts, slots.misses, self._compiles, slots.currsize, self._max_size
+        )
 
     def clear_cache(self) -> None:
         """Drop every trace and executable, and reset the counts."""
@@ -108,7 +141,9 @@ class Guarded:
             self._slot.cache_clear()
             self._executables.clear()
             self._jitted.clear_cache()
-            self._compiles = 0
+            self._body.clear_cache()
+            self._compiles = self._shortcuts = 0
+            self._streak = _Slot(), 0
 
 
 @overload
@@ -139,6 +174,10 @@ def jit(fun: Callable[..., Any] | None = None, /, *, max_size: int = 128, **opti
     if fun is None:
         return functools.partial(jit, max_size=max_size, **options)
     return Guarded(fun, max_size, options)
+
+
+def _forwarding_to(fun: Callable[..., Any]) -> Callable[..., Any]:
+    return functools.wraps(fun, updated=())(lambda *args, **kwargs: fun(*args, **kwargs))
 
 
 def _adapted(executable: _Executable, lowered: Any, axis_names: tuple[Any, ...]) -> Any:

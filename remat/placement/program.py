@@ -25,6 +25,7 @@ class Program:
 
     key: Hashable
     axis_names: tuple[Any, ...]
+    opaque: bool = False  # it holds something, such as a callback, that cannot be compared
 
 
 def identify(traced: Any, lowered: Any, leaves: Sequence[Any], surroundings: Iterable[Any]) -> Program:
@@ -40,9 +41,10 @@ def identify(traced: Any, lowered: Any, leaves: Sequence[Any], surroundings: Ite
     committed = tuple(getattr(leaf, "committed", False) for leaf in leaves)
     types = tuple(_type(aval) for aval in (*jaxpr.in_avals, *jaxpr.out_avals))
     _, used = dce_jaxpr(jaxpr.jaxpr, [True] * len(jaxpr.out_avals))
-    return Program(
-        (_digest(lowered.as_text(), numbers), layout, committed, types, tuple(used)), tuple(numbers)
-    )
+    text = lowered.as_text()
+    if _OPAQUE.search(text):
+        return Program(object(), tuple(numbers), opaque=True)
+    return Program((_digest(text, numbers), layout, committed, types, tuple(used)), tuple(numbers))
 
 
 def _places_in(jaxpr: Any) -> Iterator[Any]:
@@ -72,8 +74,6 @@ def _type(aval: Any) -> tuple[Any, ...]:
 
 
 def _digest(text: str, numbers: dict[Any, int]) -> Hashable:
-    if _OPAQUE.search(text):
-        return object()
     erased = {_quoted(name): f"\0{number}" for name, number in numbers.items()}
     if erased:
         text = re.sub("|".join(map(re.escape, erased)), lambda match: erased[match[0]], text)

@@ -61,9 +61,14 @@ class Leaves:
     __slots__ = ("_facts", "_hash")
 
     def __init__(self, leaves: list[Any]) -> None:
-        avals = [getattr(leaf, "aval", None) or jax.typeof(leaf) for leaf in leaves]
-        shardings = [getattr(leaf, "sharding", None) for leaf in leaves]
-        self._facts = avals, shardings, [getattr(leaf, "committed", False) for leaf in leaves]
+        try:
+            avals = [leaf.aval for leaf in leaves]
+            shardings, committed = [leaf.sharding for leaf in leaves], [leaf.committed for leaf in leaves]
+        except AttributeError:  # the same, more slowly, for NumPy arrays and Python numbers
+            avals = [getattr(leaf, "aval", None) or jax.typeof(leaf) for leaf in leaves]
+            shardings = [getattr(leaf, "sharding", None) for leaf in leaves]
+            committed = [getattr(leaf, "committed", False) for leaf in leaves]
+        self._facts = avals, shardings, committed
         self._hash = hash((*avals[:1], *avals[-1:], *shardings[:1], *shardings[-1:]))
 
     def __hash__(self) -> int:

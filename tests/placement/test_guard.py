@@ -10,6 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 import remat
 from remat import DistAttr, ProcessMesh, Shard, dist_attr, shard_tensor
+from remat.testing import assert_compiles
 
 DATA = np.arange(16, dtype=np.float32).reshape(4, 4)
 SQUARE = [[0, 1], [2, 3]]
@@ -29,15 +30,8 @@ def names_of(x):
 
 @pytest.fixture
 def backend_compiles():
-    events = []
-
-    def listen(event, duration, **_):
-        if event.endswith("backend_compile_duration"):
-            events.append(event)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    yield events
-    jax.monitoring.unregister_event_duration_listener(listen)
+    with assert_compiles(at_most=2) as names:
+        yield names
 
 
 @pytest.mark.parametrize("axis_types", [AxisType.Auto, AxisType.Explicit])
@@ -51,7 +45,8 @@ def test_one_compile_per_physical_layout(axis_types, placements, backend_compile
         ([0, 1], "x", 2),
     ]:
         x = on(ids, [name], placements, axis_types)
-        y = double(x)["y"]
+        for _ in range(10):
+            y = double(x)["y"]
         assert double.cache_info().compiles == len(backend_compiles) == compiles
         assert dist_attr(y) == dist_attr(x)
         np.testing.assert_array_equal(y, 2 * DATA)
@@ -183,6 +178,29 @@ def test_methods_keys_and_disable_jit():
     assert Sampler.split.cache_info().compiles == 1
     with jax.disable_jit():
         assert remat.jit(float)(jnp.ones(())) == 1
+
+
+def test_a_repeated_call_skips_the_python_look_up(monkeypatch):
+    double, x = remat.jit(lambda x: 2 * x), on([0, 1], ["x"])
+    for _ in range(8):
+        double(x)
+    with monkeypatch.context() as patch:
+        patch.delattr("remat.placement.guard.Leaves")
+        np.testing.assert_array_equal(double(x), 2 * DATA)
+    assert dist_attr(double(on([0, 1], ["y"]))).process_mesh.dim_names == ["y"]
+    assert double.cache_info()[:3] == (8, 2, 1)
+
+
+def test_new_devices_do_not_trace_again():
+    traces = []
+    negate = remat.jit(lambda x: traces.append(1) or -x)
+    negate(on([0, 1], ["x"])), negate(on([2, 3], ["x"]))
+    assert (len(traces), negate.cache_info().compiles) == (1, 2)
+
+
+def test_a_callback_may_trace():
+    shift = remat.jit(lambda x: jax.pure_callback(lambda x: jax.eval_shape(lambda: x + 1).size + x, x, x))
+    assert [shift(jnp.ones(())) for _ in range(10)] == [2] * 10
 
 
 def test_threads_share_one_compile():

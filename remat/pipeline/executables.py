@@ -57,6 +57,11 @@ class Executable:
         placed = jax.tree.map(lambda shape, sharding: shape.update(sharding=sharding), shapes, shardings)
         self.types = dict(zip(writes, placed, strict=True))
 
+    @property
+    def temp_bytes(self) -> int:
+        """The compiler's scratch memory, per device."""
+        return 0 if self.compiled is None else int(self.compiled.memory_analysis().temp_size_in_bytes)
+
     def __call__(self, env: Env, totals: Env) -> tuple[list[Any], Any]:
         """Update `env` and `totals`. Returns what is sent, and a tiny array that is ready when all are."""
         if self.compiled is None:

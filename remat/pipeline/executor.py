@@ -15,12 +15,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from remat._units import Size
-from remat.pipeline import hosts
+from remat._units import Size, parse_budget
+from remat.pipeline import budgets, hosts
 from remat.pipeline.batches import count_rows, microbatch_sizes, named_arrays, row_unit
 from remat.pipeline.cotangents import scale_of
 from remat.pipeline.devices import is_local, moved, processes_of, put, replicated, stand_in, type_on
 from remat.pipeline.gradients import as_gradients
+from remat.pipeline.memory import PipelinePlan
 from remat.pipeline.objectives import Objective
 from remat.pipeline.recording import Recorder
 from remat.pipeline.runs import Run
@@ -69,7 +70,8 @@ class Executor:
         budget: Size | None = None,
     ) -> None:
         by_stage = tuple(meshes[schedule.rank_of(index)] for index in range(len(stages)))
-        _check_neighbours(by_stage)
+        hosts.agreed(lambda: hosts.check_transfers(by_stage))
+        self._budget = None if budget is None else parse_budget(budget)
         self.layout = Layout(tuple(stages), objective, schedule, by_stage)
         self._steps: OrderedDict[Signature, Step] = OrderedDict()
 
@@ -80,8 +82,10 @@ class Executor:
 
     def compiled(self, arguments: Arguments, *, trains: bool = True) -> Step:
         """The programs for these arguments, which may be abstract. They are compiled on first use."""
-        call = "value_and_grad" if trains else "evaluate"
-        return self._compiled(arguments, trains, call)
+        return self._compiled(arguments, trains, f"compile, with gradients: {trains}")
+
+    def plan_for(self, arguments: Arguments) -> PipelinePlan:
+        return budgets.plan_of(self.compiled(arguments))
 
     def evaluate(self, arguments: Arguments, *, trace: str | os.PathLike[str] | None = None) -> Outcome:
         step = self._compiled(arguments, False, f"evaluate, traced: {trace is not None}")
@@ -118,7 +122,10 @@ class Executor:
             lambda _: self._describe(call, arguments.params, arguments),
         )
         if signature not in self._steps:
-            self._steps[signature] = hosts.agreed(lambda: Step(self.layout, signature), _describe_step)
+            step = hosts.agreed(lambda: Step(self.layout, signature), _describe_step)
+            if self._budget is not None:
+                budgets.fit(step, self._budget)
+            self._steps[signature] = step
             if len(self._steps) > _STEPS_KEPT:
                 self._steps.popitem(last=False)
         self._steps.move_to_end(signature)
@@ -157,7 +164,7 @@ class Executor:
                 rest[0],
                 named_arrays([*arguments.batches, {"extras": arguments.extras, "key": arguments.key}]),
             )
-        return [call, _schedule_text(schedule), devices, *map(hosts.describe, rest)]
+        return [f"{call}, budget: {self._budget}", _schedule_text(schedule), devices, *map(hosts.describe, rest)]
 
     def _fixed(self, step: Step, arguments: Arguments) -> list[list[Any]]:
         return [
@@ -254,12 +261,3 @@ def _describe_step(step: Step) -> list[str]:
         for index, shape in enumerate(shapes)
     }
     return ["", "", "", "", "", hosts.describe(crossing)]
-
-
-def _check_neighbours(meshes: Sequence[Mesh]) -> None:
-    for index, (mesh, following) in enumerate(itertools.pairwise(meshes)):
-        if processes_of(mesh) != processes_of(following) and mesh.shape != following.shape:
-            raise ValueError(
-                f"Stages {index} and {index + 1} are on different hosts, so JAX needs their meshes to have "
-                f"the same axes, but they have {dict(mesh.shape)} and {dict(following.shape)}."
-            )

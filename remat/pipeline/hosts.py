@@ -7,13 +7,16 @@ differs. So nothing is transferred until every process is known to be about to d
 from __future__ import annotations
 
 import hashlib
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding
+from jax.sharding import Mesh, NamedSharding
+
+from remat.pipeline.devices import processes_of
 
 T = TypeVar("T")
 
@@ -25,6 +28,7 @@ _TOPICS = (
     "the shapes of the batch",
     "the shapes that the stages return",
 )
+_ADDRESS_FLAG = "jax_cross_host_transfer_socket_address"
 _TEXT_BYTES = 320
 _DIGEST_CHARACTERS = 16
 
@@ -33,7 +37,7 @@ def several() -> bool:
     return bool(jax.process_count() > 1)
 
 
-def agreed(work: Callable[[], T], describe: Callable[[T], Sequence[str]]) -> T:
+def agreed(work: Callable[[], T], describe: Callable[[T], Sequence[str]] = lambda _: ()) -> T:
     """`work()`, once it has succeeded in every process and all `describe` it alike, topic by topic."""
     if not several():
         return work()
@@ -61,7 +65,7 @@ def _exchange(texts: Sequence[str], error: BaseException | None) -> list[list[st
     """Every process's texts and error. The message has one size, so this works whatever they disagree on."""
     padded = [*texts, *[""] * (len(_TOPICS) - len(texts))]
     signed = [hashlib.sha256(text.encode()).hexdigest()[:_DIGEST_CHARACTERS] + text for text in padded]
-    rows = all_gathered(np.stack([*map(_encoded, signed), _encoded(_summary(error))]))
+    rows = _all_gathered(np.stack([*map(_encoded, signed), _encoded(_summary(error))]))
     return [[_decoded(row) for row in report] for report in rows]
 
 
@@ -69,7 +73,7 @@ def conclude(values: Sequence[Any], source: int, error: BaseException | None) ->
     """Give every process the small `values` of process `source`, or raise if any process has an error."""
     mine = error is None and source == jax.process_index()
     arrays = [_local_copy(value) if mine else np.zeros(value.shape, value.dtype) for value in values]
-    rows = all_gathered(np.concatenate([_encoded(_summary(error)), *map(_as_bytes, arrays)]))
+    rows = _all_gathered(np.concatenate([_encoded(_summary(error)), *map(_as_bytes, arrays)]))
     if error is not None:
         raise error
     _raise_others([_decoded(row[:_TEXT_BYTES]) for row in rows])
@@ -91,7 +95,34 @@ def on_every_host(array: Any) -> Any:
     return _from_bytes(multihost_utils.broadcast_one_to_all(_as_bytes(local), is_source=mine), local)
 
 
-def all_gathered(row: Any) -> Any:
+def maximum(counts: Any) -> Any:
+    """The largest of each whole number over all processes."""
+    array = np.array(counts, np.int64)
+    if several():  # As bytes, because JAX would narrow them to 32 bits.
+        array = _all_gathered(_as_bytes(array)).view(np.int64).max(axis=0).reshape(array.shape)
+    return tuple(array.tolist())
+
+
+def check_transfers(meshes: Sequence[Mesh]) -> None:
+    """Refuse a set-up in which transfers between these meshes would fail part-way, or never end."""
+    for index, (mesh, following) in enumerate(itertools.pairwise(meshes)):
+        if processes_of(mesh) == processes_of(following):
+            continue
+        if mesh.shape != following.shape:
+            raise ValueError(
+                f"Stages {index} and {index + 1} are on different hosts, so JAX needs their meshes to have "
+                f"the same axes, but they have {dict(mesh.shape)} and {dict(following.shape)}."
+            )
+        address = jax.config.read(_ADDRESS_FLAG)
+        if address.endswith(":0") or (not address and mesh.devices.flat[0].platform == "cpu"):
+            raise ValueError(
+                f"Stages {index} and {index + 1} are on different hosts, but {_ADDRESS_FLAG} is {address!r}, "
+                'where no peer can connect. Set it to "HOST:PORT", with a free port other than 0, before '
+                "jax.distributed.initialize."
+            )
+
+
+def _all_gathered(row: Any) -> Any:
     """The `row` of every process, stacked."""
     from jax.experimental import multihost_utils
 

@@ -14,6 +14,7 @@ from remat._units import Size
 from remat.pipeline.devices import arrange
 from remat.pipeline.executor import Arguments, Executor, gather
 from remat.pipeline.keywords import key_for, required_positions
+from remat.pipeline.memory import PipelinePlan
 from remat.pipeline.nodes import ScheduleChunk, ScheduleNode
 from remat.pipeline.optimizer import across_stages
 from remat.pipeline.programs import call_stateless
@@ -115,6 +116,10 @@ class Pipeline:
         """The loss, or `(loss, metrics)`, from forward passes that keep no activations."""
         loss, aux, _ = self._executor.evaluate(self._arguments(params, inputs, labels, key), trace=trace)
         return (loss, aux) if self.has_aux else loss
+
+    def plan_for(self, params: Sequence[Any], inputs: Any, labels: Any = None, *, key: Any = None) -> PipelinePlan:
+        """What each stage holds and recomputes in a step. It compiles, but runs nothing, so shapes will do."""
+        return self._executor.plan_for(self._arguments(params, inputs, labels, key))
 
     def _arguments(self, params: Sequence[Any], inputs: Any, labels: Any, key: Any) -> Arguments:
         batches: list[dict[str, Any]] = [{} for _ in self.stages]

@@ -46,9 +46,7 @@ class Recorder:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the actions of all processes. Each must make this call."""
-        times = self._microseconds
-        if hosts.several():
-            times = hosts.all_gathered(times.view(np.uint8)).view(np.int64).max(axis=0)
+        times = np.array(hosts.maximum(self._microseconds))
         ranks = range(self._step.layout.schedule.ranks)
         events = [
             {"ph": "M", "name": "thread_name", "pid": 0, "tid": rank, "args": {"name": f"rank {rank}"}}

@@ -18,7 +18,7 @@ from remat.pipeline.batches import rows_of, with_whole_rows
 from remat.pipeline.devices import replicated
 from remat.pipeline.executables import Executable
 from remat.pipeline.programs import Program, differentiate
-from remat.pipeline.programs.passes import FlatFunction
+from remat.planner.ladder import Rung
 from remat.trees.marks import is_inexact
 from remat.trees.partition import Static, partition
 
@@ -49,6 +49,9 @@ class Stage:
 
     fun: Callable[[Any, Any, Microbatch], Any]
     name: str = ""
+
+    def label(self, index: int) -> str:
+        return f"stage {index} ({self.name})" if self.name else f"stage {index}"
 
 
 @dataclass(frozen=True)
@@ -132,14 +135,31 @@ class Job:
 
 
 class CompiledStage:
-    """The executables of a job, by kind of action. `fun` stands in for `job.flat`, as a plan of it does."""
+    """The executables of a job, by kind of action."""
 
-    def __init__(self, job: Job, fun: FlatFunction | None = None) -> None:
+    def __init__(self, job: Job, rung: Rung | None = None, seeded: Sequence[bool] | None = None) -> None:
         self.job = job
+        self.extra_flops = rung.extra_flops if rung else 0
         with jax.set_mesh(job.mesh):
-            arguments = (job.inputs.shapes, job.varying, job.wanted)
-            self.passes = differentiate(fun or job.flat, *arguments, halves="I" in job.kinds, prepares=True)
+            self.passes = differentiate(
+                rung.apply(job.flat) if rung else job.flat,
+                job.inputs.shapes,
+                job.varying,
+                job.wanted,
+                seeded=seeded,
+                halves="I" in job.kinds,
+                prepares=True,
+            )
             self._compile()
+
+    @property
+    def seeded(self) -> list[bool]:
+        """For each output, whether the backward pass takes a cotangent for it."""
+        return [seed is not None for seed in self.passes.seeds]
+
+    def planned(self, rung: Rung) -> CompiledStage:
+        """This stage, recomputing as `rung` says. Its neighbours see no difference."""
+        return CompiledStage(self.job, rung, self.seeded)
 
     def _compile(self) -> None:
         job, passes = self.job, self.passes
@@ -189,7 +209,7 @@ def blamed(stage: Stage, index: int, microbatch: int) -> Iterator[None]:
 
 def located(error: Exception, stage: Stage, index: int, microbatch: int) -> Exception:
     """`error`, with its type and traceback, saying where it arose."""
-    where = f"In stage {index}{f' ({stage.name})' if stage.name else ''}, microbatch {microbatch}"
+    where = f"In {stage.label(index)}, microbatch {microbatch}"
     if isinstance(error, jax.errors.JaxRuntimeError):  # Its text is not made from `args`.
         return type(error)(f"{where}: {error}")
     args = error.args

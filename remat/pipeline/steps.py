@@ -56,13 +56,17 @@ class Step:
         meshes = filter(is_local, dict.fromkeys(layout.meshes))
         self.tickets = {mesh: [_on_each_device(ticket, mesh) for ticket in tickets] for mesh in meshes}
 
+    def substitute(self, old: CompiledStage, new: CompiledStage) -> None:
+        for chain in self.variants:
+            chain[:] = (new if stage is old else stage for stage in chain)
+
     def _chain(self, rows: int) -> list[CompiledStage]:
         chain: list[CompiledStage] = []
         x, wanted = Tree.of(None, id), list[bool]()
         for index, stage in enumerate(self.layout.stages):
             with blamed(stage, index, self.signature.sizes.index(rows)):
                 chain.append(compiled := CompiledStage(self._job(index, rows, x, wanted)))
-            x, wanted = compiled.result, [seed is not None for seed in compiled.passes.seeds]
+            x, wanted = compiled.result, compiled.seeded
         return chain
 
     def _job(self, index: int, rows: int, x: Tree, wanted: Sequence[bool]) -> Job:

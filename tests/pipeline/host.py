@@ -99,7 +99,10 @@ def two_hosts(process):
     attempt("functions", lambda: step(pipeline([lambda p, x: (x,) * (process + 1), lambda p, x: x[0]])))
     attempt("tracing", lambda: step(pipeline([layer, lambda p, x: x * (1 / process)])))
     attempt("running", lambda: step(pipe, np.where(np.arange(8)[:, None] == 7, np.nan, batch()[0])))
+    attempt("budget", lambda: step(pipeline([layer, layer], budget=64)))
     attempt("next step", lambda: step(pipe))
+    jax.config.update("jax_cross_host_transfer_socket_address", "127.0.0.1:0")
+    attempt("no port", pipeline)
 
 
 def three_hosts(process):

@@ -41,7 +41,9 @@ def test_two_hosts_train_and_stop_together_on_any_disagreement_or_failure(tmp_pa
         "functions": "ValueError: .*disagree on the shapes that the stages return",
         "tracing": ".*ZeroDivisionError: In stage 1, microbatch 0",
         "running": ".*In stage 0, microbatch 1",
+        "budget": "BudgetError: .*stage",
         "next step": "ok$",
+        "no port": "ValueError: .*a free port other than 0",
     }
     for outcome in outcomes:
         for name, pattern in expected.items():

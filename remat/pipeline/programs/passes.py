@@ -14,6 +14,7 @@ from remat.graph import kinds
 from remat.graph.ir import Graph, Op, Value, flatten
 from remat.pipeline.programs.cutting import Cutter, Program, opens_for_cutting, program, rewritten
 from remat.regions.fence import unfenced
+from remat.trees.marks import is_inexact
 
 FlatFunction: TypeAlias = Callable[..., Sequence[Any]]
 
@@ -59,12 +60,20 @@ def differentiate(
     varying: Sequence[Any],
     wanted: Sequence[bool],
     *,
+    seeded: Sequence[bool] | None = None,
     halves: bool = False,
     prepares: bool = False,
 ) -> Passes:
-    """Trace `fun(*fixed, *varying)` once. `wanted` says which of those arguments need a gradient."""
-    args = [*fixed, *varying]
-    forward_jaxpr, backward_jaxpr, floating = _jaxprs(_unfenced(fun) if halves else fun, args, wanted)
+    """Trace `fun(*fixed, *varying)` once.
+
+    Args:
+        wanted: Which of those arguments need a gradient.
+        seeded: Which outputs get a cotangent. By default, those that a wanted gradient depends on.
+        halves: Whether to cut the backward pass in two as well.
+        prepares: Whether `prepare` may hold values for all microbatches. If not, each pass makes its own.
+    """
+    fun = _unfenced(fun) if halves else fun
+    forward_jaxpr, backward_jaxpr, floating = _jaxprs(fun, [*fixed, *varying], wanted, seeded)
     graph = flatten(forward_jaxpr)
     inputs, outputs, residuals = graph.inputs, graph.outputs[: len(floating)], graph.outputs[len(floating) :]
     forward = Cutter(graph, inputs[: len(fixed)])
@@ -92,7 +101,7 @@ def differentiate(
         fixed=inputs[: len(fixed)],
         varying=inputs[len(fixed) :],
         outputs=outputs,
-        seeds=tuple(seeds[index] if seeds.get(index) in read else None for index in range(len(outputs))),
+        seeds=tuple(seed if seeded or seed in read else None for seed in map(seeds.get, range(len(outputs)))),
         prepare=program(steady, sorted(prepared & {*read, *forward_program.reads}), effects=False),
         forward=forward_program,
         kept=kept,
@@ -100,10 +109,10 @@ def differentiate(
     )
 
 
-def _jaxprs(fun: FlatFunction, args: Sequence[Any], wanted: Sequence[bool]) -> tuple[Any, Any, list[bool]]:
+def _jaxprs(fun: FlatFunction, args: Sequence[Any], wanted: Sequence[bool], seeded: Sequence[bool] | None) -> tuple[Any, Any, list[bool]]:
     """The jaxprs of `args -> outputs, residuals` and of `residuals, cotangents -> gradients`.
 
-    Only floating outputs have cotangents, and the third result says which those are.
+    The third result says which outputs have cotangents: the `seeded` ones, or else the floating ones.
     """
     floating: list[bool] = []
 
@@ -112,7 +121,7 @@ def _jaxprs(fun: FlatFunction, args: Sequence[Any], wanted: Sequence[bool]) -> t
             supply = iter(chosen)
             outputs = fun(*(next(supply) if flag else arg for arg, flag in zip(args, wanted, strict=True)))
             outputs = [jnp.asarray(output) for output in outputs]
-            floating[:] = (jnp.issubdtype(output.dtype, jnp.inexact) for output in outputs)
+            floating[:] = seeded or map(is_inexact, outputs)
             return [output for output, flag in zip(outputs, floating, strict=True) if flag], outputs
 
         if not any(wanted):

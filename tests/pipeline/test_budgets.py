@@ -1,0 +1,74 @@
+import jax
+import jax.numpy as jnp
+import pytest
+
+from remat import BudgetError, Pipeline, RematWarning, ScheduleNode
+from tests.helpers import assert_trees_close
+from tests.pipeline.meters import peak_bytes
+from tests.pipeline.models import batch, normal, squared_error, whole_batch
+
+ROWS, WIDTH = 256, 8
+
+
+def mlp(params, x):
+    for up, down in params:
+        x = x + jnp.sin(x @ up) @ down
+    return x
+
+
+def model(stages, microbatches):
+    def blocks(seed):
+        return [(normal(seed + i, WIDTH, 64, scale=0.3), normal(i, 64, WIDTH, scale=0.1)) for i in range(3)]
+
+    return [blocks(10 * stage) for stage in range(stages)], *batch(ROWS * microbatches, WIDTH)
+
+
+def run_within(pipe, budget, arguments, monkeypatch):
+    """Check the gradients, and the budget against what the devices really held."""
+    params, x, labels = arguments
+    placed = pipe.place(params)
+    ends = pipe.place([x, *[None] * (len(params) - 2), labels])
+    step = lambda: pipe.value_and_grad(placed, ends[0], ends[-1])  # noqa: E731
+    assert_trees_close(step(), whole_batch([mlp] * len(params), squared_error, *arguments))
+    gradient_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(params))
+    measured = max(peak_bytes(step, monkeypatch).values())
+    assert 0.9 * max(pipe.plan_for(placed, ends[0], ends[-1]).peak_bytes) < measured <= budget + gradient_bytes
+
+
+def test_early_stages_recompute_more_and_the_last_nothing(monkeypatch):
+    arguments = model(3, 4)
+    plain = Pipeline([mlp] * 3, squared_error, microbatches=4).plan_for(*arguments)
+    assert (plain.microbatches_held, plain.extra_flops) == ((3, 2, 1), (0, 0, 0))
+    budget = plain.peak_bytes[-1]
+    assert budget < plain.peak_bytes[0] / 2
+    pipe = Pipeline([mlp] * 3, squared_error, microbatches=4, budget=budget)
+    plan = pipe.plan_for(*jax.eval_shape(lambda: arguments))
+    assert plan.extra_flops[0] > plan.extra_flops[1] > plan.extra_flops[2] == 0
+    assert max(plan.peak_bytes) <= budget
+    assert "Recomputed for each" in str(plan)
+    run_within(pipe, budget, arguments, monkeypatch)
+
+
+def test_stages_on_one_device_share_its_budget_with_split_backwards_too(monkeypatch):
+    def pipeline(budget):
+        return Pipeline([mlp] * 2, squared_error, microbatches=3, schedule="zb-v", budget=budget)
+
+    arguments = model(2, 3)
+    run_within(pipeline(0.9), 0.9 * max(pipeline(None).plan_for(*arguments).peak_bytes), arguments, monkeypatch)
+
+
+def test_a_budget_that_cannot_fit_names_the_stage_and_one_that_can():
+    def pipeline(budget):
+        stages = [lambda _, x: x, ScheduleNode(mlp, "head")]
+        return Pipeline(stages, squared_error, microbatches=2, schedule="gpipe", budget=budget)
+
+    params, x, labels = model(1, 2)
+    arguments = [None, params[0][:1]], x, labels
+    with pytest.raises(BudgetError, match=r"1.00 KiB per device.*stage 1 \(head\).*2 microbatch") as caught:
+        pipeline("1KiB").value_and_grad(*arguments)
+    floor = caught.value.minimum_bytes
+    assert max(pipeline(floor).plan_for(*arguments).peak_bytes) <= floor
+    with pytest.warns(RematWarning, match="A forward pass alone needs"):
+        pipeline("1KiB").evaluate(*arguments)
+    with pytest.raises(ValueError, match="unknown unit"):
+        pipeline("2 parsecs")

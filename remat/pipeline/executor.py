@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 import os
-from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -73,7 +72,7 @@ class Executor:
         hosts.agreed(lambda: hosts.check_transfers(by_stage))
         self._budget = None if budget is None else parse_budget(budget)
         self.layout = Layout(tuple(stages), objective, schedule, by_stage)
-        self._steps: OrderedDict[Signature, Step] = OrderedDict()
+        self._steps: dict[Signature, Step] = {}
 
     def place(self, params: Sequence[Any]) -> list[Any]:
         """Each stage's tree on that stage's devices."""
@@ -121,15 +120,14 @@ class Executor:
             lambda: self._signature(arguments, trains),
             lambda _: self._describe(call, arguments.params, arguments),
         )
-        if signature not in self._steps:
+        if (step := self._steps.pop(signature, None)) is None:
             step = hosts.agreed(lambda: Step(self.layout, signature), _describe_step)
             if self._budget is not None:
                 budgets.fit(step, self._budget)
-            self._steps[signature] = step
-            if len(self._steps) > _STEPS_KEPT:
-                self._steps.popitem(last=False)
-        self._steps.move_to_end(signature)
-        return self._steps[signature]
+        self._steps[signature] = step  # The most recently used come last.
+        if len(self._steps) > _STEPS_KEPT:
+            del self._steps[next(iter(self._steps))]
+        return step
 
     def _signature(self, arguments: Arguments, trains: bool) -> Signature:
         self._check_params(arguments.params)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+from jax.sharding import Mesh
 
 from remat.graph.ir import Env
 from remat.pipeline import hosts
@@ -112,11 +113,20 @@ class Run:
         if kind == "F" and stage.job.is_last:
             self._outputs[microbatch] = results or []
         elif kind == "F":
-            targets = chain[index + 1].job.x.shapes
-            self._inbox[index + 1, True, microbatch] = _moved(results, stage.result.shapes, targets)
+            receiver = chain[index + 1].job
+            moved = self._moved(results, stage.result.shapes, receiver.mesh, receiver.x.shapes)
+            self._inbox[index + 1, True, microbatch] = moved
         elif index:
-            targets = chain[index - 1].seed_shapes
-            self._inbox[index - 1, False, microbatch] = _moved(results, stage.input_gradient_shapes, targets)
+            before = chain[index - 1]
+            moved = self._moved(results, stage.input_gradient_shapes, before.job.mesh, before.seed_shapes)
+            self._inbox[index - 1, False, microbatch] = moved
+
+    def _moved(self, arrays: list[Any] | None, shapes: Any, mesh: Mesh, targets: Any) -> Sequence[Any]:
+        if arrays is None:
+            arrays = [stand_in(shape) for shape in shapes]
+        if not self._several and not mesh.axis_names:
+            return list(jax.device_put(arrays, mesh.devices.item()))  # Twice as fast as to shardings.
+        return [put(array, target.sharding) for array, target in zip(arrays, targets, strict=True)]
 
     def _raise_first_failure(self) -> None:
         """A callback fails long after it was issued, and all that depends on it fails too. Find the first."""
@@ -128,8 +138,3 @@ class Run:
 
     def _located(self, error: Exception, action: Action) -> Exception:
         return located(error, self._step.layout.stages[action.stage], action.stage, action.microbatch)
-
-
-def _moved(arrays: list[Any] | None, shapes: Sequence[Any], targets: Sequence[Any]) -> list[Any]:
-    arrays = [stand_in(shape) for shape in shapes] if arrays is None else arrays
-    return [put(array, target.sharding) for array, target in zip(arrays, targets, strict=True)]

@@ -38,6 +38,10 @@ class Signature:
     sizes: tuple[int, ...]
     trains: bool
 
+    def __hash__(self) -> int:
+        # Hashing every leaf's type would cost each step more than comparing them does.
+        return hash((self.sizes, self.trains, tuple(each.batch.shapes for each in self.inputs)))
+
 
 class Step:
     """A compiled step. `stages[microbatch][stage]` is shared by the microbatches of one size."""

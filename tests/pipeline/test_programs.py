@@ -153,3 +153,11 @@ def test_side_effects_run_once():
     passes = passes_of(scanned(lambda x, w, gain: noisy(block(x, w, gain))), halves=True, prepares=True)
     jax.block_until_ready(jax.jit(lambda *args: run_in_halves(passes, *args)[0])(WS, GAIN, X, COTANGENT))
     assert sorted(calls) == ["backward"] * 2 * LAYERS + ["forward"] * LAYERS  # The whole pass ran too.
+
+
+def test_what_is_cheap_to_make_of_other_residuals_is_not_kept():
+    def stage(ws, gain, x):
+        return jax.nn.gelu(x @ ws[0]) @ ws[1]
+
+    residuals = jax.eval_shape(lambda: jax.tree.leaves(jax.vjp(stage, WS, GAIN, X)[1]))
+    assert len(passes_of(stage).kept) == 3 < sum(residual.shape == X.shape for residual in residuals)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -19,6 +19,7 @@ from remat.trees.marks import is_inexact
 FlatFunction: TypeAlias = Callable[..., Sequence[Any]]
 
 _VIEWS = (kinds.ALIASES | kinds.MOVES) - {"convert_element_type"}
+_CHEAP = kinds.ARITHMETIC | kinds.TRANSCENDENTALS | {"broadcast_in_dim", "convert_element_type", "reshape"}
 _LIGHT = kinds.FUSIBLE | kinds.REDUCTIONS
 
 
@@ -79,17 +80,17 @@ def differentiate(
     forward = Cutter(graph, inputs[: len(fixed)])
     prepared = _worth_preparing(forward, inputs[: len(fixed)]) if prepares else set()
 
-    # The backward pass starts from the steady ops, so that it makes steady residuals for itself.
-    steady = replace(graph, ops=tuple(filter(forward.is_steady, forward.graph.ops)))
+    pullback = flatten(backward_jaxpr)
+    replay = replace(graph, ops=tuple(_replayed(forward, residuals, pullback)))
     seeds = {index: len(graph.avals) + index for index, flag in enumerate(floating) if flag}
-    steady = replace(steady, avals=[*graph.avals, *(graph.avals[value] for value in outputs)])
+    replay = replace(replay, avals=[*graph.avals, *(graph.avals[value] for value in outputs)])
     operands = (*residuals, *seeds.values())
     sources = [value for value, flag in zip(inputs, wanted, strict=True) if flag]
-    whole = _followed_by(steady, flatten(backward_jaxpr), operands)
+    whole = _followed_by(replay, pullback, operands)
     gradients = dict(zip(sources, whole.outputs, strict=True))
     backward = {"B": Backward(program(whole, whole.outputs, given=prepared), gradients)}
     if halves:
-        opened = _followed_by(steady, flatten(backward_jaxpr, opens_for_cutting), operands)
+        opened = _followed_by(replay, flatten(backward_jaxpr, opens_for_cutting), operands)
         backward |= _halves(Cutter(opened, forward.steady), sources, inputs[len(fixed) :], prepared)
 
     read = {value for each in backward.values() for value in each.program.reads}
@@ -102,7 +103,7 @@ def differentiate(
         varying=inputs[len(fixed) :],
         outputs=outputs,
         seeds=tuple(seed if seeded or seed in read else None for seed in map(seeds.get, range(len(outputs)))),
-        prepare=program(steady, sorted(prepared & {*read, *forward_program.reads}), effects=False),
+        prepare=program(replay, sorted(prepared & {*read, *forward_program.reads}), effects=False),
         forward=forward_program,
         kept=kept,
         backward=backward,
@@ -144,6 +145,23 @@ def _unfenced(fun: FlatFunction) -> FlatFunction:
         return None if body is None else rewritten(body, operands[1:], opened)
 
     return lambda *args: rewritten(jax.make_jaxpr(fun)(*args), args, opened)
+
+
+def _replayed(forward: Cutter, residuals: Sequence[Value], pullback: Graph) -> Iterator[Op]:
+    """The forward ops that the backward pass may run again, so that their results need not be kept.
+
+    They are the steady ones, and elementwise ones that fuse into their readers: to repeat those takes less
+    time than to write their results to memory and read them back.
+    """
+    unfused = {value for op in pullback.ops if op.name not in _LIGHT for value in op.inputs}
+    stored = {value for value, read in zip(residuals, pullback.inputs, strict=False) if read in unfused}
+    known = {*forward.steady, *residuals}
+    for op in forward.graph.ops:
+        if forward.is_steady(op):
+            yield op
+        elif op.name in _CHEAP and known.issuperset(op.inputs) and stored.isdisjoint(op.outputs):
+            known.update(op.outputs)
+            yield op
 
 
 def _followed_by(first: Graph, second: Graph, operands: Sequence[Value]) -> Graph:

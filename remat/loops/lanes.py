@@ -70,10 +70,16 @@ def fail_if(flag: Any, arrays: Arrays, message: str) -> Arrays:
 
 def _on_every_device(call_back: Callable[[], Any], arrays: Arrays) -> Any:
     """A callback runs on one device. If it raised there, the others would wait for that one."""
+
+    def on_shard() -> Any:
+        if set(jax.sharding.get_abstract_mesh().axis_types) != {AxisType.Manual}:
+            raise ValueError("A callback in a shard_map needs every mesh axis.")
+        return call_back()
+
     for mesh in (jax.typeof(x).sharding.mesh for x in arrays):
         if set(mesh.axis_types) - {AxisType.Manual}:
-            with contextlib.suppress(ValueError):  # a vmap has taken every axis of the mesh
-                return jax.shard_map(call_back, mesh=mesh, in_specs=(), out_specs=PartitionSpec())()
+            with contextlib.suppress(ValueError):  # a vmap has taken an axis of the mesh
+                return jax.shard_map(on_shard, mesh=mesh, in_specs=(), out_specs=PartitionSpec())()
     return call_back()
 
 

@@ -96,9 +96,11 @@ def test_shards_of_a_while_loop_stop_separately(checkpoints):
     )
 
 
-@pytest.mark.parametrize("name", ["binomial scan", "nested while"])
-def test_vmap_over_an_explicit_axis(name):
-    mesh = ProcessMesh([0, 1], axis_types=AxisType.Explicit)
+@pytest.mark.parametrize(
+    ("name", "ids"), [("binomial scan", [0, 1]), ("nested while", [0, 1]), ("nested while", [[0, 1], [2, 3]])]
+)
+def test_vmap_over_an_explicit_axis(name, ids):
+    mesh = ProcessMesh(ids, axis_types=AxisType.Explicit)
     w, h = shard_tensor(W, mesh, []), shard_tensor(H, mesh, [Shard(0)])
     loop, plain = (with_gradients(jax.vmap(fun, (None, 0))) for fun in LOOPS[name])
     assert_trees_close(loop(w, h), plain(W, H))

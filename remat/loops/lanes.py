@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 from jax.sharding import AxisType, PartitionSpec
 
 from remat.loops.body import Arrays
@@ -53,34 +55,38 @@ def per_lane(flag: Any, tree: Any) -> Any:
 
 def fail_if(flag: Any, arrays: Arrays, message: str) -> Arrays:
     """Raise `RuntimeError` if `flag` is true in any lane, at the latest when `arrays` are computed."""
-
-    def fail() -> Any:
-        raise RuntimeError(message)
-
-    def call_back() -> Any:
-        return jax.pure_callback(fail, jax.ShapeDtypeStruct((), bool))
-
     failed = any_lane(flag)
     if not isinstance(failed, jax.core.Tracer):
-        return fail() if failed else arrays
-    failed = lax.cond(failed, lambda: _on_every_device(call_back, [flag, *arrays]), lambda: False)
+        return _fail(message=message) if failed else arrays
+    meshes = (jax.typeof(x).sharding.mesh for x in (flag, *arrays))
+    mesh = next((mesh for mesh in meshes if set(mesh.axis_types) - {AxisType.Manual}), None)
+    failed = lax.cond(failed, lambda: _fail_p.bind(message=message, mesh=mesh), lambda: False)
     # The results and their gradients now depend on the check, so the compiler cannot drop it.
     return [jnp.where(failed, jnp.zeros_like(x), x) for x in arrays]
 
 
-def _on_every_device(call_back: Callable[[], Any], arrays: Arrays) -> Any:
-    """A callback runs on one device. If it raised there, the others would wait for that one."""
+def _fail(*, message: str, **_: Any) -> NoReturn:
+    raise RuntimeError(message)
 
-    def on_shard() -> Any:
-        if set(jax.sharding.get_abstract_mesh().axis_types) != {AxisType.Manual}:
-            raise ValueError("A callback in a shard_map needs every mesh axis.")
+
+def _fail_on_every_device(*, message: str, mesh: Any) -> Any:
+    """A plain callback runs on one device. If it raised there, the others would wait for that one."""
+
+    def call_back() -> Any:
+        return jax.pure_callback(functools.partial(_fail, message=message), jax.ShapeDtypeStruct((), bool))
+
+    if mesh is None:
         return call_back()
+    return jax.shard_map(call_back, mesh=mesh, in_specs=(), out_specs=PartitionSpec())()
 
-    for mesh in (jax.typeof(x).sharding.mesh for x in arrays):
-        if set(mesh.axis_types) - {AxisType.Manual}:
-            with contextlib.suppress(ValueError):  # a vmap has taken an axis of the mesh
-                return jax.shard_map(on_shard, mesh=mesh, in_specs=(), out_specs=PartitionSpec())()
-    return call_back()
+
+# A primitive puts the shard_map off until lowering. Before then, a vmap may hold some of the mesh's axes.
+_fail_p = Primitive("remat_fail")
+_fail_p.def_impl(_fail)
+_fail_p.def_abstract_eval(lambda **_: jax.core.ShapedArray((), bool))
+mlir.register_lowering(
+    _fail_p, mlir.lower_fun(_fail_on_every_device, multiple_results=False), cacheable=False
+)
 
 
 def _varying(x: Any) -> tuple[Any, ...]:

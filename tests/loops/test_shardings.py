@@ -106,11 +106,14 @@ def test_vmap_over_an_explicit_axis(name, ids):
     assert_trees_close(loop(w, h), plain(W, H))
 
 
-@pytest.mark.parametrize("axis_types", [AxisType.Auto, AxisType.Explicit])
-def test_running_out_of_steps_fails_on_every_device(axis_types):
+@pytest.mark.parametrize("mode", ["auto", "explicit", "explicit vmap", "shard_map"])
+def test_running_out_of_steps_fails_on_every_device(mode):
     def forever(h):
-        return remat.while_loop(lambda h: h.sum() > 0, jnp.abs, h, max_steps=2).sum()
+        return remat.while_loop(lambda h: h.sum() > 0, jnp.abs, h, max_steps=2)
 
-    h = shard_tensor(H, ProcessMesh([0, 1], axis_types=axis_types), [Shard(0)])
+    mesh = ProcessMesh([[0, 1], [2, 3]], axis_types=AxisType.Explicit if "explicit" in mode else None)
+    loop = jax.vmap(forever) if "vmap" in mode else forever
+    if mode == "shard_map":
+        loop = jax.shard_map(loop, mesh=mesh.jax_mesh, in_specs=P("d0"), out_specs=P("d0"))
     with pytest.raises(RuntimeError, match="max_steps=2"):
-        run_in_own_thread(jax.jit(forever), h)
+        run_in_own_thread(jax.jit(lambda h: loop(h).sum()), shard_tensor(H, mesh, [Shard(0)]))

@@ -91,7 +91,9 @@ def compare(params, batch, budget):
         "remat.checkpoint": functools.partial(loss, block=remat.checkpoint(block)),
         "remat.auto": remat.auto(loss, budget=budget),
     }
-    steps = {name: jax.jit(jax.value_and_grad(f)).lower(params, *batch).compile() for name, f in losses.items()}
+    steps = {
+        name: jax.jit(jax.value_and_grad(f)).lower(params, *batch).compile() for name, f in losses.items()
+    }
     gradients = {name: step(params, *batch)[1] for name, step in steps.items()}
     jax.block_until_ready(gradients)
     rounds = [{name: seconds(step, params, *batch) for name, step in steps.items()} for _ in range(5)]
@@ -125,7 +127,9 @@ def largest_difference(tree, reference):
 
 
 def train(params, batches, steps, microbatches):
-    stages = [functools.partial(stage, block=remat.checkpoint(block)) for stage in (first_stage, second_stage)]
+    stages = [
+        functools.partial(stage, block=remat.checkpoint(block)) for stage in (first_stage, second_stage)
+    ]
     pipe = remat.Pipeline(stages, cross_entropy, microbatches=microbatches, schedule="1f1b")
     rate = optax.warmup_cosine_decay_schedule(0, 4e-3, warmup_steps=steps // 10, decay_steps=steps)
     tx = pipe.optimizer(optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(rate)))

@@ -27,7 +27,9 @@ class Pair:
         options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
         options["env"] = os.environ | {"TORCH_STORE": str(store)}
         path, port = Path(__file__).with_name(script), workload.free_port()
-        self._children = [subprocess.Popen([python, path, str(rank), str(port)], **options) for rank in (0, 1)]
+        self._children = [
+            subprocess.Popen([python, path, str(rank), str(port)], **options) for rank in (0, 1)
+        ]
         for child in self._children:
             stack.callback(child.wait)
         for child in self._children:
@@ -58,8 +60,11 @@ def report(framework, rounds):
     for name in (name for name in names if not name.startswith("simulate")):
         ratios = sorted(each[framework, serial][0] / each[framework, name][0] for each in rounds)
         spread = f"{statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
-        gap = f"{median(name) / median(f'simulate {name}', 1) - 1:+.1%}" if f"simulate {name}" in names else ""
-        print(f"{framework:6} {name:21} {1000 * median(name):8.0f}  {spread:20} {gap:>14}  {median(name, 1):.5f}")
+        gap = (
+            f"{median(name) / median(f'simulate {name}', 1) - 1:+.1%}" if f"simulate {name}" in names else ""
+        )
+        milliseconds, loss = 1000 * median(name), median(name, 1)
+        print(f"{framework:6} {name:21} {milliseconds:8.0f}  {spread:20} {gap:>14}  {loss:.5f}")
 
 
 def main():

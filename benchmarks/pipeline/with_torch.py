@@ -52,7 +52,9 @@ def serial(model, x, y, microbatches):
 def pipelined(kind, placement, blocks, x, y):
     count, own = sum(map(len, placement)), placement[RANK]
     modules = [module(workload.split(blocks, count)[index]) for index in own]
-    stages = [pipelining.PipelineStage(m, index, count, DEVICE) for m, index in zip(modules, own, strict=True)]
+    stages = [
+        pipelining.PipelineStage(m, index, count, DEVICE) for m, index in zip(modules, own, strict=True)
+    ]
     schedule = kind(stages if len(stages) > 1 else stages[0], workload.MICROBATCHES, nn.functional.mse_loss)
 
     def step():

@@ -70,4 +70,6 @@ def rows_of(array: Any, start: Any, rows: int, sharding: NamedSharding) -> Any:
     if not any(sharding.spec[:1]):
         return part
     is_explicit = set(jax.tree.leaves(sharding.spec[0])) <= set(sharding.mesh.explicit_axes)
-    return (jax.sharding.reshard if is_explicit else lax.with_sharding_constraint)(part, sharding)
+    return (
+        jax.sharding.reshard(part, sharding) if is_explicit else lax.with_sharding_constraint(part, sharding)
+    )

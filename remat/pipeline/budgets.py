@@ -43,7 +43,9 @@ def fit(step: Step, budget: int | Share) -> None:
     with progress("Planning the stages"):
         needs = hosts.agreed(lambda: [devices[m].need(limit) if m in devices else 0 for m in meshes])
         _check(step, hosts.maximum(needs), limit)
-        hosts.agreed(lambda: [device.settle(limit) for device in devices.values()])
+        choices = hosts.agreed(lambda: [device.choose(limit) for device in devices.values()])
+    for plain, planned in itertools.chain(*choices):
+        step.substitute(plain, planned)
 
 
 def plan_of(step: Step) -> PipelinePlan:
@@ -123,18 +125,17 @@ class _Device:
                 break
         return min(peaks)
 
-    def settle(self, limit: int) -> None:
-        """Adopt the cheapest choice that a bisection finds to fit. `need` has shown that there is one."""
+    def choose(self, limit: int) -> list[tuple[CompiledStage, CompiledStage]]:
+        """Each stage, and its cheapest plan that a bisection finds to fit. `need` showed that one does."""
         if self.plain_peak <= limit:
-            return
+            return []
 
         def fits(choice: Sequence[int]) -> bool:
             return self._peak(choice) <= limit
 
         last = self._path.index(next(filter(fits, self._deepest)))
         choice = self._path[bisect.bisect_left(self._path, True, lo=1, hi=last, key=fits)]
-        for stage, rung in zip(self._stages, choice, strict=True):
-            self._step.substitute(stage.plain, stage.at(rung))
+        return [(stage.plain, stage.at(rung)) for stage, rung in zip(self._stages, choice, strict=True)]
 
     @functools.cached_property
     def _path(self) -> list[list[int]]:
@@ -150,7 +151,7 @@ class _Device:
 
     @property
     def _deepest(self) -> list[list[int]]:
-        """Where to look for the floor. The compiler does not always agree that the last choice is smallest."""
+        """Where to look for the floor: as compiled, the last choice is not always the smallest."""
         last = len(self._path) - 1
         return [self._path[index] for index in dict.fromkeys(last * share // 4 for share in (4, 3, 2, 1))]
 

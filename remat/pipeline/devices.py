@@ -16,6 +16,7 @@ from remat.pipeline.schedules import Schedule
 from remat.pipeline.schedules.arguments import count
 from remat.pipeline.schedules.kinds import KINDS
 from remat.placement import ProcessMesh
+from remat.placement.signature import runs_executables
 from remat.trees.marks import is_array
 
 
@@ -81,6 +82,16 @@ def processes_of(mesh: Mesh) -> tuple[int, ...]:
 def is_local(mesh: Mesh) -> bool:
     """Whether this process has any of the mesh's devices."""
     return jax.process_index() in processes_of(mesh)
+
+
+def without_mesh(who: str) -> Any:
+    """A context in which the caller's mesh does not apply. Refuses to run under a transformation."""
+    if not runs_executables():
+        raise TypeError(
+            f"{who} cannot run under jax.jit, jax.grad or another transformation: it compiles a program "
+            "for each stage's devices itself. Call it from plain Python."
+        )
+    return jax.set_mesh(None)
 
 
 def replicated(mesh: Mesh) -> NamedSharding:

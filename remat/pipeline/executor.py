@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 import itertools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,16 @@ from remat._units import Size, parse_budget
 from remat.pipeline import budgets, hosts
 from remat.pipeline.batches import count_rows, microbatch_sizes, named_arrays, row_unit
 from remat.pipeline.cotangents import scale_of
-from remat.pipeline.devices import is_local, moved, processes_of, put, replicated, stand_in, type_on
+from remat.pipeline.devices import (
+    is_local,
+    moved,
+    processes_of,
+    put,
+    replicated,
+    stand_in,
+    type_on,
+    without_mesh,
+)
 from remat.pipeline.gradients import as_gradients
 from remat.pipeline.memory import PipelinePlan
 from remat.pipeline.objectives import Objective
@@ -29,6 +38,9 @@ from remat.pipeline.stages import Inputs, Stage, Tree
 from remat.pipeline.steps import Layout, Signature, Step
 from remat.trees.marks import is_array
 from remat.trees.partition import partition
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 _STEPS_KEPT = 32
 
@@ -57,6 +69,17 @@ class Outcome(NamedTuple):
     gradients: list[Any] | None
 
 
+def _at_top_level(method: Callable[P, R]) -> Callable[P, R]:
+    """Run `method` outside the caller's mesh, since each stage has its own."""
+
+    @functools.wraps(method)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
+        with without_mesh("A pipeline"):
+            return method(*args, **kwargs)
+
+    return wrapper
+
+
 class Executor:
     """Runs `stages` in the order of `schedule`, each on the mesh of its rank. See `devices.arrange`."""
 
@@ -76,9 +99,12 @@ class Executor:
 
     def place(self, params: Sequence[Any]) -> list[Any]:
         """Each stage's tree on that stage's devices."""
-        hosts.agreed(lambda: self._check_params(params), lambda _: self._describe("place", params))
+        hosts.agreed(
+            lambda: self._check_params(params), lambda _: self._describe("place", Arguments(params, ()))
+        )
         return [moved(tree, mesh) for tree, mesh in zip(params, self.layout.meshes, strict=True)]
 
+    @_at_top_level
     def compiled(self, arguments: Arguments, *, trains: bool = True) -> Step:
         """The programs for these arguments, which may be abstract. They are compiled on first use."""
         return self._compiled(arguments, trains, f"compile, with gradients: {trains}")
@@ -86,11 +112,13 @@ class Executor:
     def plan_for(self, arguments: Arguments) -> PipelinePlan:
         return budgets.plan_of(self.compiled(arguments))
 
+    @_at_top_level
     def evaluate(self, arguments: Arguments, *, trace: str | os.PathLike[str] | None = None) -> Outcome:
         step = self._compiled(arguments, False, f"evaluate, traced: {trace is not None}")
         _, (loss, metrics, _) = self._run(step, self._fixed(step, arguments), (), trace)
         return Outcome(loss, step.summary.aux.fill(metrics), None)
 
+    @_at_top_level
     def value_and_grad(
         self, arguments: Arguments, *, loss_scale: Any = None, trace: str | os.PathLike[str] | None = None
     ) -> Outcome:
@@ -109,16 +137,16 @@ class Executor:
         factor = slopes[seeded[0]] if is_lone and self.layout.objective.finish else None
         if loss_scale is not None:
             factor = (1 if factor is None else factor) / self._beside_loss(scale)
-        gradients = [self._gradients(step, run, index, factor) for index in range(len(fixed))]
-        params = (
-            i.params.static.fill(a[: len(i.params.shapes)]) for i, a in zip(step.signature.inputs, fixed)
-        )
-        return Outcome(loss, step.summary.aux.fill(metrics), list(map(as_gradients, params, gradients)))
+        gradients = [
+            as_gradients(_placed_params(inputs, fixed[index]), self._gradients(step, run, index, factor))
+            for index, inputs in enumerate(step.signature.inputs)
+        ]
+        return Outcome(loss, step.summary.aux.fill(metrics), gradients)
 
     def _compiled(self, arguments: Arguments, trains: bool, call: str) -> Step:
         signature = hosts.agreed(
             lambda: self._signature(arguments, trains),
-            lambda _: self._describe(call, arguments.params, arguments),
+            lambda _: self._describe(call, arguments),
         )
         if (step := self._steps.pop(signature, None)) is None:
             step = hosts.agreed(lambda: Step(self.layout, signature), _describe_step)
@@ -132,9 +160,7 @@ class Executor:
     def _signature(self, arguments: Arguments, trains: bool) -> Signature:
         self._check_params(arguments.params)
         inputs = tuple(
-            Inputs(
-                *(Tree.of(tree, functools.partial(_concrete_type, mesh)) for tree in arguments.of_stage(i))
-            )
+            Inputs(*(Tree.of(tree, functools.partial(type_on, mesh=mesh)) for tree in arguments.of_stage(i)))
             for i, mesh in enumerate(self.layout.meshes)
         )
         unit = row_unit([shape for each in inputs for shape in each.batch.shapes])
@@ -152,17 +178,13 @@ class Executor:
                 "Give None for a stage that has no parameters."
             )
 
-    def _describe(self, call: str, params: Any, arguments: Arguments | None = None) -> list[str]:
+    def _describe(self, call: str, arguments: Arguments) -> list[str]:
         """The step, on each of the topics that processes must agree on."""
         schedule = self.layout.schedule
         devices = str([[device.id for device in mesh.devices.flat] for mesh in self.layout.meshes])
-        rest = named_arrays([{"params": params}]), {}
-        if arguments is not None:
-            rest = (
-                rest[0],
-                named_arrays([*arguments.batches, {"extras": arguments.extras, "key": arguments.key}]),
-            )
-        return [f"{call}, budget: {self._budget}", _schedule_text(schedule), devices, *map(hosts.describe, rest)]
+        batches = [*arguments.batches, {"extras": arguments.extras, "key": arguments.key}]
+        shapes = (hosts.describe(named_arrays(trees)) for trees in ([{"params": arguments.params}], batches))
+        return [f"{call}, budget: {self._budget}", _schedule_text(schedule), devices, *shapes]
 
     def _fixed(self, step: Step, arguments: Arguments) -> list[list[Any]]:
         return [
@@ -203,7 +225,7 @@ class Executor:
         summary = step.summary.run(run.outputs()) if is_local(last) and not run.error else step.summary.shapes
         if hosts.several():
             leaves, tree = jax.tree.flatten(summary)
-            summary = tree.unflatten(hosts.conclude(leaves, processes_of(last)[0], run.error))
+            summary = jax.tree.unflatten(tree, hosts.conclude(leaves, processes_of(last)[0], run.error))
         if recorder and trace is not None:
             recorder.save(trace)
         return run, summary
@@ -231,13 +253,8 @@ def gather(tree: Any) -> Any:
     return jax.tree.map(to_host, tree)
 
 
-def _concrete_type(mesh: Mesh, array: Any) -> Any:
-    if isinstance(array, jax.core.Tracer):
-        raise TypeError(
-            "A pipeline cannot run under jax.jit, jax.grad or another transformation: it compiles each "
-            "stage for its own devices, and gives the gradients itself. Call it from plain Python."
-        )
-    return type_on(array, mesh)
+def _placed_params(inputs: Inputs, arrays: Sequence[Any]) -> Any:
+    return inputs.params.static.fill(arrays[: len(inputs.params.shapes)])
 
 
 def _filled(value: Any, shape: Any) -> Any:

@@ -6,6 +6,7 @@ differs. So nothing is transferred until every process is known to be about to d
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -16,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from remat.pipeline.devices import processes_of
+from remat.pipeline.devices import processes_of, replicated
 
 T = TypeVar("T")
 
@@ -123,11 +124,21 @@ def check_transfers(meshes: Sequence[Mesh]) -> None:
 
 
 def _all_gathered(row: Any) -> Any:
-    """The `row` of every process, stacked."""
-    from jax.experimental import multihost_utils
+    """The `row` of every process, stacked. Each step waits for two of these, so they are compiled ahead."""
+    shape, gather = _gatherer(row.shape)
+    shard = jax.device_put(row[None], jax.local_devices()[0])
+    return _local_copy(gather(jax.make_array_from_single_device_arrays(shape.shape, shape.sharding, [shard])))
 
-    with jax.set_mesh(None):
-        return np.asarray(multihost_utils.process_allgather(row))
+
+@functools.lru_cache(maxsize=64)
+def _gatherer(row_shape: tuple[int, ...]) -> tuple[Any, Any]:
+    firsts = [jax.local_devices(process)[0] for process in range(jax.process_count())]
+    mesh = Mesh(np.array(firsts), ("processes",))
+    shape = jax.ShapeDtypeStruct(
+        (len(firsts), *row_shape), np.uint8, sharding=NamedSharding(mesh, jax.P("processes"))
+    )
+    with jax.set_mesh(mesh):
+        return shape, jax.jit(lambda rows: rows, out_shardings=replicated(mesh)).lower(shape).compile()
 
 
 def describe(arrays: Mapping[str, Any]) -> str:

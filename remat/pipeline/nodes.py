@@ -64,6 +64,8 @@ class ScheduleNode:
         varying, own = partition((inputs, self.labels, kwargs, self._divisor()))
         trained, differentiated = wants_gradient(self.params), wants_gradient(inputs)
         wanted = (*_padded(trained, len(fixed)), *_padded(differentiated, len(varying)))
+        # The caller may refill a NumPy buffer before the backward pass reads it.
+        varying = [array.copy() if isinstance(array, np.ndarray) else array for array in varying]
         outputs, made, trace = self._compiled.forward(_Signature(shared, own, wanted), fixed, varying)
         passes = trace.passes
         known = dict(zip((*passes.fixed, *passes.varying), (*fixed, *varying), strict=True)) | made

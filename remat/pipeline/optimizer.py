@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 
 from remat.pipeline import hosts
 from remat.pipeline.batches import named_arrays
-from remat.pipeline.devices import type_on
+from remat.pipeline.devices import type_on, without_mesh
 from remat.pipeline.spreading import Spread
 from remat.pipeline.stages import Tree
 from remat.trees.marks import Frozen, is_frozen, is_inexact
@@ -77,14 +77,10 @@ class _Cached:
                 hosts.describe(named_arrays([{"tree": args[:2]}])),
             ]
 
-        plan = hosts.agreed(lambda: self._plan(Tree.of(args, self._type_of)), describe)
-        return plan.run(partition(args)[0])
+        with without_mesh("A pipeline's optimizer"):
+            plan = hosts.agreed(lambda: self._plan(Tree.of(args, self._type_of)), describe)
+            return plan.run(partition(args)[0])
 
     def _type_of(self, array: Any) -> Any:
-        if isinstance(array, jax.core.Tracer):
-            raise TypeError(
-                "A pipeline's optimizer cannot run under jax.jit: it compiles a program for each stage's "
-                "devices itself. Call it from plain Python."
-            )
-        devices = frozenset(array.sharding.device_set) if getattr(array, "committed", False) else None
+        devices = frozenset(array.sharding.device_set if getattr(array, "committed", False) else ())
         return type_on(array, self._by_devices.get(devices, self._meshes[0]))

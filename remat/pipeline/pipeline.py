@@ -91,7 +91,7 @@ class Pipeline:
         key: Any = None,
         loss_scale: Any = None,
         trace: str | os.PathLike[str] | None = None,
-    ) -> tuple[Any, list[Any]]:
+    ) -> tuple[Any, Any]:
         """`(loss, gradients)`, or `((loss, metrics), gradients)`, with each gradient on its stage's devices.
 
         Args:
@@ -117,8 +117,10 @@ class Pipeline:
         loss, aux, _ = self._executor.evaluate(self._arguments(params, inputs, labels, key), trace=trace)
         return (loss, aux) if self.has_aux else loss
 
-    def plan_for(self, params: Sequence[Any], inputs: Any, labels: Any = None, *, key: Any = None) -> PipelinePlan:
-        """What each stage holds and recomputes in a step. It compiles, but runs nothing, so shapes will do."""
+    def plan_for(
+        self, params: Sequence[Any], inputs: Any, labels: Any = None, *, key: Any = None
+    ) -> PipelinePlan:
+        """What each stage holds and recomputes in a step. It only compiles, so shapes will do."""
         return self._executor.plan_for(self._arguments(params, inputs, labels, key))
 
     def _arguments(self, params: Sequence[Any], inputs: Any, labels: Any, key: Any) -> Arguments:

@@ -17,8 +17,8 @@ from jax.sharding import AxisType, Mesh
 
 from remat.graph.ir import Graph, Op, Value, flatten
 from remat.pipeline.devices import is_local, put, stand_in, type_on
-from remat.pipeline.programs.cutting import program, rewritten
 from remat.pipeline.executables import Executable
+from remat.pipeline.programs.cutting import program, rewritten
 from remat.pipeline.stages import Tree
 from remat.trees.partition import Static, array_paths, partition
 
@@ -50,8 +50,7 @@ class Spread:
         self._executables: list[tuple[_Home, dict[Value, Any], Executable]] = []
         for home, part in _programs(graph, homes, self._outputs).items():
             reads = {value: type_on(types[value], home.mesh) for value in part.reads}
-            with jax.set_mesh(None):
-                executable = Executable(part, home.mesh, reads, part.writes)
+            executable = Executable(part, home.mesh, reads, part.writes)
             types |= executable.types
             self._executables.append((home, reads, executable))
 
@@ -79,8 +78,7 @@ def _traced(fun: Callable[..., Any], arguments: Tree) -> tuple[Graph, Static]:
     def unconditional(*arrays: Any) -> list[Any]:
         return rewritten(jax.make_jaxpr(flat)(*arrays), arrays, _selected)
 
-    with jax.set_mesh(None):
-        return flatten(jax.make_jaxpr(unconditional)(*map(_plain, arguments.shapes))), results[-1]
+    return flatten(jax.make_jaxpr(unconditional)(*map(_plain, arguments.shapes))), results[-1]
 
 
 def _selected(op: Op, operands: Sequence[Any]) -> list[Any] | None:

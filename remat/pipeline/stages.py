@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh
 
-from remat.graph.ir import Env, Value, all_eqns, inner_jaxprs
+from remat.graph.ir import Value, all_eqns, inner_jaxprs
 from remat.pipeline.batches import rows_of, with_whole_rows
 from remat.pipeline.devices import replicated
 from remat.pipeline.executables import Executable
@@ -211,7 +211,8 @@ def located(error: Exception, stage: Stage, index: int, microbatch: int) -> Exce
     """`error`, with its type and traceback, saying where it arose."""
     where = f"In {stage.label(index)}, microbatch {microbatch}"
     if isinstance(error, jax.errors.JaxRuntimeError):  # Its text is not made from `args`.
-        return type(error)(f"{where}: {error}")
+        renamed: Exception = type(error)(f"{where}: {error}")
+        return renamed
     args = error.args
     if len(args) <= 1:
         error.args = (f"{where}: {args[0]}" if args else where,)

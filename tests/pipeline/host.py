@@ -55,11 +55,15 @@ def trains(stages, **options):
         pair, aux = masked(y, labels)
         return jnp.divide(*pair), aux
 
-    pipe = remat.Pipeline([layer] * stages, masked, microbatches=3, reduction="weighted", has_aux=True, **options)
+    pipe = remat.Pipeline(
+        [layer] * stages, masked, microbatches=3, reduction="weighted", has_aux=True, **options
+    )
     plain = layer_params(stages)
     plain[0]["b"] = remat.frozen(plain[0]["b"])
     params, tx = pipe.place(plain), optax.chain(optax.clip_by_global_norm(0.1), optax.sgd(0.5, 0.9))
-    value, grads = pipe.value_and_grad(params, *batch(6), key=jax.random.key(0), loss_scale=4, trace=sys.argv[5])
+    value, grads = pipe.value_and_grad(
+        params, *batch(6), key=jax.random.key(0), loss_scale=4, trace=sys.argv[5]
+    )
     expected_value, expected = whole_batch(pipe.stages, whole, plain, *batch(6), has_aux=True)
     assert_trees_close((value, pipe.gather(grads)), (expected_value, expected))
     spread = pipe.optimizer(tx)

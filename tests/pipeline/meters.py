@@ -23,7 +23,7 @@ def live_bytes():
 
 
 def peak_bytes(step, monkeypatch):
-    """Per device id, the most that `step()` adds: live arrays after any program, plus that program's temps."""
+    """Per device id, the most that `step()` adds: live arrays after a program, plus its temporaries."""
     step()
     gc.collect()
     before, peaks, run = live_bytes(), Counter(), Executable.__call__

@@ -32,7 +32,9 @@ def run_within(pipe, budget, arguments, monkeypatch):
     assert_trees_close(step(), whole_batch([mlp] * len(params), squared_error, *arguments))
     gradient_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(params))
     measured = max(peak_bytes(step, monkeypatch).values())
-    assert 0.9 * max(pipe.plan_for(placed, ends[0], ends[-1]).peak_bytes) < measured <= budget + gradient_bytes
+    assert (
+        0.9 * max(pipe.plan_for(placed, ends[0], ends[-1]).peak_bytes) < measured <= budget + gradient_bytes
+    )
 
 
 def test_early_stages_recompute_more_and_the_last_nothing(monkeypatch):
@@ -54,7 +56,9 @@ def test_stages_on_one_device_share_its_budget_with_split_backwards_too(monkeypa
         return Pipeline([mlp] * 2, squared_error, microbatches=3, schedule="zb-v", budget=budget)
 
     arguments = model(2, 3)
-    run_within(pipeline(0.9), 0.9 * max(pipeline(None).plan_for(*arguments).peak_bytes), arguments, monkeypatch)
+    run_within(
+        pipeline(0.9), 0.9 * max(pipeline(None).plan_for(*arguments).peak_bytes), arguments, monkeypatch
+    )
 
 
 def test_a_budget_that_cannot_fit_names_the_stage_and_one_that_can():

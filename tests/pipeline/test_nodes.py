@@ -82,6 +82,13 @@ def test_a_second_forward_replaces_the_first():
     assert node.backward() == (10,)
 
 
+def test_refilling_a_numpy_input_does_not_change_the_gradient():
+    node, buffer = ScheduleNode(lambda x: x * x), X.copy()
+    node.forward(buffer)
+    buffer[:] = 0
+    assert_trees_close(node.backward(), (2 * X,))
+
+
 def test_a_node_keeps_neither_its_result_nor_a_copy_of_the_weights():
     def live_bytes():
         gc.collect()

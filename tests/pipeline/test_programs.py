@@ -41,7 +41,9 @@ def recurrent(ws, gain, x):
 
 
 def branching(x, w, gain):
-    return lax.switch((x.sum() > 0) + 1, [lambda x, *_: x, block, lambda x, w, g: block(-x, w, g)], x, w, gain)
+    return lax.switch(
+        (x.sum() > 0) + 1, [lambda x, *_: x, block, lambda x, w, g: block(-x, w, g)], x, w, gain
+    )
 
 
 def tensor_parallel(check_vma):
@@ -126,7 +128,11 @@ def test_the_halves_give_the_gradients_at_no_extra_cost_and_hold_no_weights(name
 
 def test_casts_are_prepared_once_but_views_and_broadcasts_are_not():
     def stage(ws, gain, x):
-        return jnp.tanh(x.astype(jnp.bfloat16) @ ws[0].astype(jnp.bfloat16)) @ ws[1].T * (gain + jnp.ones_like(x))
+        return (
+            jnp.tanh(x.astype(jnp.bfloat16) @ ws[0].astype(jnp.bfloat16))
+            @ ws[1].T
+            * (gain + jnp.ones_like(x))
+        )
 
     passes = passes_of(stage, prepares=True)
     env = passes.prepare(dict(zip(passes.fixed, (WS, GAIN), strict=True)))

@@ -27,13 +27,17 @@ def test_pipeline_by_data_by_tensor_parallelism(kind, schedule):
     splits = []
 
     def stage(params, x):
-        jax.debug.inspect_array_sharding(x, callback=lambda s: splits.append(len(x) // s.shard_shape(x.shape)[0]))
+        jax.debug.inspect_array_sharding(
+            x, callback=lambda s: splits.append(len(x) // s.shard_shape(x.shape)[0])
+        )
         return mlp(params, x, jax.P("data") if kind is AxisType.Explicit else None)
 
     pipe = Pipeline([stage] * 2, squared_error, microbatches=2, devices=mesh, schedule=schedule)
     params = [shard_tensor(own, mesh[index], tensor_parallel) for index, own in enumerate(PARAMS)]
     x, labels = batch(10)  # Microbatches of 6 and 4, so that both divide over the data axis.
-    loss, grads = pipe.value_and_grad(params, *shard_tensor((x, labels), mesh[0], [Shard(0)]))
+    sharded = shard_tensor((x, labels), mesh[0], [Shard(0)])
+    with jax.set_mesh(mesh.jax_mesh):  # The caller's own mesh does not reach the stages.
+        loss, grads = pipe.value_and_grad(params, *sharded)
     expected_loss, expected = whole_batch([mlp] * 2, squared_error, PARAMS, x, labels)
     assert_trees_close(pipe.gather((loss, grads)), (expected_loss, expected))
     assert set(splits) == {2}
@@ -43,7 +47,9 @@ def test_pipeline_by_data_by_tensor_parallelism(kind, schedule):
     updates, state = spread.update(grads, spread.init(params))
     assert_trees_close(updates, jax.jit(lambda g: tx.update(g, tx.init(g))[0])(expected))
     for tree in (grads, updates, state):
-        assert [*map(remat.dist_attr, jax.tree.leaves(tree))] == [*map(remat.dist_attr, jax.tree.leaves(params))]
+        assert [*map(remat.dist_attr, jax.tree.leaves(tree))] == [
+            *map(remat.dist_attr, jax.tree.leaves(params))
+        ]
 
 
 def test_stages_may_have_meshes_of_different_sizes():
@@ -52,4 +58,6 @@ def test_stages_may_have_meshes_of_different_sizes():
 
     devices = [ProcessMesh([0, 1], ["data"]), jax.devices()[2]]
     pipe = Pipeline([constrained, mlp], squared_error, microbatches=2, devices=devices)
-    assert_trees_close(pipe.value_and_grad(PARAMS, *batch()), whole_batch([mlp] * 2, squared_error, PARAMS, *batch()))
+    assert_trees_close(
+        pipe.value_and_grad(PARAMS, *batch()), whole_batch([mlp] * 2, squared_error, PARAMS, *batch())
+    )

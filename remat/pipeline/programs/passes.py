@@ -110,7 +110,9 @@ def differentiate(
     )
 
 
-def _jaxprs(fun: FlatFunction, args: Sequence[Any], wanted: Sequence[bool], seeded: Sequence[bool] | None) -> tuple[Any, Any, list[bool]]:
+def _jaxprs(
+    fun: FlatFunction, args: Sequence[Any], wanted: Sequence[bool], seeded: Sequence[bool] | None
+) -> tuple[Any, Any, list[bool]]:
     """The jaxprs of `args -> outputs, residuals` and of `residuals, cotangents -> gradients`.
 
     The third result says which outputs have cotangents: the `seeded` ones, or else the floating ones.

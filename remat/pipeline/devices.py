@@ -16,7 +16,6 @@ from remat.pipeline.schedules import Schedule
 from remat.pipeline.schedules.arguments import count
 from remat.pipeline.schedules.kinds import KINDS
 from remat.placement import ProcessMesh
-from remat.placement.signature import runs_executables
 from remat.trees.marks import is_array
 
 
@@ -86,12 +85,13 @@ def is_local(mesh: Mesh) -> bool:
 
 def without_mesh(who: str) -> Any:
     """A context in which the caller's mesh does not apply. Refuses to run under a transformation."""
-    if not runs_executables():
+    try:
+        return jax.set_mesh(None)
+    except ValueError:
         raise TypeError(
             f"{who} cannot run under jax.jit, jax.grad or another transformation: it compiles a program "
             "for each stage's devices itself. Call it from plain Python."
-        )
-    return jax.set_mesh(None)
+        ) from None
 
 
 def replicated(mesh: Mesh) -> NamedSharding:

@@ -36,6 +36,7 @@ from remat.pipeline.runs import Run
 from remat.pipeline.schedules import Schedule
 from remat.pipeline.stages import Inputs, Stage, Tree
 from remat.pipeline.steps import Layout, Signature, Step
+from remat.placement.signature import context
 from remat.trees.marks import is_array
 from remat.trees.partition import partition
 
@@ -165,7 +166,7 @@ class Executor:
         )
         unit = row_unit([shape for each in inputs for shape in each.batch.shapes])
         sizes = microbatch_sizes(count_rows(arguments.batches), self.layout.schedule.microbatches, unit)
-        return Signature(inputs, sizes, trains)
+        return Signature(inputs, sizes, trains, context())
 
     def _check_params(self, params: Sequence[Any]) -> None:
         stages = len(self.layout.stages)

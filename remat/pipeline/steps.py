@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,6 +37,7 @@ class Signature:
     inputs: tuple[Inputs, ...]
     sizes: tuple[int, ...]
     trains: bool
+    settings: Hashable  # Such as the precision of matrix products.
 
     def __hash__(self) -> int:
         # Hashing every leaf's type would cost each step more than comparing them does.

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import remat
-from tests.pipeline.splitting.models import mlp, pipeline
+from tests.pipeline.splitting.models import check, mlp, normal, pipeline
 
 
 def shaped(*shape, dtype=jnp.float32):
@@ -26,7 +26,7 @@ def test_a_large_model_is_described_from_its_shapes():
     assert [stage.sent_bytes for stage in plan.stages] == [4 * rows * width, 0]
     # Three matmuls per layer, but the first layer's input needs no gradient.
     assert [stage.flops / (2 * rows * width**2) for stage in plan.stages] == pytest.approx([5, 6], rel=0.01)
-    assert [(rank.parameter_bytes, rank.gradient_bytes) for rank in plan.ranks] == [(2**33, 2**33)] * 2
+    assert [(each.parameter_bytes, each.gradient_bytes) for each in plan.devices] == [(2**33, 2**33)] * 2
     assert plan.bubble == pytest.approx(pipe.schedule.simulate([2, 2], [3, 4], 0).bubble, rel=0.01)
     for text in (str(plan), plan._repr_html_()):
         assert "models.py:" in text
@@ -44,7 +44,7 @@ def test_activations_follow_the_schedule_and_the_users_checkpoints():
         plan = pipeline(loss, microbatches=4, schedule=schedule).plan_for(
             [shaped(64, 64)] * 2, shaped(256, 64)
         )
-        return np.array([rank.activation_bytes for rank in plan.ranks])
+        return np.multiply(plan.kept_bytes, plan.microbatches_held)
 
     def layer(w, x):
         return jnp.sin(jnp.sin(jnp.sin(x @ w)))
@@ -52,6 +52,17 @@ def test_activations_follow_the_schedule_and_the_users_checkpoints():
     plain = held(layer, "1f1b")
     assert held(layer, "gpipe").tolist() == (plain * [2, 4]).tolist()
     assert (held(remat.checkpoint(layer), "1f1b") < plain / 2).all()
+
+
+def test_a_budget_is_met_with_the_same_gradients():
+    def loss(params, x):
+        return jax.lax.scan(lambda x, w: (jnp.sin(jnp.sin(jnp.sin(x @ w))), None), x, params)[0].mean()
+
+    params, x = normal(0, 8, 8, 8), normal(1, 256, 8)
+    budget = max(pipeline(loss, microbatches=4).plan_for(params, x).peak_bytes) * 3 // 4
+    plan = check(loss, params, x, microbatches=4, budget=budget)[0].plan_for(params, x)
+    assert max(plan.peak_bytes) <= budget
+    assert plan.extra_flops[0] > plan.extra_flops[1] == 0
 
 
 @pytest.mark.parametrize("scanned", [False, True])

@@ -1,6 +1,6 @@
 """Two pinned processes against serial on one core, for remat and for torch.distributed.pipelining.
 
-Usage: python benchmarks/pipeline/speedup.py [--torch-python PYTHON] [--rounds N]
+Usage: [ROWS=512] python benchmarks/pipeline/speedup.py [--torch-python PYTHON] [--rounds N]
 
 Each framework is compared with the faster of its own two serial steps, and all steps take turns within each
 round. It needs Linux and two cores, and on GPU two devices. torch==2.13.0 may be in another environment.
@@ -70,7 +70,7 @@ def report(framework, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--torch-python", default=sys.executable, help="an interpreter that has torch")
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
     has_torch = not subprocess.call([options.torch_python, "-c", "import torch"], stderr=subprocess.DEVNULL)
     if not has_torch:

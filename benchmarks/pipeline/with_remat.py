@@ -69,9 +69,9 @@ def main():
     jax.distributed.initialize(
         address, 2, rank, [rank], cluster_detection_method="deactivate", coordinator_bind_address=address
     )
-    blocks, x, y = workload.arrays()
+    blocks, x, y = jax.device_put(workload.arrays())
     steps = {
-        name: functools.partial(finished, step, *jax.device_put((blocks, x, y))) if rank == 0 else float
+        name: functools.partial(finished, step, blocks, x, y) if rank == 0 else float
         for name, step in {"serial, whole batch": whole_batch, "serial, microbatched": microbatched}.items()
     }
     for kind, stages in STAGES.items():

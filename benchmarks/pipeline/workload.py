@@ -9,7 +9,8 @@ import time
 import numpy as np
 
 BLOCKS, WIDTH, HIDDEN = 8, 256, 1024
-MICROBATCHES, ROWS = 8, 256  # Rows per microbatch.
+MICROBATCHES = 8
+ROWS = int(os.environ.get("ROWS", "512"))  # Per microbatch.
 
 
 def arrays():

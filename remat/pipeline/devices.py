@@ -149,6 +149,16 @@ def moved(tree: Any, mesh: Mesh) -> Any:
     return jax.tree.map(move, tree)
 
 
+def keep_freed_memory(meshes: Sequence[Mesh]) -> None:
+    """Stop glibc from returning a microbatch's buffers to the system, only to fault them in for the next.
+
+    On CPU that costs up to a third of a forward pass. glibc keeps twice the largest block that it has seen
+    freed, up to 64 MiB in all, so it is enough to free one. The block is never touched.
+    """
+    if any(mesh.devices.flat[0].platform == "cpu" for mesh in meshes):
+        np.empty(31 * 2**20, np.uint8)
+
+
 def stand_in(shape: Any) -> Any:
     """An array that this process does not compute. Any shards that it has here are zero."""
     if jnp.issubdtype(shape.dtype, jax.dtypes.prng_key):

@@ -20,6 +20,7 @@ from remat.pipeline.batches import count_rows, microbatch_sizes, named_arrays, r
 from remat.pipeline.cotangents import scale_of
 from remat.pipeline.devices import (
     is_local,
+    keep_freed_memory,
     moved,
     processes_of,
     put,
@@ -94,6 +95,7 @@ class Executor:
     ) -> None:
         by_stage = tuple(meshes[schedule.rank_of(index)] for index in range(len(stages)))
         hosts.agreed(lambda: hosts.check_transfers(by_stage))
+        keep_freed_memory(meshes)
         self._budget = None if budget is None else parse_budget(budget)
         self.layout = Layout(tuple(stages), objective, schedule, by_stage)
         self._steps: dict[Signature, Step] = {}

@@ -2,6 +2,7 @@
 
 # ruff: noqa: F403
 from remat import policies as policies
+from remat import testing as testing
 from remat._errors import BudgetError as BudgetError
 from remat._errors import RematWarning as RematWarning
 from remat.loops import *

@@ -20,7 +20,8 @@ from remat.planner.solver.segment import Must, Segment
 from remat.planner.solver.steps import Choice, Tiles
 from remat.planner.tiling import Group
 
-_BODY_SOLUTIONS = 48
+_LEAST_BODY_SOLUTIONS = 48
+_BODY_EFFORT = 768  # solutions times segments
 _FINEST_TILING = 256
 
 
@@ -90,7 +91,9 @@ class Menus:
     def _body_options(self, block: Block, index: int, shared: Collection[Value]) -> Iterator[Option]:
         """Options for a scan, cond, shard_map or call, from plans for its bodies."""
         op, bodies = block.graph.ops[index], block.bodies(index)
-        ladders = [solutions(self.chain(body), _BODY_SOLUTIONS) for body in bodies]
+        # One choice serves every trip, so a short body needs a fine menu.
+        chains = map(self.chain, bodies)
+        ladders = [solutions(c, max(_LEAST_BODY_SOLUTIONS, _BODY_EFFORT // (1 + len(c.links)))) for c in chains]
         once = op.has_side_effects or bool(inner_musts(op) - {Must.RECOMPUTE})
         forward = op_cost(block, op, self._hardware)
         cotangents = sum(map(block.gradient_bytes, {*op.inputs, *op.outputs}))

@@ -1,14 +1,76 @@
-"""Fit a JAX training step in memory at the least cost in time, with its gradients unchanged."""
+"""Fit a JAX training step in memory at the least cost in time, with its gradients unchanged.
 
-# ruff: noqa: F403
-from remat import policies as policies
-from remat import testing as testing
-from remat._errors import BudgetError as BudgetError
-from remat._errors import RematWarning as RematWarning
-from remat.loops import *
-from remat.pipeline import *
-from remat.placement import *
-from remat.planner import *
-from remat.regions import *
-from remat.reports import *
-from remat.trees import *
+The names in `__all__`, and the modules `remat.policies` and `remat.testing`, are public. All else is internal.
+"""
+
+from remat import policies, testing
+from remat._errors import BudgetError, RematWarning
+from remat.loops import chunked, scan, while_loop
+from remat.pipeline import Pipeline, Schedule, ScheduleChunk, ScheduleNode, auto_pipeline
+from remat.placement import DistAttr, ProcessMesh, Replicate, Shard, dist_attr, jit, shard_tensor
+from remat.planner import Plan, auto, plan
+from remat.regions import (
+    CheckpointPolicy,
+    SelectiveCheckpointContext,
+    checkpoint,
+    checkpoint_sequential,
+    is_in_recompute,
+    name,
+    recompute,
+    recompute_context,
+)
+from remat.reports import Report, frontier, report
+from remat.trees import (
+    clone,
+    clone_and_clear_dataptr,
+    detach,
+    detach_and_requires_grad,
+    detach_variable,
+    frozen,
+    requires_grad,
+    thaw,
+)
+
+__all__ = [
+    "BudgetError",
+    "CheckpointPolicy",
+    "DistAttr",
+    "Pipeline",
+    "Plan",
+    "ProcessMesh",
+    "RematWarning",
+    "Replicate",
+    "Report",
+    "Schedule",
+    "ScheduleChunk",
+    "ScheduleNode",
+    "SelectiveCheckpointContext",
+    "Shard",
+    "auto",
+    "auto_pipeline",
+    "checkpoint",
+    "checkpoint_sequential",
+    "chunked",
+    "clone",
+    "clone_and_clear_dataptr",
+    "detach",
+    "detach_and_requires_grad",
+    "detach_variable",
+    "dist_attr",
+    "frontier",
+    "frozen",
+    "is_in_recompute",
+    "jit",
+    "name",
+    "plan",
+    "policies",
+    "recompute",
+    "recompute_context",
+    "report",
+    "requires_grad",
+    "scan",
+    "shard_tensor",
+    "testing",
+    "thaw",
+    "while_loop",
+]

@@ -41,8 +41,8 @@ class Identity:
         difference = self._op_difference(other, program)
         if planned_version != jax.__version__:
             raise ValueError(
-                f"The plan was made with jax {planned_version}, and under jax {jax.__version__} {other.name} traces "
-                f"to a different graph: {difference}. Plan again with remat.plan."
+                f"The plan was made with jax {planned_version}, and under jax {jax.__version__} "
+                f"{other.name} traces to a different graph: {difference}. Plan again with remat.plan."
             )
         raise ValueError(
             f"The plan was made for a different function ({self.name}) than this one ({other.name}): "
@@ -57,7 +57,8 @@ class Identity:
             if path not in planned:
                 return f"{path} is an array of {given[path]}, where the plan had none or a Python number"
             if planned[path] != given.get(path):
-                return f"{path} is {given.get(path, 'missing or not an array')}, but the plan is for {planned[path]}"
+                found = given.get(path, "missing or not an array")
+                return f"{path} is {found}, but the plan is for {planned[path]}"
         return "they are in another order"
 
     def _op_difference(self, other: Identity, program: Program) -> str:
@@ -72,7 +73,7 @@ class Identity:
 
 @dataclass(frozen=True)
 class Setting:
-    """All else that a program's memory depends on. If any of it changes, the memory must be measured again."""
+    """All else that a program's memory depends on. If any of it changes, the memory is measured again."""
 
     jax_version: str
     remat3: bool

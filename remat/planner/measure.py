@@ -70,8 +70,8 @@ class Meter:
         analysis = lowered.compile(_QUICK_ON_CPU if self.device_kind == "cpu" else None).memory_analysis()
         if analysis is None:
             raise NotImplementedError(
-                f"The compiler for {self.device_kind} reports no memory figures, so no budget can be confirmed. "
-                "Mark regions with remat.checkpoint instead."
+                f"The compiler for {self.device_kind} reports no memory figures, so no budget can be "
+                "confirmed. Mark regions with remat.checkpoint instead."
             )
         return int(analysis.temp_size_in_bytes)
 
@@ -81,19 +81,20 @@ def check_measurable(program: Program) -> None:
     avals = [*program.jaxpr.in_avals, *program.jaxpr.out_avals]
     if not all(isinstance(size, int) for aval in avals for size in aval.shape):
         raise ValueError(
-            f"{program.name} has symbolic shapes, whose memory cannot be measured. Plan for concrete shapes, or "
-            "mark regions with remat.checkpoint, which works for any."
+            f"{program.name} has symbolic shapes, whose memory cannot be measured. Plan for concrete "
+            "shapes, or mark regions with remat.checkpoint, which works for any."
         )
     collectives = any(type(effect).__name__ == "NamedAxisEffect" for effect in program.jaxpr.effects)
     if collectives or AxisType.Manual in jax.sharding.get_abstract_mesh().axis_types:
         raise ValueError(
-            f"{program.name} is inside a shard_map, or uses a collective over an outer axis, so it cannot be "
-            "compiled alone to measure its memory. Give remat the function that contains the shard_map or vmap."
+            f"{program.name} is inside a shard_map, or uses a collective over an outer axis, so it cannot "
+            "be compiled alone to measure its memory. Give remat the function that contains the shard_map "
+            "or vmap."
         )
     if any(map(is_batched, program.operands)):
         warnings.warn(
-            f"{program.name} is under an outer vmap, so its memory was measured for one example and the batch will "
-            "need more. Move the vmap inside the function to have the budget cover it.",
+            f"{program.name} is under an outer vmap, so its memory was measured for one example and the "
+            "batch will need more. Move the vmap inside the function to have the budget cover it.",
             RematWarning,
             stacklevel=4,
         )
@@ -102,9 +103,10 @@ def check_measurable(program: Program) -> None:
 def check_shardings_visible(program: Program) -> None:
     if (mesh := hidden_mesh(program.operands)) is not None:
         raise ValueError(
-            f"The arguments of {program.name} are traced on a mesh with Auto axes ({_axes(mesh)}), where their "
-            "shardings cannot be seen, so remat needs example arguments. Before jit, call .plan_for(*args) on the "
-            "auto function or use remat.plan(fun, *args, budget=...), with sharded arrays or ShapeDtypeStructs."
+            f"The arguments of {program.name} are traced on a mesh with Auto axes ({_axes(mesh)}), where "
+            "their shardings cannot be seen, so remat needs example arguments. Before jit, call "
+            ".plan_for(*args) on the auto function or use remat.plan(fun, *args, budget=...), with sharded "
+            "arrays or ShapeDtypeStructs."
         )
 
 

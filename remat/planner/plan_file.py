@@ -37,8 +37,8 @@ def load(kind: type[T], path: str | os.PathLike[str]) -> T:
     version = document.get("version")
     if type(version) is int and version > VERSION:
         raise ValueError(
-            f"{path} is a plan of format version {version}, which is newer than this remat reads ({VERSION}). "
-            "Upgrade remat, or plan again."
+            f"{path} is a plan of format version {version}, which is newer than this remat reads "
+            f"({VERSION}). Upgrade remat, or plan again."
         )
     try:
         if type(version) is not int or version < 1:

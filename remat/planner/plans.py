@@ -82,7 +82,8 @@ class Plan(Displayed):
         if peak > self.budget_bytes:
             raise BudgetError(
                 f"The plan for {self.identity.name} needs {show_bytes(peak)} here, but its budget is "
-                f"{show_bytes(self.budget_bytes)}: {self.setting.contrast(setting)}. Plan again with remat.plan.",
+                f"{show_bytes(self.budget_bytes)}: {self.setting.contrast(setting)}. Plan again with "
+                "remat.plan.",
                 minimum_bytes=peak,
             )
 
@@ -97,10 +98,11 @@ class Plan(Displayed):
 
     def tables(self) -> list[Table]:
         title = (
-            f"Plan for {self.identity.name}: {show_bytes(self.peak_bytes)} of a {show_bytes(self.budget_bytes)} "
-            f"budget, from {show_bytes(self.unplanned_bytes)}, for {self.extra_share:+.1%} FLOPs"
+            f"Plan for {self.identity.name}: {show_bytes(self.peak_bytes)} of a "
+            f"{show_bytes(self.budget_bytes)} budget, from {show_bytes(self.unplanned_bytes)}, for "
+            f"{self.extra_share:+.1%} FLOPs"
         )
-        columns = [
+        columns: list[str | Column] = [
             "Action",
             "Line",
             Column("Bytes", "right"),

@@ -30,7 +30,7 @@ MOST_OPS = 250_000
 
 
 class Program:
-    """`fun(*args, **kwargs)`, traced. Its `operands` are the call's arrays, then any tracers it closes over."""
+    """`fun(*args, **kwargs)`, traced. Its `operands` are the call's arrays, then closed-over tracers."""
 
     def __init__(
         self, fun: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None
@@ -93,8 +93,8 @@ class Program:
         varied = tuple(i for i, x in enumerate(self.operands) if (seen[i] or wanted[i]) and _is_inexact(x))
         if not varied:
             raise ValueError(
-                f"argnums={argnums!r} selects no floating-point array among the arguments of {self.name}, so there "
-                "is no gradient to make room for. Point it at the parameters, as for jax.grad."
+                f"argnums={argnums!r} selects no floating-point array among the arguments of {self.name}, "
+                "so there is no gradient to make room for. Point it at the parameters, as for jax.grad."
             )
         return varied
 
@@ -165,7 +165,7 @@ def as_tuple(argnums: Argnums) -> tuple[int, ...]:
 
 
 def _traced(fun: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, Any]:
-    """Python floats are traced if they can be, as `jax.jit` would, so that one plan serves in and out of it."""
+    """Python floats are traced if they can be, as by `jax.jit`, so that one plan serves in and out of it."""
     as_arrays = _with_traced_floats((args, kwargs))
     if as_arrays is not None:
         try:

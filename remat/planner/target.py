@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -66,7 +66,7 @@ def mesh_of(structs: Sequence[jax.ShapeDtypeStruct]) -> Any | None:
 
 def with_split(struct: jax.ShapeDtypeStruct, mesh: Any, split: Split) -> jax.ShapeDtypeStruct:
     spec = jax.P(*(tuple(name for name, _ in axes) or None for axes in split))
-    return struct.update(sharding=NamedSharding(mesh, spec))
+    return _placed(struct, NamedSharding(mesh, spec))
 
 
 def compilable(structs: Sequence[jax.ShapeDtypeStruct]) -> list[jax.ShapeDtypeStruct]:
@@ -81,7 +81,7 @@ def compilable(structs: Sequence[jax.ShapeDtypeStruct]) -> list[jax.ShapeDtypeSt
         if not isinstance(sharding, NamedSharding) or isinstance(sharding.mesh, Mesh):
             return struct
         mesh = known.get(sharding.mesh) or _concrete(sharding.mesh)
-        return struct.update(sharding=NamedSharding(mesh, sharding.spec))
+        return _placed(struct, NamedSharding(mesh, sharding.spec))
 
     return list(map(placed, structs))
 
@@ -102,13 +102,18 @@ def default_device_kind() -> str:
     return str(device.device_kind)
 
 
+def _placed(struct: jax.ShapeDtypeStruct, sharding: NamedSharding) -> jax.ShapeDtypeStruct:
+    return cast(jax.ShapeDtypeStruct, struct.update(sharding=sharding))
+
+
 def _concrete(mesh: Any) -> Mesh:
     kind = mesh.abstract_device and mesh.abstract_device.device_kind
     present = dict.fromkeys((*jax.devices(), *jax.devices("cpu")))
     devices = [device for device in present if kind in (None, device.device_kind)]
     if len(devices) < mesh.size:
         raise ValueError(
-            f"The traced arguments are on {mesh.size} devices of kind {kind!r}, which this process does not have, "
-            "so remat needs example arguments. Pass them to .plan_for(*args) or remat.plan before jit."
+            f"The traced arguments are on {mesh.size} devices of kind {kind!r}, which this process does not "
+            "have, so remat needs example arguments. Pass them to .plan_for(*args) or remat.plan before "
+            "jit."
         )
     return Mesh(np.array(devices[: mesh.size]).reshape(mesh.axis_sizes), mesh.axis_names, mesh.axis_types)

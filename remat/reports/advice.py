@@ -46,13 +46,14 @@ def _no_saving(meter: Meter, regions: list[Nested], peak_bytes: int, saved_bytes
     covers_all = eqn_cost(first[-1]).flops >= _WHOLE * jaxpr_cost(program.jaxpr).flops
     if covers_all and not _saved_ops(first[-1]):
         yield (
-            f"The checkpoint at {source_of(first)} saves nothing: it is one region round the whole loss, so the "
-            "backward pass rebuilds all of it at once. Checkpoint each block instead, or use remat.auto."
+            f"The checkpoint at {source_of(first)} saves nothing: it is one region round the whole loss, so "
+            "the backward pass rebuilds all of it at once. Checkpoint each block instead, or use "
+            "remat.auto."
         )
     elif peak_bytes >= _NO_SAVING * (plain := meter.peak_bytes(program.unannotated)) > 0:
         undone = FENCE_NEEDED and meter.device_kind == "cpu" and all(unfenced(e) is None for e in first)
         cause = (
-            f"On CPU, jax {jax.__version__} undoes an unrolled jax.checkpoint; remat.checkpoint prevents that."
+            f"On CPU, jax {jax.__version__} undoes an unrolled jax.checkpoint. Use remat.checkpoint."
             if undone and len(first) == 1 and saved_bytes < peak_bytes / 2
             else "The peak lies elsewhere, or the policy keeps everything; remat.auto can place the regions."
         )
@@ -67,9 +68,9 @@ def _override(region: Nested) -> str | None:
     if all(_keeps(region[outer], eqn) for eqn in _saved_ops(inner)):
         return None
     return (
-        f"The outer region at {source_of(region[: outer + 1])} overrides the inner policy at {source_of(region)}: "
-        "what the inner one saves is dropped in the forward pass and recomputed. Give the outer region the same "
-        "policy, or remove it."
+        f"The outer region at {source_of(region[: outer + 1])} overrides the inner policy at "
+        f"{source_of(region)}: what the inner one saves is dropped in the forward pass and recomputed. Give "
+        "the outer region the same policy, or remove it."
     )
 
 

@@ -73,7 +73,7 @@ def frontier(
     tile: bool = True,
     offload: bool = False,
 ) -> Frontier:
-    """Up to about `points` plans for the gradient of `fun(*args, **kwargs)`, from the floor to `fun` as it is.
+    """About `points` plans for the gradient of `fun(*args, **kwargs)`, from the floor to `fun` as it is.
 
     It compiles once or twice per point and runs nothing. The other options are those of `auto`.
 

@@ -59,4 +59,6 @@ COLLECTIVES = _names("""
 
 CUSTOM_RULES = _names("custom_jvp_call custom_vjp_call")
 
+# A transpose usually folds into the matmul that reads it.
+VIEWS = ALIASES | {"transpose"}
 FUSIBLE = ALIASES | MOVES | ARITHMETIC | TRANSCENDENTALS

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from remat._compat import op_name, op_params, scan_arity
+from remat.graph import kinds
 from remat.graph.derivatives import Residuals, active_values, residuals_of
 from remat.graph.digests import signature
 from remat.graph.ir import Graph, Op, Value, all_eqns, inner_jaxprs
@@ -51,7 +52,7 @@ class Block:
             graph = self._with_groups(graph, musts, loss)
             self._splits = splits(graph, given_splits)
         self.graph, self.musts = graph, musts
-        self.free = frozenset({*free, *graph.constants})
+        self.free = _with_views(graph, {*free, *graph.constants})
         self.active = active_values(graph, varied, graph.outputs if loss is None else [loss])
         self._invariant = {*invariant, *graph.constants}
         for op in graph.ops:
@@ -150,6 +151,13 @@ class Block:
             tile=self.tile,
             residual_cache=self._residuals,
         )
+
+
+def _with_views(graph: Graph, values: set[Value]) -> frozenset[Value]:
+    for op in graph.ops:
+        if op.name in kinds.VIEWS and values.issuperset(op.inputs):
+            values.update(op.outputs)
+    return frozenset(values)
 
 
 def inner_musts(op: Op) -> set[Must]:

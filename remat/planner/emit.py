@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -34,25 +35,29 @@ POLICIES = (_KEEPING, _OFFLOADING)
 
 def evaluator(program: Program, block: Block, layout: Layout) -> Evaluate:
     """The planned program, as a function of its operands."""
-    return lambda *operands: emit(
-        block, layout.steps, program.environment(block.graph, operands), fence=layout.fence
-    )
+    emitter = _Emitter(block, fence=layout.fence)
+    return lambda *operands: emitter.results(layout.steps, program.environment(block.graph, operands))
 
 
-def emit(block: Block, steps: Steps, env: Env, *, fence: bool) -> list[Any]:
-    """The block's results, from `env`, which holds its inputs and constants."""
-    _Emitter(block, {value: env[value] for value in block.graph.constants}, fence).steps(steps, env)
-    return [env[value] for value in block.graph.outputs]
-
-
+@dataclass(frozen=True)
 class _Emitter:
-    def __init__(self, block: Block, constants: Env, fence: bool) -> None:
-        self._block, self._constants, self._fence = block, constants, fence
+    """`apart` says that a loop already keeps the forward and backward passes apart, so barriers only cost."""
+
+    block: Block
+    fence: bool
+    apart: bool = False
+
+    def results(self, steps: Steps, env: Env) -> list[Any]:
+        """The block's results, from `env`, which holds its inputs and constants."""
+        self.steps(steps, env)
+        return [env[value] for value in self.block.graph.outputs]
 
     def steps(self, steps: Sequence[Span | Nest], env: Env) -> None:
         for step in steps:
             if isinstance(step, Nest):
-                self._region(step, functools.partial(self.steps, step.spans), None, env)
+                self._region(
+                    step, functools.partial(_Emitter(self.block, self.fence).steps, step.spans), None, env
+                )
             elif step.choice.bodies:
                 self._bodies(step.start, step.choice, env)
             elif step.choice.region:
@@ -62,20 +67,24 @@ class _Emitter:
                 self._ops(step, env)
 
     def _region(self, step: Span | Nest, evaluate: Callable[[Env], None], policy: Any, env: Env) -> None:
-        inputs = region_inputs(self._block, step.start, step.stop)
-        outputs = region_outputs(self._block, step.start, step.stop)
+        inputs = region_inputs(self.block, step.start, step.stop)
+        outputs = region_outputs(self.block, step.start, step.stop)
+        constants = {value: env[value] for value in self.block.graph.constants}
 
         def body(*operands: Any) -> list[Any]:
-            inner = self._constants | dict(zip(inputs, operands, strict=True))
+            inner = constants | dict(zip(inputs, operands, strict=True))
             evaluate(inner)
             return [inner[value] for value in outputs]
 
-        region = (fenced_checkpoint if self._fence else jax.checkpoint)(body, policy=policy)
+        if self.fence:
+            region = fenced_checkpoint(body, policy=policy)
+        else:
+            region = jax.checkpoint(body, policy=policy, prevent_cse=not self.apart)
         results = region(*(env[value] for value in inputs))
         env.update(zip(outputs, results, strict=True))
 
     def _ops(self, span: Span, env: Env) -> None:
-        block, choice = self._block, span.choice
+        block, choice = self.block, span.choice
         labels = dict.fromkeys(choice.saved, _KEEP) | dict.fromkeys(choice.offloaded, _OFFLOAD)
         tiled = {tiles.offset: tiles for tiles in choice.tiles}
         for position in choice.offloaded_inputs:
@@ -98,14 +107,14 @@ class _Emitter:
             index += 1
 
     def _bodies(self, index: int, choice: Choice, env: Env) -> None:
-        op = self._block.graph.ops[index]
-        # A loop already keeps its forward and backward passes apart, so there a fence only costs.
-        fence = self._fence and op.name != "scan"
+        op = self.block.graph.ops[index]
 
-        def planned(body: Block, steps: Steps) -> Callable[..., list[Any]]:
-            return lambda *operands: emit(body, steps, body.graph.environment(operands), fence=fence)
+        def planned(body: Block, steps: Steps) -> Body:
+            apart = body.trips > 1 and choice.checkpoints is None
+            emitter = _Emitter(body, fence=self.fence and body.trips == 1, apart=apart)
+            return lambda *operands: emitter.results(steps, body.graph.environment(operands))
 
-        bodies = list(map(planned, self._block.bodies(index), choice.bodies))
+        bodies = list(map(planned, self.block.bodies(index), choice.bodies))
         operands = [env[value] for value in op.inputs]
         if choice.checkpoints is None:
             results = with_bodies(op, bodies, operands)

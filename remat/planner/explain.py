@@ -22,7 +22,7 @@ from remat.planner.solver.options import plain_kept
 from remat.planner.solver.steps import Nest, Span, Steps
 
 KEEP, OFFLOAD, RECOMPUTE, TILE, NEST_LOOP = "keep", "offload", "recompute", "tile", "nest loop"
-_VIEWS = kinds.ALIASES | {"broadcast_in_dim", "transpose", "iota"}
+_VIEWS = kinds.VIEWS | {"broadcast_in_dim", "iota"}
 _ORDER = (TILE, NEST_LOOP, KEEP, OFFLOAD, RECOMPUTE)
 
 

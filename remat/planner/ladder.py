@@ -53,7 +53,7 @@ def ladder(
     kwargs: Mapping[str, Any] | None = None,
     copies: int = 1,
 ) -> list[Rung]:
-    """Candidates from `fun` unchanged down to the floor, for a caller that holds `copies` sets of residuals."""
+    """Candidates from `fun` unchanged down to the floor, for a caller that holds `copies` of what it keeps."""
     program = Program(fun, args, kwargs)
     meter = Meter.of(program, argnums)
     hardware = hardware_of(meter.device_kind)

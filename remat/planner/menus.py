@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections import Counter
 from collections.abc import Collection, Iterator
@@ -28,10 +29,11 @@ _FINEST_TILING = 256
 class Menus:
     """Builds chains. Segments that are alike, such as repeated layers, are solved once."""
 
-    def __init__(self, hardware: Hardware, *, offload: bool = False) -> None:
+    def __init__(self, hardware: Hardware, *, offload: bool = False, keep_fused: bool = True) -> None:
         self._hardware = hardware
         host = hardware.flops_per_host_byte
-        self._offload_price = 2 * host if offload and host else None
+        price = 2 * host if offload and host else None
+        self._menu = functools.partial(segment_options, offload_price=price, keep_fused=keep_fused)
         self._solved: dict[tuple[Segment, tuple[tuple[Tiles, ...], ...]], tuple[Option, ...]] = {}
 
     def chain(self, block: Block) -> Chain:
@@ -77,14 +79,14 @@ class Menus:
 
         tilings = tuple(_tilings(block, start, stop))
         if (key := (segment(()), tilings)) not in self._solved:
-            options = segment_options(key[0], (), offload_price=self._offload_price)
+            options = self._menu(key[0], ())
             for tiles in tilings:
                 if any(block.groups[start + entry.offset].ends_in_loss for entry in tiles):
                     options.append(
                         dataclasses.replace(plain_option(segment(tiles), tiles), forward_cost=None)
                     )
                 else:
-                    options += segment_options(segment(tiles), tiles, offload_price=self._offload_price)
+                    options += self._menu(segment(tiles), tiles)
             self._solved[key] = tuple(undominated(options))
         return self._solved[key]
 
@@ -93,7 +95,9 @@ class Menus:
         op, bodies = block.graph.ops[index], block.bodies(index)
         # One choice serves every trip, so a short body needs a fine menu.
         chains = map(self.chain, bodies)
-        ladders = [solutions(c, max(_LEAST_BODY_SOLUTIONS, _BODY_EFFORT // (1 + len(c.links)))) for c in chains]
+        ladders = [
+            solutions(c, max(_LEAST_BODY_SOLUTIONS, _BODY_EFFORT // (1 + len(c.links)))) for c in chains
+        ]
         once = op.has_side_effects or bool(inner_musts(op) - {Must.RECOMPUTE})
         forward = op_cost(block, op, self._hardware)
         cotangents = sum(map(block.gradient_bytes, {*op.inputs, *op.outputs}))
@@ -121,10 +125,12 @@ class Menus:
         carry = sum(map(body.size_bytes, body.graph.inputs[consts : consts + carries]))
         for solution in ladder:
             cost, choice = body.trips * solution.cost, Choice(bodies=(solution.steps,))
-            yield option(held + solution.kept_bytes, solution.working_bytes, cost, choice)
+            # Each backward trip starts by copying its slice out of what was kept.
+            one_trip = solution.kept_bytes // body.trips
+            yield option(held + solution.kept_bytes, one_trip + solution.working_bytes, cost, choice)
             for loop in () if once else loop_options(body.trips):
                 if loop.replays:
-                    inside = loop.bodies_held * solution.kept_bytes // body.trips + solution.working_bytes
+                    inside = loop.bodies_held * one_trip + solution.working_bytes
                     yield option(
                         held + loop.carries_kept * carry,
                         (loop.carries_held - loop.carries_kept) * carry + inside,

@@ -17,9 +17,10 @@ from remat.planner.solver.steps import Tiles
 from remat.planner.tiling import Group, Way
 
 _FLOPS_PER_TRANSCENDENTAL = 8
+_TILE_SLOWDOWN = 0.75  # of a group's forward time: slices are copied, and small matmuls fill a device less
 _FUSIONS = {
     **dict.fromkeys(kinds.MOVES | kinds.ARITHMETIC, Fusion.CHEAP),
-    **dict.fromkeys(kinds.ALIASES | {"transpose"}, Fusion.ALIAS),
+    **dict.fromkeys(kinds.VIEWS, Fusion.ALIAS),
     **dict.fromkeys(kinds.TRANSCENDENTALS | kinds.RANDOM, Fusion.COSTLY),
     **dict.fromkeys(kinds.REDUCTIONS, Fusion.REDUCTION),
 }
@@ -147,8 +148,10 @@ class _Builder:
         # Every trip reads the inputs that are not sliced, and adds to their gradients.
         shared = [value for value in inputs if value not in way.sliced]
         summed_bytes = sum(block.size_bytes(value) for value in shared if value in block.active)
-        trip_bytes = 2 * sum(map(block.size_bytes, shared)) + 4 * summed_bytes
+        trip_bytes = sum(map(block.size_bytes, shared)) + summed_bytes
         overhead = count * (hardware.flops_per_loop_trip + hardware.flops_per_byte * trip_bytes)
+        forward = whole.segment.cost(range(len(whole.segment.nodes)))
+        slowdown = round(_TILE_SLOWDOWN * forward)
         outputs = tuple(map(self.declare, region_outputs(block, group.start, group.stop)))
         # With the loss in the loop, what is kept is the finished gradient of each input.
         gradients = self._private(sum(map(block.gradient_bytes, inputs)) + 1) if group.ends_in_loss else ()
@@ -158,9 +161,9 @@ class _Builder:
                 inputs=self.local(inputs),
                 outputs=outputs + gradients,
                 needs=gradients or self.local(inputs),
-                cost=whole.segment.cost(range(len(whole.segment.nodes))),
+                cost=forward,
                 scratch_bytes=tile.working_bytes(replayed) + summed_bytes,
-                surcharge=overhead + (0 if group.ends_in_loss else whole.segment.cost(replayed)),
+                surcharge=overhead + (0 if group.ends_in_loss else whole.segment.cost(replayed) + slowdown),
             )
         )
 

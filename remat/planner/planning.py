@@ -76,8 +76,8 @@ class Planner:
         self._compiles = itertools.count(1)
         if options.offload and self._hardware.flops_per_host_byte is None:
             raise ValueError(
-                f"offload=True needs a device with host memory apart from its own, but this is for {meter.device_kind}. "
-                "Leave it out, or place the arguments on a GPU or TPU."
+                "offload=True needs a device with memory apart from the host's, but this is for "
+                f"{meter.device_kind}. Leave it out, or place the arguments on a GPU or TPU."
             )
 
     @classmethod
@@ -124,7 +124,8 @@ class Planner:
     @cached_property
     def _search(self) -> Search:
         fences = (False,) if self._meter.device_kind != "cpu" else (True,) if FENCE_NEEDED else (False, True)
-        return Search(self.chain, self._measure, fences)
+        matmuls_only = Menus(self._hardware, offload=self._options.offload, keep_fused=False)
+        return Search(self.chain, lambda: matmuls_only.chain(self._block), self._measure, fences)
 
     def _measure(self, steps: Steps, fence: bool) -> int:
         self._say(f"compiling candidate {next(self._compiles)}")

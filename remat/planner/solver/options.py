@@ -28,11 +28,16 @@ class Option:
 
 
 def segment_options(
-    segment: Segment, tiles: tuple[Tiles, ...], *, offload_price: float | None
+    segment: Segment, tiles: tuple[Tiles, ...], *, offload_price: float | None = None, keep_fused: bool = True
 ) -> list[Option]:
-    """Options for one tiling of a segment. `offload_price` is the cost of moving a byte to the host and back."""
+    """Options for one tiling of a segment.
+
+    `offload_price` is the cost of moving a byte to the host and back. Without `keep_fused`, only results that
+    have a buffer anyway, such as a matmul's, are kept.
+    """
     options = [] if any(node.must for node in segment.nodes) else [plain_option(segment, tiles)]
-    for replayed in _with_neighbours(segment, replay_sets(segment)):
+    hull = replay_sets(segment if keep_fused else _replaying_fused(segment))
+    for replayed in _with_neighbours(segment, hull):
         options.append(_region_option(segment, tiles, replayed))
         if offload_price is not None:
             options.append(_offloading(segment, options[-1], replayed, offload_price))
@@ -73,6 +78,14 @@ def _beats(a: Option, b: Option) -> bool:
     )
     peaks_as_low = a.kept_bytes + a.working_bytes <= _BLUR * (b.kept_bytes + b.working_bytes)
     return a.kept_bytes <= _BLUR * b.kept_bytes and peaks_as_low and nests_as_well
+
+
+def _replaying_fused(segment: Segment) -> Segment:
+    nodes = (
+        node if node.must or node.fusion is Fusion.OPAQUE else dataclasses.replace(node, must=Must.RECOMPUTE)
+        for node in segment.nodes
+    )
+    return dataclasses.replace(segment, nodes=tuple(nodes))
 
 
 def _with_neighbours(segment: Segment, hull: list[frozenset[int]]) -> Iterator[frozenset[int]]:

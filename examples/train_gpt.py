@@ -193,7 +193,7 @@ def main(arguments=None):
         default=0.5,
         help="for remat.auto: a size such as 40MiB, or a share of the unannotated step (default: 0.5)",
     )
-    sizes = {"steps": 150, "layers": 4, "width": 128, "context": 128, "batch": 16, "microbatches": 4}
+    sizes = {"steps": 100, "layers": 4, "width": 128, "context": 128, "batch": 16, "microbatches": 4}
     for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=positive, default=default, help=f"default: {default}")
     options = parser.parse_args(arguments)

@@ -40,6 +40,7 @@ class Pipeline:
     Each stage compiles once per shape, and holds one microbatch's activations from each forward action to
     its backward one. It holds its weights, and their casts, once.
 
+    >>> import jax.numpy as jnp
     >>> stage = lambda w, x: w * x
     >>> pipe = Pipeline([stage, stage], lambda y, labels: jnp.mean(y - labels), microbatches=2)
     >>> params = pipe.place([jnp.float32(2), jnp.float32(3)])

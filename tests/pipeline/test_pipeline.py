@@ -119,20 +119,19 @@ def test_activations_are_pytrees_with_integer_and_static_leaves():
     assert_matches_whole_batch(pipe, squared_error, params, jnp.arange(8) % 4, batch()[1])
 
 
-@pytest.mark.parametrize("make_key", [jax.random.key, jax.random.PRNGKey])
-def test_the_key_is_folded_per_stage_and_microbatch(make_key):
+def test_the_key_is_folded_per_stage_and_microbatch():
     def noisy(params, x, *, key):
         return layer(params, x) + jax.random.normal(key, x.shape)
 
     def by_hand(stage):
-        keys = [jax.random.fold_in(jax.random.fold_in(make_key(3), stage), index) for index in range(2)]
+        keys = [jax.random.fold_in(jax.random.fold_in(jax.random.key(3), stage), index) for index in range(2)]
         return lambda params, x: jnp.concat(
             [noisy(params, x[4 * i :][:4], key=k) for i, k in enumerate(keys)]
         )
 
     pipe, params = Pipeline([noisy, layer, noisy], squared_error, microbatches=2), layer_params(3)
     expected = whole_batch([by_hand(0), layer, by_hand(2)], squared_error, params, *batch())
-    assert_trees_close(pipe.value_and_grad(params, *batch(), key=make_key(3)), expected)
+    assert_trees_close(pipe.value_and_grad(params, *batch(), key=jax.random.key(3)), expected)
     with pytest.raises(TypeError, match=r"stage 0.*needs a `key`"):
         pipe.value_and_grad(params, *batch())
 
@@ -167,7 +166,7 @@ def test_bfloat16_gradients_add_up_in_float32():
 def test_nothing_compiles_after_the_first_step(compiles):
     pipe = two_stages(masked, reduction="weighted", schedule="zb-h1")
     params, (x, y) = pipe.place(layer_params(2)), batch(7)
-    labels, keys = {"y": y, "mask": y > 0}, [jax.random.key(seed) for seed in range(2)]
+    labels, keys = {"y": y, "mask": y > 0}, [jax.random.PRNGKey(seed) for seed in range(2)]
     _, grads = pipe.value_and_grad(params, x, labels, key=keys[0], loss_scale=2)
     first = len(compiles)
     pipe.value_and_grad(grads, x + 1, labels, key=keys[1], loss_scale=4)

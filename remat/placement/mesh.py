@@ -137,6 +137,9 @@ class ProcessMesh:
             grid = replace(grid, names=names, types=types)
         return self.tree_unflatten(grid, ())
 
+    def __contains__(self, process_id: object) -> bool:
+        return process_id in self.process_ids
+
     def _axis(self, name: str) -> int:
         if name not in self._grid.names:
             raise ValueError(f"The mesh has no axis named {name!r}; its axes are {self.dim_names}.")

@@ -49,7 +49,7 @@ def shard_tensor(
         if not is_array(array):
             return leaf
         wanted = placements(path, array) if callable(placements) else placements
-        placed = _put(_cast(array, dtype), _attr(wanted, grid, array.shape, where).sharding)
+        placed = _put(_fitting(_cast(array, dtype), where), _attr(wanted, grid, array.shape, where).sharding)
         return frozen(placed) if stop_gradient or (stop_gradient is None and is_frozen(leaf)) else placed
 
     if _is_numbers(data):
@@ -124,6 +124,18 @@ def _cast(array: Any, dtype: Any) -> Any:
     if isinstance(array, jax.ShapeDtypeStruct):
         return array if dtype is None else jax.ShapeDtypeStruct(array.shape, dtype)
     return array if dtype is None else array.astype(dtype)
+
+
+def _fitting(array: Any, where: str) -> Any:
+    """Without x64, JAX would wrap a 64-bit integer round in silence."""
+    if isinstance(array, np.ndarray | np.generic) and array.dtype.kind in "iu":
+        usable = jax.dtypes.canonicalize_dtype(array.dtype)
+        if usable != array.dtype and (array.astype(usable) != array).any():
+            raise ValueError(
+                f"{where} has integers that do not fit in {usable}. "
+                "Call jax.config.update('jax_enable_x64', True), or give a dtype to cast them to."
+            )
+    return array
 
 
 def _checked_dtype(dtype: Any) -> Any:

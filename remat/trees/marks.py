@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import operator
+import re
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from remat.trees.containers import key_orders, reordered
 
 
 def is_array(leaf: Any) -> bool:
@@ -40,9 +44,16 @@ class Frozen:
     def tree_flatten_with_keys(self) -> tuple[tuple[tuple[Any, Any]], None]:
         return ((jax.tree_util.GetAttrKey("value"), self.value),), None
 
+    def tree_flatten(self) -> tuple[tuple[Any], bool | None]:
+        if (kind := _entering_custom_derivative()) is None:
+            return (self.value,), None
+        # The rule would differentiate the bare array, so the gradient is cut on the way in. A custom_vjp
+        # keeps the mark, because its backward rule must return the structure that came in.
+        return (without_gradient(self.value),), kind == "jvp" or None
+
     @classmethod
-    def tree_unflatten(cls, _: None, children: Any) -> Frozen:
-        return cls(*children)
+    def tree_unflatten(cls, unmark: bool | None, children: Any) -> Any:
+        return children[0] if unmark else cls(*children)
 
     def __jax_array__(self) -> jax.Array:
         return jnp.asarray(without_gradient(self.value))
@@ -73,8 +84,17 @@ class Frozen:
 # JAX takes anything with an `aval` for a plain array, which would drop the mark unseen.
 _NOT_FORWARDED = frozenset({"value", "aval"})
 _METADATA = frozenset({"shape", "dtype", "ndim", "size", "nbytes", "sharding", "weak_type", "is_deleted"})
+_CUSTOM_CALL = re.compile(r"custom_(jvp|vjp)\d?\.__call__")
 _UNARY = "neg pos abs invert getitem lt le eq ne gt ge".split()  # noqa: SIM905
 _BINARY = "add sub mul matmul truediv floordiv mod pow and or xor lshift rshift".split()  # noqa: SIM905
+
+
+def _entering_custom_derivative() -> str | None:
+    """Which of "jvp" and "vjp" is flattening its arguments, if one is. JAX has no hook that says so."""
+    flatten = sys._getframe(1).f_back
+    caller = flatten and flatten.f_back
+    found = caller and _CUSTOM_CALL.fullmatch(caller.f_code.co_qualname)
+    return found[1] if found else None
 
 
 def _forward(name: str, apply: Callable[..., Any], *, reflected: bool = False) -> None:
@@ -105,7 +125,7 @@ def frozen(tree: Any) -> Any:
     >>> jax.grad(lambda p: p["w"] * p["b"])({"w": 2.0, "b": frozen(jnp.float32(3))})
     {'b': frozen(Array(0., dtype=float32)), 'w': Array(3., dtype=float32, weak_type=True)}
     """
-    return jax.tree.map(lambda leaf: Frozen(leaf) if is_array(leaf) else leaf, tree, is_leaf=is_frozen)
+    return _mapped(lambda leaf: Frozen(leaf) if is_array(leaf) else leaf, tree)
 
 
 def thaw(tree: Any) -> Any:
@@ -114,7 +134,7 @@ def thaw(tree: Any) -> Any:
     >>> thaw(frozen([jnp.ones(2), "text"]))
     [Array([1., 1.], dtype=float32), 'text']
     """
-    return jax.tree.map(lambda leaf: leaf.value if is_frozen(leaf) else leaf, tree, is_leaf=is_frozen)
+    return _mapped(lambda leaf: leaf.value if is_frozen(leaf) else leaf, tree)
 
 
 def requires_grad(tree: Any) -> Any:
@@ -123,4 +143,8 @@ def requires_grad(tree: Any) -> Any:
     >>> requires_grad({"b": frozen(jnp.ones(2)), "steps": jnp.arange(2), "w": jnp.ones(2)})
     {'b': False, 'steps': False, 'w': True}
     """
-    return jax.tree.map(is_inexact, tree, is_leaf=is_frozen)
+    return _mapped(is_inexact, tree)
+
+
+def _mapped(change: Callable[[Any], Any], tree: Any) -> Any:
+    return reordered(jax.tree.map(change, tree, is_leaf=is_frozen), key_orders(tree))

@@ -129,3 +129,11 @@ def test_stop_gradient_sets_clears_or_inherits_the_mark(mark, stop_gradient, wan
 def test_bad_requests(data, placements, error, message):
     with pytest.raises(error, match=message):
         shard_tensor(data, MESH, placements)
+
+
+def test_integers_are_never_wrapped_round():
+    mesh = ProcessMesh([3, 1])
+    assert 3 in mesh and 0 not in mesh
+    with pytest.raises(ValueError, match=r"data\['ids'\] has integers that do not fit in int32"):
+        shard_tensor({"ids": [2**40, 1]}, mesh, [])
+    assert shard_tensor([2**40, 1], mesh, [], dtype="float32").tolist() == [2**40, 1]

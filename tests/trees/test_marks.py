@@ -12,6 +12,9 @@ from tests.helpers import assert_trees_close
 
 X = jnp.array([[1.0, 2.0], [3.0, 4.0]])
 
+product = jax.custom_jvp(lambda a, b: jax.lax.mul(a, b))
+product.defjvps(lambda dot, _, a, b: jax.lax.mul(dot, b), lambda dot, _, a, b: jax.lax.mul(a, dot))
+
 USES = {
     "operators": lambda w, x: (w + 1) * (2 - w) / (x**w) + (-w) @ x + x @ w + abs(w) % 3 + w * w,
     "numpy operand": lambda w, x: np.ones(2, "float32") * w + x,
@@ -22,6 +25,8 @@ USES = {
     "sequences": lambda w, x: jnp.concatenate([w, x]).sum() * jnp.stack([w, x]) * jnp.array([w, x]),
     "conversions": lambda w, x: jnp.asarray(w) * jnp.array(w) * jnp.ones_like(w) * jnp.transpose(w) * x,
     "shapes": lambda w, x: jnp.reshape(w, (2, 2)) * jnp.broadcast_to(w, (1, 2, 2)) * jnp.take(w, 1) * x,
+    "custom rules": lambda w, x: jax.nn.relu(w) * jax.nn.softmax(w) * jnp.linalg.pinv(w) * x,
+    "mixed custom rule": lambda w, x: product(w, x),
     "jit": lambda w, x: jax.jit(lambda w: jax.nn.gelu(w) * jnp.logaddexp(w, 1))(w) * x,
 }
 
@@ -31,6 +36,13 @@ def test_a_frozen_array_computes_the_same_and_gets_no_gradient(use):
     step = jax.jit(jax.value_and_grad(lambda w, x: use(w, x).sum(), (0, 1)))
     value, (_, x_grad) = step(X, X)
     assert_trees_close(step(frozen(X), X), (value, (frozen(0 * X), x_grad)))
+
+
+def test_no_custom_rule_gives_a_frozen_array_a_derivative():
+    doubled = jax.custom_vjp(lambda w: 2 * w)
+    doubled.defvjp(lambda w: (2 * w, None), lambda _, cotangent: (frozen(2 * cotangent),))
+    assert not jax.grad(lambda w: doubled(w).sum())(frozen(X)).any()
+    assert not jax.jvp(jax.nn.logsumexp, (frozen(X),), (frozen(X),))[1].any()
 
 
 def test_it_looks_like_its_array():
@@ -46,6 +58,7 @@ def test_marks_go_on_arrays_once_and_come_off():
     twice = frozen(frozen(tree))
     assert twice["others"] == tree["others"]
     assert thaw(twice)["w"] is X
+    assert list(twice) == list(thaw(twice)) == list(requires_grad(twice)) == ["w", "others"]
 
 
 def test_requires_grad():

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import itertools
 import types
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,6 +14,9 @@ import jax
 
 from remat.trees import nnx
 from remat.trees.partition import Whole, partition
+
+# How far to look into a closed-over container for a model, since it may as well be a data set.
+_MOST_ENTRIES = 16
 
 
 def as_tree(fun: Callable[..., Any]) -> Callable[..., Any]:
@@ -52,36 +57,63 @@ class _Partial:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class _Closure:
-    """A function whose free variables in `captured` can be swapped. It shares the others."""
+    """A function whose free variables and defaults in `captured` can be swapped. It shares the others."""
 
     func: Whole
     captured: dict[str, Any]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        old = self.func.value
+        return self.restored()(*args, **kwargs)
+
+    def restored(self) -> types.FunctionType:
+        old, swapped = self.func.value, {name: _restored(value) for name, value in self.captured.items()}
         cells = tuple(
-            types.CellType(_restored(self.captured[name])) if name in self.captured else cell
-            for name, cell in zip(old.__code__.co_freevars, old.__closure__, strict=True)
+            types.CellType(swapped[name]) if name in swapped else cell for name, cell in _cells(old).items()
         )
-        new = types.FunctionType(old.__code__, old.__globals__, old.__name__, old.__defaults__, cells)
-        new.__kwdefaults__ = old.__kwdefaults__
-        return new(*args, **kwargs)
+        defaults = tuple(swapped.get(name, value) for name, value in _defaults(old).items())
+        new = types.FunctionType(old.__code__, old.__globals__, old.__name__, defaults, cells)
+        new.__kwdefaults__ = {
+            key: swapped.get(key, value) for key, value in (old.__kwdefaults__ or {}).items()
+        }
+        vars(new).update(vars(old))
+        return new
 
 
-def _captured_objects(fun: types.FunctionType) -> dict[str, Any]:
-    """The NNX objects, and methods of them, that `fun` closes over, as `lambda x: model(x)` does."""
-    captured = {}
-    for name, cell in zip(fun.__code__.co_freevars, fun.__closure__ or (), strict=True):
-        try:
-            value = cell.cell_contents
-        except ValueError:  # The variable is not assigned yet.
-            continue
-        if nnx.is_object(value):
-            captured[name] = value
-        elif isinstance(value, types.MethodType) and nnx.is_object(value.__self__):
-            captured[name] = as_tree(value)
-    return captured
+def _captured_objects(fun: types.FunctionType, callers: tuple[Any, ...] = ()) -> dict[str, Any]:
+    """The free variables and defaults of `fun` that lead to NNX objects, as in `lambda x: model(x)`."""
+    if not nnx.is_imported() or fun in callers:
+        return {}
+    values = _defaults(fun) | (fun.__kwdefaults__ or {})
+    for name, cell in _cells(fun).items():
+        with contextlib.suppress(ValueError):  # The variable is not assigned yet.
+            values[name] = cell.cell_contents
+    found = {name: _with_objects(value, (*callers, fun)) for name, value in values.items()}
+    return {name: tree for name, tree in found.items() if tree is not None}
+
+
+def _with_objects(value: Any, callers: tuple[Any, ...]) -> Any | None:
+    """`value` as a pytree, if it is an NNX object or a method, a container or a closure of one."""
+    if isinstance(value, types.FunctionType):
+        captured = _captured_objects(value, callers)
+        return _Closure(Whole(value), captured) if captured else None
+    if isinstance(value, types.MethodType):
+        return as_tree(value) if nnx.is_object(value.__self__) else None
+    if type(value) in (list, tuple, dict):
+        entries = value.values() if isinstance(value, dict) else value
+        return value if any(map(nnx.is_object, itertools.islice(entries, _MOST_ENTRIES))) else None
+    return value if nnx.is_object(value) else None
+
+
+def _cells(fun: types.FunctionType) -> dict[str, types.CellType]:
+    return dict(zip(fun.__code__.co_freevars, fun.__closure__ or (), strict=True))
+
+
+def _defaults(fun: types.FunctionType) -> dict[str, Any]:
+    values, count = fun.__defaults__ or (), fun.__code__.co_argcount
+    return dict(zip(fun.__code__.co_varnames[count - len(values) : count], values, strict=False))
 
 
 def _restored(value: Any) -> Any:
+    if isinstance(value, _Closure):
+        return value.restored()
     return types.MethodType(value.func.value, value.owner) if isinstance(value, _Method) else value

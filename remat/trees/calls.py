@@ -24,6 +24,7 @@ class Outcome:
     state: Static
     nnx_places: tuple[int, ...]
     linen_places: tuple[linen.Path, ...]
+    returned_objects: dict[int, nnx.Path]
 
 
 class Call:
@@ -91,7 +92,9 @@ class Call:
         changed = dict(objects.changes())
         outputs, result_static = partition(result)
         state, state_static = partition(([*changed.values()], [*written.values()]))
-        self.outcome = Outcome(result_static, key_orders(result), state_static, (*changed,), (*written,))
+        self.outcome = Outcome(
+            result_static, key_orders(result), state_static, (*changed,), (*written,), objects.locate(result)
+        )
         return [*outputs, *state]
 
     def result(self, outputs: Sequence[Any]) -> Any:
@@ -105,7 +108,10 @@ class Call:
         changed, written = outcome.state.fill(outputs[outcome.result.count :])
         self._objects.write(list(zip(outcome.nnx_places, changed, strict=True)))
         self._variables.write(list(zip(outcome.linen_places, written, strict=True)))
-        return self.result(outputs)
+        # A copy of a module that was passed through would take its later updates away from the caller.
+        return reordered(
+            self._objects.substitute(self.result(outputs), outcome.returned_objects), outcome.orders
+        )
 
     def _traced(self) -> Outcome:
         assert self.outcome is not None, "`pure` has not been traced"

@@ -18,6 +18,10 @@ _ADVICE = (
 )
 
 
+def is_imported() -> bool:
+    return "flax.nnx" in sys.modules
+
+
 def is_object(value: Any) -> bool:
     """Whether `value` is an NNX module, generator or variable. Never imports Flax."""
     nnx = sys.modules.get("flax.nnx")
@@ -71,6 +75,24 @@ class Objects:
             for index, entry in enumerate(now.entries)
             if list(map(id, now.leaves[index])) != list(map(id, self.leaves[index]))
         ]
+
+    def locate(self, tree: Any) -> dict[int, Path]:
+        """For each leaf of `tree` that is one of these objects, or a part of one, where it is among them."""
+        leaves = jax.tree.leaves(tree, is_leaf=is_object) if self.roots else []
+        if not any(map(is_object, leaves)):
+            return {}
+        paths = {id(node): path for path, node in self._nodes().items() if is_object(node)}
+        return {index: paths[id(leaf)] for index, leaf in enumerate(leaves) if id(leaf) in paths}
+
+    def substitute(self, tree: Any, located: dict[int, Path]) -> Any:
+        """`tree` with these objects in the places where `locate` found their twins."""
+        if not located:
+            return tree
+        (leaves, treedef), nodes = jax.tree.flatten(tree, is_leaf=is_object), self._nodes()
+        return treedef.unflatten(nodes[located[i]] if i in located else leaf for i, leaf in enumerate(leaves))
+
+    def _nodes(self) -> dict[Path, Any]:
+        return dict(sys.modules["flax.nnx"].iter_graph(self.roots, graph=True))
 
     def write(self, changes: Changes) -> None:
         for index, content in changes:

@@ -133,7 +133,8 @@ def test_bad_requests(data, placements, error, message):
 
 def test_integers_are_never_wrapped_round():
     mesh = ProcessMesh([3, 1])
-    assert 3 in mesh and 0 not in mesh
+    assert 3 in mesh
+    assert 0 not in mesh
     with pytest.raises(ValueError, match=r"data\['ids'\] has integers that do not fit in int32"):
         shard_tensor({"ids": [2**40, 1]}, mesh, [])
     assert shard_tensor([2**40, 1], mesh, [], dtype="float32").tolist() == [2**40, 1]

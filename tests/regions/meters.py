@@ -1,7 +1,6 @@
 """What a gradient keeps and what it runs."""
 
 import collections
-import contextlib
 
 import jax
 
@@ -38,19 +37,3 @@ def kept(fun, *args):
     residuals = jax.tree.leaves(jax.vjp(fun, *args)[1])
     given = {id(leaf) for leaf in jax.tree.leaves(args)}
     return sorted(r.shape for r in residuals if id(r) not in given and getattr(r, "shape", ()))
-
-
-@contextlib.contextmanager
-def compilations():
-    """A list with an entry for each program compiled in the block."""
-    found = []
-
-    def listen(event, _, **details):
-        if event.endswith("backend_compile_duration"):
-            found.append(details)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        yield found
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)

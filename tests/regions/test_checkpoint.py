@@ -12,8 +12,9 @@ import remat
 from remat import policies
 from remat.graph.ir import all_eqns
 from remat.graph.sources import scope_of, source_of
+from remat.testing import assert_compiles
 from tests.helpers import assert_trees_close, temp_bytes
-from tests.regions.meters import compilations, kept, runs
+from tests.regions.meters import kept, runs
 
 W = jnp.linspace(-1, 1, 9).reshape(3, 3)
 X = jnp.linspace(0.1, 1, 6).reshape(2, 3)
@@ -192,9 +193,8 @@ def test_repeated_eager_calls_compile_nothing(policy):
         return f(W, X), jax.grad(total(f))(W, X)
 
     step()
-    with compilations() as compiled:
+    with assert_compiles(0):
         step()
-    assert compiled == []
 
 
 @jax.tree_util.register_dataclass

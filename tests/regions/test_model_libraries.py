@@ -1,6 +1,7 @@
 import functools
 import subprocess
 import sys
+import types
 
 import equinox as eqx
 import flax.linen as nn
@@ -100,12 +101,12 @@ def test_nnx_changes_that_cannot_be_carried_raise(change, message):
 
 
 def test_nnx_state_out_of_reach_raises_and_stays_usable():
-    hidden = [Block()]
+    hidden = types.SimpleNamespace(block=Block())
     with pytest.raises(errors.TraceContextError, match="Pass the object as an argument"):
-        remat.recompute(lambda x: hidden[0](x), X)
+        remat.recompute(lambda x: hidden.block(x), X)
     with pytest.raises(errors.TraceContextError):
-        jax.make_jaxpr(lambda x: remat.recompute(hidden[0], x))(X)
-    assert hidden[0].calls == 0
+        jax.make_jaxpr(lambda x: remat.recompute(hidden.block, x))(X)
+    assert hidden.block.calls == 0
 
 
 class Layer(nn.Module):
@@ -248,3 +249,42 @@ def test_equinox_state_passes_through():
 def test_no_model_library_is_imported():
     code = "import sys, remat; remat.recompute(abs, -1); print({'flax', 'equinox'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+class Counter(nnx.Module):
+    def __init__(self):
+        self.calls = nnx.Variable(jnp.zeros(()))
+
+    def __call__(self, x):
+        self.calls[...] += 1
+        return x * self.calls[...]
+
+
+def closing_over(held, use):
+    return lambda x: use(held, x)
+
+
+ROUTES = {
+    "default": lambda m: lambda x, model=m: model(x),
+    "keyword default": lambda m: lambda x, *, model=m: model(x),
+    "list": lambda m: closing_over([m], lambda layers, x: layers[0](x)),
+    "dict": lambda m: closing_over({"a": m}, lambda layers, x: layers["a"](x)),
+    "closure": lambda m: closing_over(lambda x: m(x), lambda helper, x: helper(x)),
+    "region": lambda m: remat.checkpoint(lambda x: m(x)),
+}
+
+
+@pytest.mark.parametrize("route", ROUTES.values(), ids=ROUTES)
+def test_state_is_carried_however_the_function_reaches_the_module(route):
+    model = Counter()
+    region = remat.checkpoint(route(model))
+    assert (region(region(jnp.ones(()))), model.calls[...]) == (2, 2)
+
+
+def test_a_module_that_is_passed_through_stays_the_callers_own():
+    model = Counter()
+    step = lambda state: (state[0], state[0](state[1]))  # noqa: E731
+    same, y = remat.checkpoint_sequential([step] * 3, 3, (model, jnp.ones(())))
+    assert same is model
+    assert (y, model.calls[...]) == (6, 3)
+    assert remat.recompute(lambda m: m.calls, model) is model.calls

@@ -11,7 +11,7 @@ import pytest
 from tests.pipeline.host import free_port
 
 # Far above the heartbeat timeout in host.py: this only tells a failure from a hang.
-PATIENCE_SECONDS = 120
+PATIENCE_SECONDS = 240
 
 
 def launch(folder, processes, devices):

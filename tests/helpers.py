@@ -26,3 +26,9 @@ def assert_trees_close(actual, expected, rtol=1e-5):
             a, b = a.astype(np.complex128), b.astype(np.complex128)
             scale = np.abs(b[np.isfinite(b)]).max(initial=0)
             np.testing.assert_allclose(a, b, rtol=rtol, atol=rtol * scale, err_msg=where)
+
+
+def aligned_zeros(size):
+    """A float32 NumPy buffer that JAX would use in place rather than copy."""
+    room = np.zeros(size + 16, "float32")
+    return room[-room.ctypes.data % 64 // 4 :][:size]

@@ -97,7 +97,8 @@ def _put(array: Any, sharding: NamedSharding) -> Any:
         return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding, weak_type=array.weak_type)
     if not isinstance(sharding.mesh, Mesh):
         return jax.sharding.reshard(array, sharding)
-    placed = jax.device_put(array, sharding)
+    # On CPU, JAX may take over a NumPy buffer as it is, and its owner may refill it.
+    placed = jax.device_put(array.copy() if isinstance(array, np.ndarray) else array, sharding)
     if not isinstance(placed, jax.core.Tracer) or placed.to_concrete_value() is not None:
         return placed
     # Inside jit, `device_put` sets the type but does not bind the compiler.

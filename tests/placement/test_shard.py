@@ -5,6 +5,7 @@ import pytest
 from jax.sharding import AxisType
 
 from remat import DistAttr, ProcessMesh, Replicate, Shard, dist_attr, frozen, requires_grad, shard_tensor
+from tests.helpers import aligned_zeros
 
 IDS = [[2, 4, 5], [0, 1, 3]]
 MESH = ProcessMesh(IDS, ["x", "y"])
@@ -138,3 +139,10 @@ def test_integers_are_never_wrapped_round():
     with pytest.raises(ValueError, match=r"data\['ids'\] has integers that do not fit in int32"):
         shard_tensor({"ids": [2**40, 1]}, mesh, [])
     assert shard_tensor([2**40, 1], mesh, [], dtype="float32").tolist() == [2**40, 1]
+
+
+def test_refilling_a_numpy_buffer_does_not_change_the_result():
+    buffer = aligned_zeros(32)
+    placed = shard_tensor(buffer, ProcessMesh([0, 1]), [Shard(0)]).block_until_ready()
+    buffer[:] = 1
+    assert not np.asarray(placed).any()

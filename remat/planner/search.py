@@ -108,8 +108,8 @@ class _Bracket:
             solution = self._solver.best(self._limit)
             assert solution is not None, "a limit at or above the floor has a solution"
             if any(solution.steps == miss.solution.steps for miss in self._misses):  # the solver rounds
-                self._high = self._limit - 1
-                self._limit = max(self._low, math.floor(self._high / _NUDGE))
+                lower = max(self._low, math.floor(self._limit / _NUDGE))
+                self._high = self._limit = min(lower, self._limit - 1)
             elif self.best is None or solution.cost < _WORTH_A_COMPILE * self.best.solution.cost:
                 return solution
             else:

@@ -12,7 +12,7 @@ import jax
 
 from remat.trees import nnx
 
-KeyOrders = list[list[Any]]
+KeyOrders = Sequence[Sequence[Any]]
 
 
 def key_orders(tree: Any) -> KeyOrders:

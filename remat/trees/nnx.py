@@ -89,7 +89,9 @@ class Objects:
         if not located:
             return tree
         (leaves, treedef), nodes = jax.tree.flatten(tree, is_leaf=is_object), self._nodes()
-        return treedef.unflatten(nodes[located[i]] if i in located else leaf for i, leaf in enumerate(leaves))
+        return jax.tree.unflatten(
+            treedef, [nodes[located[i]] if i in located else x for i, x in enumerate(leaves)]
+        )
 
     def _nodes(self) -> dict[Path, Any]:
         return dict(sys.modules["flax.nnx"].iter_graph(self.roots, graph=True))

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 
+from remat.trees.containers import key_orders, reordered
 from remat.trees.marks import Frozen, is_array, is_frozen
 
 
@@ -24,6 +25,7 @@ class Static:
 
     treedef: Any
     leaves: tuple[Any, ...]
+    orders: tuple[tuple[Any, ...], ...] = ()
 
     @property
     def frozen(self) -> list[bool]:
@@ -41,11 +43,12 @@ class Static:
         holes = [index for index, leaf in enumerate(leaves) if isinstance(leaf, _Hole)]
         for index, array in zip(holes, arrays, strict=True):
             leaves[index] = Frozen(array) if marks and leaves[index] is _Hole.FROZEN else array
-        return self.treedef.unflatten(leaves)
+        tree = self.treedef.unflatten(leaves)
+        return reordered(tree, self.orders) if self.orders else tree
 
     @cached_property
     def _key(self) -> Hashable:
-        return self.treedef, tuple(map(_leaf_key, self.leaves))
+        return self.treedef, tuple(map(_leaf_key, self.leaves)), self.orders
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Static) and self._key == other._key
@@ -68,8 +71,10 @@ def unwrapped(leaf: Any) -> Any:
     return leaf.value if isinstance(leaf, Whole) else leaf
 
 
-def partition(tree: Any) -> tuple[list[Any], Static]:
+def partition(tree: Any, *, ordered: bool = False) -> tuple[list[Any], Static]:
     """The plain arrays of `tree`, in tree order, and the rest of it.
+
+    JAX sorts dicts. With `ordered`, the rest includes their order, and restores it.
 
     >>> arrays, static = partition({"act": "relu", "w": jax.numpy.ones(2)})
     >>> static.fill([2 * array for array in arrays])
@@ -77,7 +82,8 @@ def partition(tree: Any) -> tuple[list[Any], Static]:
     """
     leaves, treedef = jax.tree.flatten(tree, is_leaf=is_frozen)
     arrays = [_plain(leaf) for leaf in leaves if is_array(_plain(leaf))]
-    return arrays, Static(treedef, tuple(map(_hollow, leaves)))
+    orders = tuple(map(tuple, key_orders(tree))) if ordered else ()
+    return arrays, Static(treedef, tuple(map(_hollow, leaves)), orders)
 
 
 def array_paths(tree: Any) -> list[tuple[Any, ...]]:

@@ -1,6 +1,6 @@
 """Fit a JAX training step in memory at the least cost in time, with its gradients unchanged.
 
-The names in `__all__`, and the modules `remat.policies` and `remat.testing`, are public. All else is internal.
+Only the names in `__all__`, and those of `remat.policies` and `remat.testing`, are public.
 """
 
 from remat import policies, testing

@@ -3,12 +3,11 @@
 Only the names in `__all__`, and those of `remat.policies` and `remat.testing`, are public.
 """
 
-from remat import policies, testing
+import importlib
+import typing
+
+from remat import policies
 from remat._errors import BudgetError, RematWarning
-from remat.loops import chunked, scan, while_loop
-from remat.pipeline import Pipeline, Schedule, ScheduleChunk, ScheduleNode, auto_pipeline
-from remat.placement import DistAttr, ProcessMesh, Replicate, Shard, dist_attr, jit, shard_tensor
-from remat.planner import Plan, auto, plan
 from remat.regions import (
     CheckpointPolicy,
     SelectiveCheckpointContext,
@@ -19,7 +18,6 @@ from remat.regions import (
     recompute,
     recompute_context,
 )
-from remat.reports import Report, frontier, report
 from remat.trees import (
     clone,
     clone_and_clear_dataptr,
@@ -30,6 +28,14 @@ from remat.trees import (
     requires_grad,
     thaw,
 )
+
+if typing.TYPE_CHECKING:
+    from remat import testing
+    from remat.loops import chunked, scan, while_loop
+    from remat.pipeline import Pipeline, Schedule, ScheduleChunk, ScheduleNode, auto_pipeline
+    from remat.placement import DistAttr, ProcessMesh, Replicate, Shard, dist_attr, jit, shard_tensor
+    from remat.planner import Plan, auto, plan
+    from remat.reports import Report, frontier, report
 
 __all__ = [
     "BudgetError",
@@ -74,3 +80,19 @@ __all__ = [
     "thaw",
     "while_loop",
 ]
+
+# These load on first use, which keeps `import remat` quick. Each comes after the packages that it imports.
+_DEFERRED = ("placement", "loops", "planner", "reports", "pipeline")
+
+if not typing.TYPE_CHECKING:  # or type checkers would accept any name
+
+    def __getattr__(attribute: str) -> object:
+        if attribute == "testing":
+            return importlib.import_module("remat.testing")
+        for package in _DEFERRED if attribute in __all__ else ():
+            if attribute in (module := importlib.import_module(f"remat.{package}")).__all__:
+                return globals().setdefault(attribute, getattr(module, attribute))
+        raise AttributeError(f"module 'remat' has no attribute {attribute!r}")
+
+    def __dir__() -> list[str]:
+        return list(__all__)

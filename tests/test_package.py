@@ -32,9 +32,11 @@ import json, sys
 import jax
 before = set(sys.modules)
 import remat
+at_first = sorted(set(sys.modules) - before)
+from remat import *
 added = sorted(set(sys.modules) - before)
 jax.config.update("jax_num_cpu_devices", 3)
-print(json.dumps({"added": added, "devices": len(jax.devices("cpu"))}))
+print(json.dumps({"at_first": at_first, "added": added, "devices": len(jax.devices("cpu"))}))
 """
 
 
@@ -44,9 +46,16 @@ def test_public_names(module):
     assert [name for name in module.__all__ if not getattr(module, name).__doc__] == []
 
 
+def test_names_can_be_listed_and_misspelt():
+    assert dir(remat) == sorted(remat.__all__)
+    with pytest.raises(AttributeError, match="no attribute 'autho'"):
+        _ = remat.autho
+
+
 def test_import_starts_no_backend_and_loads_no_heavy_library():
     run = subprocess.run([sys.executable, "-W", "error", "-c", IMPORT], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     seen = json.loads(run.stdout)
     assert seen["devices"] == 3
     assert {name.partition(".")[0] for name in seen["added"]} & HEAVY == set()
+    assert {"remat.planner", "remat.pipeline"} <= set(seen["added"]) - set(seen["at_first"])

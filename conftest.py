@@ -1,5 +1,16 @@
 """Settings for the tests and the doctests alike."""
 
+import os
+
 import jax
 
+# Only `make test-tpu` names this folder, and pytest collects a named folder regardless.
+collect_ignore = ["tests/tpu"]
+
+# Eight CPU devices on any machine. Tests marked `gpu` run in child processes that ask for the GPU.
+os.environ["JAX_PLATFORMS"] = "cpu"
+jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
+
+# The tests compile much and run little. Buffers are assigned before the passes that this skips.
+jax.config.update("jax_disable_most_optimizations", True)

@@ -45,9 +45,9 @@ def fenced_checkpoint(
 
     A conditional returns copies of the arguments that its backward half reads, so in a scan
     `fenced(jax.checkpoint(f))` stacks the weights. A second checkpoint outside keeps the arguments
-    themselves, and replays only that copying.
+    themselves, and replays only that copying. Its barrier serves both, so other platforms get just one.
     """
-    return jax.checkpoint(fenced(jax.checkpoint(flat_fun)), policy=policy)
+    return jax.checkpoint(fenced(jax.checkpoint(flat_fun, prevent_cse=False)), policy=policy)
 
 
 def unfenced(eqn: JaxprEqn) -> Any | None:

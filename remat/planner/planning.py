@@ -96,20 +96,20 @@ class Planner:
             )
             if self.unplanned_bytes <= budget_bytes:
                 return self._plan(None, budget_bytes)
-            if trial := self._search.within(budget_bytes):
-                return self._plan(trial, budget_bytes)
+            if trials := [trial for search in self._searches if (trial := search.within(budget_bytes))]:
+                return self._plan(min(trials, key=lambda trial: trial.solution.cost), budget_bytes)
             raise self._refusal(budget_bytes)
 
     def survey(self, count: int) -> list[Plan]:
         """About `count` measured plans, the floor and the function as it is among them."""
         with progress(f"Surveying {self._program.name}") as self._say:
-            between = [self._search.measured(solution) for solution in solutions(self.chain, count - 2)[1:]]
-            plans = [self._plan(trial, trial.peak_bytes) for trial in (self._search.floor, *between)]
+            between = [self._searches[0].measured(found) for found in solutions(self.chain, count - 2)[1:]]
+            plans = [self._plan(trial, trial.peak_bytes) for trial in (self._floor, *between)]
             return [*plans, self._plan(None, self.unplanned_bytes)]
 
     def floor_bytes(self) -> int:
         """The lowest budget that is sure to succeed."""
-        return max(2, min(self.unplanned_bytes, self._search.floor.peak_bytes))  # a budget of 1 is refused
+        return max(2, min(self.unplanned_bytes, self._floor.peak_bytes))  # a budget of 1 is refused
 
     @cached_property
     def _block(self) -> Block:
@@ -122,10 +122,19 @@ class Planner:
         return Menus(self._hardware, offload=self._options.offload).chain(self._block)
 
     @cached_property
-    def _search(self) -> Search:
+    def _searches(self) -> list[Search]:
+        """The compiler may time transfers so that they cost memory, so a search without any runs too."""
+        staying = [Menus(self._hardware).chain(self._block)] if self._options.offload else []
+        return list(map(self._search, (self.chain, *staying), (self._options.offload, False)))
+
+    @property
+    def _floor(self) -> Trial:
+        return min((search.floor for search in self._searches), key=lambda trial: trial.peak_bytes)
+
+    def _search(self, chain: Chain, offload: bool) -> Search:
         fences = (False,) if self._meter.device_kind != "cpu" else (True,) if FENCE_NEEDED else (False, True)
-        matmuls_only = Menus(self._hardware, offload=self._options.offload, keep_fused=False)
-        return Search(self.chain, lambda: matmuls_only.chain(self._block), self._measure, fences)
+        matmuls_only = Menus(self._hardware, offload=offload, keep_fused=False)
+        return Search(chain, lambda: matmuls_only.chain(self._block), self._measure, fences)
 
     def _measure(self, steps: Steps, fence: bool) -> int:
         self._say(f"compiling candidate {next(self._compiles)}")
@@ -159,7 +168,7 @@ class Planner:
 
     def _refusal(self, budget_bytes: int) -> BudgetError:
         floor = self.floor_bytes()
-        causes = explain.floor_causes(self._block, self._search.floor.solution.steps, self._hardware)
+        causes = explain.floor_causes(self._block, self._floor.solution.steps, self._hardware)
         return BudgetError(
             f"The budget is {show_bytes(budget_bytes)}, but the smallest plan for {self._program.name} needs "
             f"{show_bytes(floor)} ({floor} bytes). These lines set that floor:\n"

@@ -18,7 +18,7 @@ from remat.planner import plan_file
 from remat.planner.identity import Identity, Setting
 from remat.planner.measure import Meter, check_measurable, check_shardings_visible
 from remat.planner.planning import Options, Planner
-from remat.planner.plans import Plan, run_planned
+from remat.planner.plans import Plan, relocated, run_planned
 from remat.planner.program import Argnums, Program, as_tuple
 from remat.planner.target import hidden_mesh
 
@@ -42,7 +42,8 @@ class AutoFunction(Generic[P, R]):
 
     def plan_for(self, *args: Any, kwargs: Mapping[str, Any] | None = None, **more_kwargs: Any) -> Plan:
         """The plan for a call with these arguments, made now if need be. `ShapeDtypeStruct`s will do."""
-        return self._plans.get(Program(self._fun, args, {**(kwargs or {}), **more_kwargs}))
+        program = Program(self._fun, args, {**(kwargs or {}), **more_kwargs})
+        return relocated(self._plans.get(program), program)
 
     def __get__(self, instance: Any, owner: type | None = None) -> AutoFunction[..., R]:
         """As a method, it leaves `self` out when counting `argnums`."""

@@ -5,16 +5,18 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ParamSpec, TypeVar, cast
 
 from remat._errors import BudgetError
 from remat._units import show_bytes, show_flops
 from remat.display.tables import Column, Displayed, Table, shortened
 from remat.graph.sources import Source
-from remat.planner import plan_file
+from remat.planner import explain, plan_file
+from remat.planner.block import Block
 from remat.planner.emit import evaluator
 from remat.planner.explain import Decision
+from remat.planner.hardware import hardware_of
 from remat.planner.identity import Identity, Setting
 from remat.planner.measure import Meter, check_measurable
 from remat.planner.program import Evaluate, Program
@@ -121,11 +123,24 @@ def run_planned(plan: Plan, program: Program) -> Any:
     return program.call.finish(_evaluator(plan, program)(*program.operands))
 
 
+def relocated(plan: Plan, program: Program) -> Plan:
+    """`plan` with `program`'s source lines. A cell that is run again moves them, but needs no new plan."""
+    if plan.layout is None:
+        return plan
+    block, steps = _block(plan, plan.layout, program), plan.layout.steps
+    rows = explain.decisions(block, steps, hardware_of(plan.setting.device_kind))
+    notes = (*explain.notes(block, steps), *explain.guesses(block.graph))
+    return plan if rows == plan.rows else replace(plan, rows=rows, notes=notes)
+
+
+def _block(plan: Plan, layout: Layout, program: Program) -> Block:
+    return program.block(plan.setting.varied, plan.setting.splits, is_loss=True, tile=layout.tile)
+
+
 def _evaluator(plan: Plan, program: Program) -> Evaluate:
     if plan.layout is None:
         return program.unplanned
-    block = program.block(plan.setting.varied, plan.setting.splits, is_loss=True, tile=plan.layout.tile)
-    return evaluator(program, block, plan.layout)
+    return evaluator(program, _block(plan, plan.layout, program), plan.layout)
 
 
 def _cells(rows: tuple[Decision, ...]) -> Iterator[list[str]]:

@@ -36,7 +36,9 @@ def matmul_flops(step: Any) -> float:
     bodies = {name: body for _, name, body in blocks}
 
     def total(name: str) -> float:
-        dims = {value: [int(n) for n in sizes.split(",") if n] for value, sizes in _ARRAY.findall(bodies[name])}
+        dims = {
+            value: [int(n) for n in sizes.split(",") if n] for value, sizes in _ARRAY.findall(bodies[name])
+        }
         flops = 0.0
         for line in bodies[name].splitlines():
             line = line.partition(", metadata=")[0] + line.partition(", backend_config=")[2]

@@ -59,7 +59,9 @@ def mlp(p: Any, x: jax.Array) -> jax.Array:
 
 def cross_entropy(embedding: jax.Array, x: jax.Array, targets: jax.Array) -> jax.Array:
     logits = rms_norm(x) @ embedding.T
-    return jnp.mean(jax.nn.logsumexp(logits, -1) - jnp.take_along_axis(logits, targets[..., None], -1)[..., 0])
+    return jnp.mean(
+        jax.nn.logsumexp(logits, -1) - jnp.take_along_axis(logits, targets[..., None], -1)[..., 0]
+    )
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,9 @@ class Gpt:
 
     def args(self) -> tuple[Any, Any]:
         draw = Weights()
-        layers = [{"self": draw.attention(self.width), "mlp": draw.mlp(self.width)} for _ in range(self.blocks)]
+        layers = [
+            {"self": draw.attention(self.width), "mlp": draw.mlp(self.width)} for _ in range(self.blocks)
+        ]
         params = {"embedding": draw(self.vocab, self.width), "layers": layers}
         return params, draw.ids(self.vocab, self.batch, self.tokens + 1)
 
@@ -113,10 +117,13 @@ class EncoderDecoder:
             "embedding": draw(self.vocab, d),
             "encoder": [{"self": draw.attention(d), "mlp": draw.mlp(d)} for _ in range(self.layers)],
             "decoder": [
-                {"self": draw.attention(d), "cross": draw.attention(d), "mlp": draw.mlp(d)} for _ in range(self.layers)
+                {"self": draw.attention(d), "cross": draw.attention(d), "mlp": draw.mlp(d)}
+                for _ in range(self.layers)
             ],
         }
-        return params, tuple(draw.ids(self.vocab, self.batch, length) for length in (2 * self.tokens, self.tokens + 1))
+        return params, tuple(
+            draw.ids(self.vocab, self.batch, length) for length in (2 * self.tokens, self.tokens + 1)
+        )
 
     def block(self, p: Any, x: jax.Array, memory: jax.Array | None = None) -> jax.Array:
         normed = rms_norm(x)
@@ -164,7 +171,9 @@ class UNet:
     @staticmethod
     def block(kernels: Any, x: jax.Array) -> jax.Array:
         for kernel in kernels:
-            x = jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+            x = jax.lax.conv_general_dilated(
+                x, kernel, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
+            )
             x = jax.nn.silu(jax.nn.standardize(x, axis=(1, 2)))
         return x
 

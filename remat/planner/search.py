@@ -14,7 +14,8 @@ from remat.planner.solver.steps import Steps
 _MOST_PROBES = 7
 _SUSPICIOUS = 1.04  # times the model's peak
 _CLOSE_ENOUGH = 0.98  # of the budget
-_WORTH_A_COMPILE = 0.98  # of the best cost so far
+_LEAST_GAIN = 0.02  # of the best cost so far
+_LEAST_GAIN_OF_FORWARD = 0.004
 _WORTH_A_SEARCH = 0.85  # of the best cost so far
 _NUDGE = 1.005
 
@@ -93,6 +94,7 @@ class _Bracket:
         self._solver = Solver(chain, min(self._high, 2 * self._limit))
         self._misses: list[Trial] = []
         self._has_fitted = False
+        self._forward_cost = sum(link.options[0].forward_cost or 0 for link in chain.links)
 
     @property
     def missed_a_bargain(self) -> bool:
@@ -110,12 +112,20 @@ class _Bracket:
             if any(solution.steps == miss.solution.steps for miss in self._misses):  # the solver rounds
                 lower = max(self._low, math.floor(self._limit / _NUDGE))
                 self._high = self._limit = min(lower, self._limit - 1)
-            elif self.best is None or solution.cost < _WORTH_A_COMPILE * self.best.solution.cost:
+            elif self._is_worth_a_compile(solution):
                 return solution
             else:
                 self._low = self._limit + 1
                 self._limit = min(self._high, math.ceil(_NUDGE * self._low))
         return None
+
+    def _is_worth_a_compile(self, solution: Solution) -> bool:
+        if self.best is None:
+            return True
+        saving = self.best.solution.cost - solution.cost
+        return saving > max(
+            _LEAST_GAIN * self.best.solution.cost, _LEAST_GAIN_OF_FORWARD * self._forward_cost
+        )
 
     def record(self, trial: Trial) -> None:
         estimate = trial.solution.peak_bytes

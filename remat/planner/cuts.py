@@ -121,7 +121,7 @@ class _Cutter:
             return False
         # The wide middle of a plain chain is no hump: there, one value carries everything across.
         ahead = gaps[min(left + _WIDEST_HUMP, len(gaps) - 1)].live & gaps[right].live
-        least = self._bytes(gaps[right].live - gaps[left].live) / 2
+        least = self._bytes(gaps[right].live - here.live) / 2
         carriers = [value for value in here.live - ahead if self._block.gradient_bytes(value) > least]
         return right - left == 2 or len(carriers) > 1
 

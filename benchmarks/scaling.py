@@ -36,8 +36,9 @@ def plan_timed(blocks: int) -> float:
     seconds = time.perf_counter() - start
     rss_mib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     print(
-        f"| {blocks} | {plan.unplanned_bytes / MIB:.0f} | {plan.peak_bytes / MIB:.0f} | {plan.extra_share:.1%} "
-        f"| {seconds:.0f} s | {len(compiles)} | {seconds - sum(compiles):.1f} s | {rss_mib:.0f} |",
+        f"| {blocks} | {plan.unplanned_bytes / MIB:.0f} | {plan.peak_bytes / MIB:.0f} "
+        f"| {plan.extra_share:.1%} | {seconds:.0f} s | {len(compiles)} "
+        f"| {seconds - sum(compiles):.1f} s | {rss_mib:.0f} |",
         flush=True,
     )
     return seconds
@@ -45,9 +46,7 @@ def plan_timed(blocks: int) -> float:
 
 if __name__ == "__main__":
     print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}, at a budget of {SHARE}\n")
-    print(
-        "| Layers | Unannotated MiB | Planned MiB | Extra FLOPs | Time | Compiles | All but compiles | RSS MiB |"
-    )
+    print("| Layers | Plain MiB | Planned MiB | Extra FLOPs | Time | Compiles | The rest | RSS MiB |")
     print("|--:" * 8 + "|")
     small, large = plan_timed(12), plan_timed(120)
     print(f"\nTen times the layers take {large / small:.1f} times as long.")

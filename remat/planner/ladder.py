@@ -53,7 +53,7 @@ def ladder(
     kwargs: Mapping[str, Any] | None = None,
     copies: int = 1,
 ) -> list[Rung]:
-    """Candidates from `fun` unchanged down to the floor, for a caller that holds `copies` of what it keeps."""
+    """Candidates from `fun` unchanged down to the floor, when `copies` sets of residuals are held."""
     program = Program(fun, args, kwargs)
     meter = Meter.of(program, argnums)
     hardware = hardware_of(meter.device_kind)

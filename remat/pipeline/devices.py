@@ -134,7 +134,8 @@ def put(array: Any, sharding: Any) -> Any:
     if jnp.issubdtype(array.dtype, jax.dtypes.prng_key) and jax.process_count() > 1:
         data = put(jax.random.key_data(array), sharding)  # JAX moves only plain arrays between hosts.
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
-    return jax.device_put(array, sharding)
+    # On CPU, JAX may take over a NumPy buffer as it is, and its owner may refill it while a step runs.
+    return jax.device_put(array.copy() if isinstance(array, np.ndarray) else array, sharding)
 
 
 def moved(tree: Any, mesh: Mesh) -> Any:

@@ -15,8 +15,9 @@ import numpy as np
 
 from remat.pipeline.cotangents import cotangents_for, is_entry, scale_of
 from remat.pipeline.gradients import as_gradients, wants_gradient
-from remat.pipeline.programs import Passes, call_stateless, differentiate
+from remat.pipeline.programs import Passes, call_stateless, differentiate, run_with_zeros
 from remat.placement import jit
+from remat.trees.copies import map_arrays
 from remat.trees.marks import is_frozen, is_inexact
 from remat.trees.partition import Static, Whole, partition
 
@@ -61,7 +62,7 @@ class ScheduleNode:
         """`fwd_func(inputs, **kwargs)`, with any `params` first and `labels` last, over the loss factor."""
         self.inputs = self.outputs = self._pending = None
         fixed, shared = partition((self.params, _as_pytree(self.fwd_func)))
-        varying, own = partition((inputs, self.labels, kwargs, self._divisor()))
+        varying, own = partition((inputs, self.labels, kwargs, self._divisor()), ordered=True)
         trained, differentiated = wants_gradient(self.params), wants_gradient(inputs)
         wanted = (*_padded(trained, len(fixed)), *_padded(differentiated, len(varying)))
         # The caller may refill a NumPy buffer before the backward pass reads it.
@@ -220,7 +221,7 @@ def _forward(signature: _Signature, fixed: list[Any], varying: list[Any]) -> Any
         inputs, labels, kwargs, divisor = signature.own.fill(arrays[len(fixed) :])
         args = [*([] if params is None else [params]), inputs, *([] if labels is None else [labels])]
         result = call_stateless(fun, *args, **kwargs)
-        outputs, static = partition(result if divisor is None else _divided(result, divisor))
+        outputs, static = partition(result if divisor is None else _divided(result, divisor), ordered=True)
         results.append(static)
         return [
             jax.lax.stop_gradient(y) if mark else y for y, mark in zip(outputs, static.frozen, strict=True)
@@ -241,7 +242,8 @@ def _backward(trace: _Trace, reads: dict[int, Any], cotangents: list[Any], total
         if seed is not None
     }
     backward = passes.backward["B"]
-    env = backward.program(reads | seeds)
+    given = dict(zip(passes.seeds, cotangents, strict=True))
+    env = run_with_zeros(backward.program, reads | seeds, [seed for seed in seeds if given[seed] is None])
     gradients = [jnp.asarray(env[value]) for value in backward.gradients.values()]
     return [a + b for a, b in zip(totals, gradients, strict=False)], gradients[len(totals) :]
 
@@ -256,7 +258,7 @@ def _divided(result: Any, divisor: Any) -> Any:
     def divide(leaf: Any) -> Any:
         return (leaf / divisor).astype(leaf.dtype) if is_inexact(leaf) else leaf
 
-    return jax.tree.map(divide, result)
+    return map_arrays(divide, result)
 
 
 def _shape_of(array: Any) -> jax.ShapeDtypeStruct:

@@ -17,7 +17,7 @@ from remat.graph.ir import Value, all_eqns, inner_jaxprs
 from remat.pipeline.batches import rows_of, with_whole_rows
 from remat.pipeline.devices import replicated
 from remat.pipeline.executables import Executable
-from remat.pipeline.programs import Program, differentiate
+from remat.pipeline.programs import Program, differentiate, known_zeros
 from remat.planner.ladder import Rung
 from remat.trees.marks import is_inexact
 from remat.trees.partition import Static, partition
@@ -125,7 +125,7 @@ class Job:
             key = jax.random.fold_in(jax.random.fold_in(key, self.index), number)
         microbatch = Microbatch(batch, extras, key, self.rows, self.total_rows)
         result = self.stage.fun(self.inputs.params.static.fill(params), self.x.static.fill(x), microbatch)
-        outputs, static = partition(result)
+        outputs, static = partition(result, ordered=True)
         self.results.append(static)
         differentiable = len(partition(result[0])[0]) if self.is_last else len(outputs)
         return [
@@ -156,6 +156,13 @@ class CompiledStage:
     def seeded(self) -> list[bool]:
         """For each output, whether the backward pass takes a cotangent for it."""
         return [seed is not None for seed in self.passes.seeds]
+
+    @property
+    def x_reached(self) -> list[bool]:
+        """For each array of `x`, whether it wants a gradient and gets one that is not plainly zero."""
+        whole = self.passes.backward["B"]
+        zeros = known_zeros(whole.program)
+        return [v in whole.gradients and whole.gradients[v] not in zeros for v in self.passes.varying[:-1]]
 
     def planned(self, rung: Rung) -> CompiledStage:
         """This stage, recomputing as `rung` says. Its neighbours see no difference."""

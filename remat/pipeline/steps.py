@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -72,7 +72,7 @@ class Step:
             with blamed(stage, index, self.signature.sizes.index(rows)):
                 chain.append(compiled := CompiledStage(self._job(index, rows, x, wanted)))
             x, wanted = compiled.result, compiled.seeded
-        return chain
+        return _without_zero_cotangents(chain)
 
     def _job(self, index: int, rows: int, x: Tree, wanted: Sequence[bool]) -> Job:
         mesh = self.layout.meshes[index]
@@ -126,6 +126,16 @@ class _Totals:
         self.zeros = jax.jit(functools.partial(_zeros, self.shapes), out_shardings=shardings)
         finish = functools.partial(_finished, self.shapes)
         self.finish = jax.jit(finish, donate_argnums=() if self.is_narrow else 0, out_shardings=shardings)
+
+
+def _without_zero_cotangents(chain: list[CompiledStage]) -> list[CompiledStage]:
+    """A zero sent back for a value that the loss does not use could meet an infinite slope, and give NaN."""
+    for index in reversed(range(1, len(chain))):
+        stage = chain[index]
+        if (reached := stage.x_reached) != chain[index - 1].seeded:
+            chain[index] = CompiledStage(replace(stage.job, x_wanted=reached), seeded=stage.seeded)
+            chain[index - 1] = CompiledStage(chain[index - 1].job, seeded=reached)
+    return chain
 
 
 def _zeros(shapes: Sequence[Any]) -> list[Any]:

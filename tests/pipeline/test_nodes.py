@@ -170,3 +170,15 @@ def test_misuse_is_named():
         ScheduleChunk([node, double])
     with pytest.raises(ValueError, match="in the chunk twice"):
         ScheduleChunk([node, ScheduleChunk([node])])
+
+
+def test_an_output_without_a_cotangent_adds_no_nan():
+    first = ScheduleNode(lambda x: (2 * x, jnp.linalg.norm(x), jnp.log(x)))
+    first.forward(jnp.zeros(2))
+    assert first.backward((jnp.ones(2), None, None))[0].tolist() == [2, 2]
+
+
+def test_dicts_keep_their_order_from_node_to_node():
+    nodes = [ScheduleNode(lambda x: {"z": x, "a": 3 * x}), ScheduleNode(lambda d: next(iter(d.values())))]
+    chunk = ScheduleChunk(nodes)
+    assert (chunk.forward(jnp.ones(())), chunk.backward()) == (1, (1,))

@@ -9,7 +9,7 @@ import pytest
 import remat
 from remat import Pipeline, Schedule, ScheduleChunk, ScheduleNode
 from remat.pipeline.schedules.kinds import KINDS
-from tests.helpers import assert_trees_close
+from tests.helpers import aligned_zeros, assert_trees_close
 from tests.pipeline.models import (
     WIDTH,
     assert_matches_whole_batch,
@@ -252,3 +252,23 @@ def test_an_error_while_running_names_them_too_and_loses_nothing():
 def test_bad_arguments_are_named(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "zb-h1"])
+def test_activations_keep_their_order_and_an_unused_one_adds_no_nan(schedule):
+    stages = [
+        lambda w, x: {"y": w * x, "norm": jnp.linalg.norm(0 * w * x)},
+        lambda w, d: {"y": w * next(iter(d.values())), "norm": d["norm"]},
+        lambda w, d: w * next(iter(d.values())),
+    ]
+    pipe = remat.Pipeline(stages, lambda y, _: y.mean(), microbatches=2, schedule=schedule)
+    loss, gradients = pipe.value_and_grad([jnp.float32(w) for w in (2, 3, 5)], jnp.ones(2))
+    assert (loss, pipe.gather(gradients)) == (30, [15, 10, 6])
+
+
+def test_refilling_a_numpy_buffer_does_not_change_what_was_placed():
+    buffer = aligned_zeros(32)
+    pipe = remat.Pipeline([jnp.multiply], lambda y, _: y.mean(), microbatches=1)
+    (placed,) = jax.block_until_ready(pipe.place([buffer]))
+    buffer[:] = 1
+    assert not np.asarray(placed).any()

@@ -10,6 +10,10 @@ from jax.extend.core import JaxprEqn
 # Before 0.11.2, XLA's CPU backend undoes an unrolled checkpoint. Goes when that is the oldest version.
 FENCE_NEEDED = jax.__version_info__ < (0, 11, 2)
 
+# On 0.12, XLA's CPU backend can die with SIGFPE on an array whose size is a multiple of this. 0.10 does not.
+# Goes when no supported version does.
+FATAL_ELEMENTS_ON_CPU = 2**36 if jax.__version_info__ >= (0, 11) else None
+
 
 def open_jaxpr(jaxpr: Any) -> tuple[Any, list[Any], list[Any]]:
     """`(jaxpr, constvars, consts)` of a closed or an open jaxpr.

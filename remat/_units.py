@@ -64,7 +64,9 @@ def _bytes(size: object, what: str, forms: str) -> int:
         if (unit := _UNITS.get(match[2].lower())) is None:
             raise ValueError(message(f"has the unknown unit {match[2]!r}"))
         count = Fraction(match[1].replace("_", "")) * unit
-    elif isinstance(size, numbers.Real) and not isinstance(size, bool):
+    elif isinstance(size, bool):
+        raise ValueError(message("is a bool"))
+    elif isinstance(size, numbers.Real):
         if not math.isfinite(size):
             raise ValueError(message("is not finite"))
         count = Fraction(int(size) if isinstance(size, numbers.Integral) else float(size))

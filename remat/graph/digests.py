@@ -9,6 +9,7 @@ import enum
 import hashlib
 from typing import Any
 
+import jax
 import numpy as np
 
 from remat._compat import scan_arity
@@ -16,6 +17,8 @@ from remat.graph.ir import Graph, Op, Value, flatten, inner_jaxprs
 
 # Spelt differently by different JAX versions, or mere labels.
 _IGNORED_PARAMS = frozenset({"name", "num_carry", "num_consts", "num_streams", "linear", "_split_transpose"})
+# Other ops get their shardings from the arguments, which are no part of a program.
+_PLACING_OPS = frozenset({"sharding_constraint", "reshard", "shard_map", "jit"})
 
 
 def type_text(aval: Any) -> str:
@@ -31,12 +34,14 @@ def outline(graph: Graph, op: Op) -> str:
 def signature(graph: Graph, op: Op) -> str:
     """Everything about an op but its place in the graph."""
     operands = [type_text(graph.avals[value]) for value in op.inputs]
-    params = {key: _text(param) for key, param in sorted(op.params.items()) if key not in _IGNORED_PARAMS}
+    placing = op.name in _PLACING_OPS
+    params = {
+        key: _text(param, placing) for key, param in sorted(op.params.items()) if key not in _IGNORED_PARAMS
+    }
     bodies = [digest(flatten(body)) for body in inner_jaxprs(op.eqn)]
     arity = scan_arity(op.eqn) if op.name == "scan" else ()
-    return repr(
-        (outline(graph, op), operands, {k: text for k, text in params.items() if text}, bodies, arity)
-    )
+    shown = {key: text for key, text in params.items() if text}
+    return repr((outline(graph, op), operands, shown, bodies, arity))
 
 
 def digest(graph: Graph, extra: object = None) -> str:
@@ -50,11 +55,15 @@ def digest(graph: Graph, extra: object = None) -> str:
     return state.hexdigest()
 
 
-def _text(param: Any) -> str:
+def _text(param: Any, shardings: bool) -> str:
     """A parameter's plain data. Objects such as functions have no stable spelling, and give none."""
     if isinstance(param, tuple | list):
-        parts = [_text(part) for part in param]
+        parts = [_text(part, shardings) for part in param]
         return f"({','.join(parts)})" if any(parts) else ""
     if isinstance(param, enum.Enum):
         return param.name
+    if isinstance(param, jax.NamedSharding):
+        param = param.spec
+    if isinstance(param, jax.P) and shardings:
+        return repr(param.partitions) if any(param.partitions) else ""
     return str(param) if isinstance(param, int | float | str | np.dtype | np.integer) else ""

@@ -13,8 +13,9 @@ from typing import Any, TypeAlias
 
 import jax
 
+from remat._compat import scan_arity
 from remat.graph import kinds
-from remat.graph.ir import Graph, Op, Value
+from remat.graph.ir import Graph, Op, Value, flatten, inner_jaxprs, is_call_or_checkpoint
 
 # For each dimension, the (name, size) of the mesh axes that split it.
 Split: TypeAlias = tuple[tuple[tuple[str, int], ...], ...]
@@ -26,7 +27,7 @@ def split_of(sharding: Any, rank: int) -> Split:
     if not isinstance(sharding, jax.NamedSharding):
         return ((),) * rank
     sizes = sharding.mesh.shape
-    entries = [*sharding.spec, *[None] * rank][:rank]
+    entries = [*sharding.spec.partitions, *[None] * rank][:rank]
     names = [entry if isinstance(entry, tuple) else (entry,) for entry in entries]
     return tuple(tuple((name, sizes[name]) for name in entry if sizes.get(name, 1) > 1) for entry in names)
 
@@ -36,8 +37,10 @@ def shard_count(split: Split) -> int:
 
 
 def op_shards(op: Op, found: Sequence[Split]) -> int:
-    """Over how many devices an op's work is spread."""
-    return shard_count(tuple(axes for value in (*op.inputs, *op.outputs) for axes in found[value]))
+    """Over how many devices an op's work is spread. A shard_map's body is one device's share already."""
+    manual = op.params["newly_manual_axes"] if op.name == "shard_map" else ()
+    used = (axis for value in (*op.inputs, *op.outputs) for axes in found[value] for axis in axes)
+    return shard_count((tuple(axis for axis in used if axis[0] not in manual),))
 
 
 def splits(graph: Graph, given: Mapping[Value, Split]) -> list[Split]:
@@ -48,10 +51,13 @@ def splits(graph: Graph, given: Mapping[Value, Split]) -> list[Split]:
     for op in graph.ops:
         if op.name == "sharding_constraint":
             fixed[op.outputs[0]] = split_of(op.params["sharding"], ranks[op.outputs[0]])
+        elif op.name == "shard_map":
+            for value, spec in zip(op.outputs, op.params["out_specs"], strict=True):
+                fixed[value] = split_of(jax.NamedSharding(op.params["mesh"], spec), ranks[value])
     if not any(shard_count(split) > 1 and split != typed[value] for value, split in fixed.items()):
         return typed
 
-    root = _classes(tie for op in graph.ops for tie in _TIES.get(op.name, _by_position)(graph, op))
+    root = _classes(_all_ties(graph))
     spread: dict[Dimension, set[tuple[str, int]]] = {}
     for value, split in fixed.items():
         for dimension, axes in enumerate(split):
@@ -64,6 +70,10 @@ def splits(graph: Graph, given: Mapping[Value, Split]) -> list[Split]:
         return tuple(tuple(sorted(axes)) for axes in found)
 
     return [fixed[value] if value in fixed else inferred(value) for value in range(len(graph.avals))]
+
+
+def _all_ties(graph: Graph) -> Ties:
+    return (tie for op in graph.ops for tie in _TIES.get(op.name, _by_position)(graph, op))
 
 
 def _classes(ties: Ties) -> Callable[[Dimension], Dimension]:
@@ -152,6 +162,25 @@ def _gather(graph: Graph, op: Op) -> Iterator[tuple[Dimension, Dimension]]:
     yield from _tied(operand, numbers.operand_batching_dims, indices, numbers.start_indices_batching_dims)
 
 
+def _through_bodies(graph: Graph, op: Op) -> Iterator[tuple[Dimension, Dimension]]:
+    """Ties what the bodies tie. A scan's stacked values have one more dimension, in front."""
+    for body in (flatten(jaxpr, is_call_or_checkpoint) for jaxpr in inner_jaxprs(op.eqn)):
+        root = _classes(_all_ties(body))
+        pairs = [
+            *zip(op.inputs[op.name == "cond" :], body.inputs, strict=False),
+            *zip(op.outputs, body.outputs, strict=False),
+        ]
+        first: dict[Dimension, Dimension] = {}
+        for outer, inner in pairs:
+            stacked = len(_shape(graph, outer)) - len(_shape(body, inner))
+            for d in range(len(_shape(body, inner))):
+                yield first.setdefault(root((inner, d)), (outer, d + stacked)), (outer, d + stacked)
+    if op.name == "scan":
+        consts, carries = scan_arity(op.eqn)
+        for start, end in zip(op.inputs[consts:], op.outputs[:carries], strict=False):
+            yield from _tied(start, range(len(_shape(graph, start))), end, itertools.count())
+
+
 _TIES: dict[str, Callable[[Graph, Op], Ties]] = {
     "dot_general": _dot,
     "conv_general_dilated": _convolution,
@@ -162,7 +191,8 @@ _TIES: dict[str, Callable[[Graph, Op], Ties]] = {
         op.inputs[0], op.params["permutation"], op.outputs[0], itertools.count()
     ),
     "gather": _gather,
-    "sharding_constraint": lambda graph, op: (),
+    **dict.fromkeys(("sharding_constraint", "shard_map"), lambda graph, op: ()),
+    **dict.fromkeys(("scan", "cond", "jit"), _through_bodies),
     **dict.fromkeys(
         ("reduce_sum", "reduce_max", "reduce_min", "reduce_prod", "argmax", "argmin"), _reduction
     ),

@@ -8,12 +8,16 @@ import os
 import re
 import sys
 import sysconfig
+import traceback
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType
 
 from jax.extend.core import JaxprEqn
+
+from remat._errors import RematWarning
 
 _USER, _LIBRARY, _MACHINERY = range(3)
 _OUR_FOLDER = str(Path(__file__).parent.parent) + os.sep
@@ -66,6 +70,13 @@ def modules_of(eqns: Sequence[JaxprEqn]) -> str:
     codes = [code for eqn in eqns for code, _ in reversed(list(_frames(eqn))) if _is_module_call(code)]
     # An equation that was applied again has the frames of its callers too.
     return "/".join(dict.fromkeys(code.co_qualname.split(".")[-2] for code in codes))
+
+
+def warn(message: str) -> None:
+    """A `RematWarning` that points at the user's own line, however many transformations lie between."""
+    frames = enumerate(traceback.walk_stack(sys._getframe()), start=1)
+    level = next((n for n, (frame, _) in frames if _rank(frame.f_code.co_filename) == _USER), 2)
+    warnings.warn(message, RematWarning, stacklevel=level)
 
 
 def _is_module_call(code: CodeType) -> bool:

@@ -6,14 +6,15 @@ import functools
 import hashlib
 import os
 import threading
-import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Generic, ParamSpec, TypeVar, cast, overload
 
-from remat._errors import RematWarning
+import jax
+
 from remat._units import Share, Size, parse_budget
+from remat.graph.sources import warn
 from remat.planner import plan_file
 from remat.planner.identity import Identity, Setting
 from remat.planner.measure import Meter, check_measurable, check_shardings_visible
@@ -37,7 +38,9 @@ class AutoFunction(Generic[P, R]):
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         # Traced afresh on each call, so that a closed-over value is never stale. Under jit, that is once.
-        program = Program(self._fun, args, kwargs)
+        # Python floats keep their precision, unless the trace must match that of an example.
+        hidden = hidden_mesh(jax.tree.leaves((args, kwargs))) is not None
+        program = Program(self._fun, args, kwargs, floats_of=None if hidden else self._plans.argnums)
         return cast(R, run_planned(self._plans.get(program), program))
 
     def plan_for(self, *args: Any, kwargs: Mapping[str, Any] | None = None, **more_kwargs: Any) -> Plan:
@@ -101,7 +104,7 @@ def auto(
     Raises:
         BudgetError: On a call, if no plan fits. Its `minimum_bytes` is a budget that does.
 
-    >>> import jax, jax.numpy as jnp
+    >>> import jax.numpy as jnp
     >>> @auto(budget=0.6)
     ... def loss(ws, x):
     ...     for w in ws:
@@ -133,16 +136,17 @@ class _Plans:
     def __reduce__(self) -> tuple[Any, ...]:
         return _Plans, (self._budget, self._options, self._folder)
 
+    @property
+    def argnums(self) -> Argnums:
+        return self._options.argnums
+
     def get(self, program: Program) -> Plan:
         program.check_loss(self._options.has_aux)
         check_measurable(program)
         identity = Identity.of(program)
         with self._lock:
-            if plan := self._from_example(identity, program):
-                return plan
-            check_shardings_visible(program)
-            meter = Meter.of(program, self._options.argnums)
-            key = identity, Setting.of(meter, self._options.argnums)
+            meter, setting = self._like_example(identity, program) or self._as_given(program)
+            key = identity, setting
             if key not in self._known:
                 self._known[key] = self._loaded(*key) or self._saved(
                     Planner(meter, self._options).within(self._budget)
@@ -152,14 +156,21 @@ class _Plans:
                 self._known.popitem(last=False)
             return self._known[key]
 
-    def _from_example(self, identity: Identity, program: Program) -> Plan | None:
-        """The latest plan that agrees with all that a trace on an Auto mesh shows."""
+    def _as_given(self, program: Program) -> tuple[Meter, Setting]:
+        check_shardings_visible(program)
+        meter = Meter.of(program, self.argnums)
+        return meter, Setting.of(meter, self.argnums)
+
+    def _like_example(self, identity: Identity, program: Program) -> tuple[Meter, Setting] | None:
+        """For a trace on an Auto mesh, the shardings of the latest example that agrees with all it shows."""
         if hidden_mesh(program.operands) is None:
             return None
-        same = (plan for plan in reversed(self._known.values()) if plan.identity == identity)
-        return next(
-            (p for p in same if p.setting.as_seen_by(program, trust_device=True)[1] == p.setting), None
-        )
+        for known, example in reversed(self._known):
+            if known == identity:
+                meter, seen = example.as_seen_by(program, trust_device=True)
+                if (seen.mesh, seen.splits) == (example.mesh, example.splits):
+                    return meter, seen
+        return None
 
     def _path(self, identity: Identity, setting: Setting) -> Path | None:
         key = plan_file.VERSION, identity.digest, setting, self._budget, self._options
@@ -180,8 +191,5 @@ class _Plans:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 plan.save(path)
             except OSError as error:
-                message = (
-                    f"The plan could not be saved in cache_dir ({error}), so the next run will plan again."
-                )
-                warnings.warn(message, RematWarning, stacklevel=4)
+                warn(f"The plan could not be saved in cache_dir ({error}), so the next run will plan again.")
         return plan

@@ -121,15 +121,14 @@ class Setting:
 
     def contrast(self, other: Setting) -> str:
         """How `other` differs, in words."""
+        jaxes, devices = (self.jax_version, other.jax_version), (self.device_kind, other.device_kind)
         changes = {
-            f"it was made with jax {self.jax_version}, and this is {other.jax_version}": self.jax_version
-            != other.jax_version,
-            f"it was made for {self.device_kind}, and this is {other.device_kind}": self.device_kind
-            != other.device_kind,
+            "it was made with jax {}, and this is {}".format(*jaxes): len(set(jaxes)) > 1,
+            "it was made for {}, and this is {}".format(*devices): len(set(devices)) > 1,
             "JAX_REMAT3 has changed": self.remat3 != other.remat3,
             "the arguments are sharded differently": (self.mesh, self.splits) != (other.mesh, other.splits),
             "other arguments are differentiated": self.varied != other.varied,
-            "a derivative rule or a policy has changed": self.varied == other.varied
+            "a derivative rule or a policy differs": self.varied == other.varied
             and self.rules != other.rules,
         }
         return "; ".join(text for text, changed in changes.items() if changed)

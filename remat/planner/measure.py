@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-import warnings
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 from jax.sharding import AxisType
 
-from remat._errors import RematWarning
+from remat._compat import FATAL_ELEMENTS_ON_CPU
 from remat.graph.costs import eqn_cost
-from remat.graph.ir import flatten, is_call_or_checkpoint, needed_ops
+from remat.graph.digests import type_text
+from remat.graph.ir import all_eqns, flatten, inner_jaxprs, is_call_or_checkpoint, needed_ops
 from remat.graph.shards import Split, op_shards, split_of, splits
+from remat.graph.sources import warn
 from remat.planner.program import Argnums, Evaluate, Program
 from remat.planner.target import (
     compilable,
@@ -66,6 +68,8 @@ class Meter:
         )
 
     def peak_bytes(self, evaluate: Evaluate) -> int:
+        if FATAL_ELEMENTS_ON_CPU and self.device_kind == "cpu":
+            self._refuse_multiples_of(FATAL_ELEMENTS_ON_CPU)
         lowered = jax.jit(self.program.gradient(evaluate, self.varied)).lower(*compilable(self.structs))
         analysis = lowered.compile(_QUICK_ON_CPU if self.device_kind == "cpu" else None).memory_analysis()
         if analysis is None:
@@ -74,6 +78,21 @@ class Meter:
                 "confirmed. Mark regions with remat.checkpoint instead."
             )
         return int(analysis.temp_size_in_bytes)
+
+    def _refuse_multiples_of(self, elements: int) -> None:
+        graph = self.program.normal_form[0]
+        for op in graph.ops:
+            eqns = (op.eqn, *(eqn for body in inner_jaxprs(op.eqn) for eqn in all_eqns(body)))
+            for aval in (var.aval for eqn in eqns for var in eqn.outvars):
+                if not (size := math.prod(getattr(aval, "shape", ()))) or size % elements:
+                    continue
+                found = splits(graph, dict(zip(graph.inputs, self.splits, strict=False)))
+                if size // op_shards(op, found) % elements == 0:
+                    raise ValueError(
+                        f"{op.source} makes a {type_text(aval)}, and the CPU compiler of jax "
+                        f"{jax.__version__} can crash on a multiple of {elements:,} elements. Change one of "
+                        "its sizes a little, shard it, or place the arguments on the target device."
+                    )
 
 
 def check_measurable(program: Program) -> None:
@@ -92,11 +111,9 @@ def check_measurable(program: Program) -> None:
             "or vmap."
         )
     if any(map(is_batched, program.operands)):
-        warnings.warn(
+        warn(
             f"{program.name} is under an outer vmap, so its memory was measured for one example and the "
             "batch will need more. Move the vmap inside the function to have the budget cover it.",
-            RematWarning,
-            stacklevel=4,
         )
 
 

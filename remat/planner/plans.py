@@ -18,7 +18,7 @@ from remat.planner.emit import evaluator
 from remat.planner.explain import Decision
 from remat.planner.hardware import hardware_of
 from remat.planner.identity import Identity, Setting
-from remat.planner.measure import Meter, check_measurable
+from remat.planner.measure import Meter, check_measurable, check_shardings_visible
 from remat.planner.program import Evaluate, Program
 from remat.planner.solver.steps import Layout
 
@@ -73,6 +73,8 @@ class Plan(Displayed):
             check_measurable(program)
             meter, setting = self.setting.as_seen_by(program, trust_device=self._made_here)
             if setting not in confirmed:
+                if setting.mesh != self.setting.mesh:  # then the plan has no shardings to lend to the trace
+                    check_shardings_visible(program)
                 self._measure_again(meter, setting)
                 confirmed.add(setting)
             return cast(R, run_planned(self, program))

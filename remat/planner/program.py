@@ -19,7 +19,7 @@ from remat.graph.shards import Split
 from remat.planner.block import Block
 from remat.planner.normalise import normalised
 from remat.planner.solver.segment import Must
-from remat.planner.target import is_differentiated
+from remat.planner.target import is_differentiated, is_ref
 from remat.regions.dissolving import dissolved
 from remat.trees.calls import Call, lift
 
@@ -33,13 +33,19 @@ class Program:
     """`fun(*args, **kwargs)`, traced. Its `operands` are the call's arrays, then closed-over tracers."""
 
     def __init__(
-        self, fun: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None
+        self,
+        fun: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any] | None,
+        *,
+        floats_of: Argnums | None = None,
     ) -> None:
+        """Python floats are traced, as by `jax.jit`; with `floats_of`, only those of these arguments."""
         if not callable(fun):
             raise TypeError(f"Expected a function that returns the loss, but got a {type(fun).__name__}.")
         self.name: str = getattr(fun, "__name__", type(fun).__name__)
         self._argument_count = len(args)
-        self.call, self.jaxpr = _traced(fun, tuple(args), dict(kwargs or {}))
+        self.call, self.jaxpr = _traced(fun, tuple(args), dict(kwargs or {}), floats_of)
         self._names = _op_names(self.jaxpr)
         self._closed_over = [const for const in self.jaxpr.consts if isinstance(const, jax.core.Tracer)]
         self.operands = [*self.call.arrays, *self._closed_over]
@@ -82,15 +88,17 @@ class Program:
         return graph.evaluate(self.environment(graph, operands))
 
     def varied(self, argnums: Argnums) -> tuple[int, ...]:
-        """The operands that get a gradient: those of `argnums`, and any others seen to be differentiated."""
+        """The operands that get a gradient: those seen to be differentiated, or else those of `argnums`.
+
+        It must be exact, since the compiler also uses each gradient's buffer as scratch space.
+        """
         chosen = self._positions(argnums)
-        seen = [is_differentiated(operand) for operand in self.operands]
-        # Under an inner jit nothing shows, and a closed-over tracer may be anything.
-        wanted = [
-            *(owner in chosen for owner in self.call.owners),
-            *(not any(seen) for _ in self._closed_over),
-        ]
-        varied = tuple(i for i, x in enumerate(self.operands) if (seen[i] or wanted[i]) and _is_inexact(x))
+        wanted = [is_differentiated(operand) for operand in self.operands]
+        if not any(wanted):  # under an inner jit nothing shows, and a closed-over tracer may be anything
+            pairs = zip(self.call.owners, self.call.trainable, strict=True)
+            wanted = [owner in chosen and trainable for owner, trainable in pairs]
+            wanted += [True] * len(self._closed_over)
+        varied = tuple(i for i, x in enumerate(self.operands) if wanted[i] and _is_inexact(x))
         if not varied:
             raise ValueError(
                 f"argnums={argnums!r} selects no floating-point array among the arguments of {self.name}, "
@@ -164,9 +172,15 @@ def as_tuple(argnums: Argnums) -> tuple[int, ...]:
     return tuple(map(int, listed))
 
 
-def _traced(fun: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, Any]:
-    """Python floats are traced if they can be, as by `jax.jit`, so that one plan serves in and out of it."""
-    as_arrays = _with_traced_floats((args, kwargs))
+def _traced(
+    fun: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], floats_of: Argnums | None
+) -> tuple[Call, Any]:
+    if floats_of is None:
+        as_arrays = _with_traced_floats((args, kwargs))
+    else:
+        chosen = {n % len(args) for n in as_tuple(floats_of) if -len(args) <= n < len(args)}
+        changed = _with_traced_floats({number: args[number] for number in chosen})
+        as_arrays = changed and ([changed.get(n, arg) for n, arg in enumerate(args)], kwargs)
     if as_arrays is not None:
         try:
             return (call := lift(fun, *as_arrays)), _jaxpr(call)
@@ -206,7 +220,7 @@ def _op_names(jaxpr: Any) -> frozenset[str]:
 
 
 def _is_inexact(operand: Any) -> bool:
-    return is_inexact(operand if hasattr(operand, "dtype") else jax.typeof(operand))
+    return is_inexact(operand if hasattr(operand, "dtype") else jax.typeof(operand)) and not is_ref(operand)
 
 
 def _shown(result: Any) -> str:

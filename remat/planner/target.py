@@ -23,6 +23,10 @@ def is_differentiated(array: Any) -> bool:
     return innermost(array) is not array
 
 
+def is_ref(array: Any) -> bool:
+    return isinstance(jax.typeof(array), jax.ref.AbstractRef)
+
+
 def is_batched(array: Any) -> bool:
     inner = innermost(array)
     return isinstance(inner, jax.core.Tracer) and getattr(inner, "batch_dim", None) is not None
@@ -57,7 +61,9 @@ def struct_of(array: Any) -> jax.ShapeDtypeStruct:
         sharding = None if aval.sharding.mesh.empty else aval.sharding
     else:
         sharding = array.sharding if getattr(array, "committed", False) else None
-    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)
+    return jax.ShapeDtypeStruct(
+        aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type, is_ref=is_ref(array)
+    )
 
 
 def mesh_of(structs: Sequence[jax.ShapeDtypeStruct]) -> Any | None:

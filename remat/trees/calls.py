@@ -8,6 +8,8 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax
+
 from remat.trees import linen, nnx
 from remat.trees.callables import as_tree
 from remat.trees.containers import KeyOrders, key_orders, reordered, unchanged
@@ -52,6 +54,12 @@ class Call:
     def owners(self) -> list[int | None]:
         """For each array, the index of the positional argument that holds it."""
         return [path[1].idx if path[0].idx == 1 else None for path in array_paths(self._tree)]
+
+    @functools.cached_property
+    def trainable(self) -> list[bool]:
+        """For each array, False if `nnx.grad` passes over it, as it does a running statistic."""
+        nodes = jax.tree.leaves(self._tree, is_leaf=nnx.is_object)
+        return [not nnx.is_state(node) for node in nodes for _ in partition(node)[0]]
 
     @functools.cached_property
     def paths(self) -> list[str]:
@@ -131,7 +139,6 @@ def lift(
     The arrays of `fun` itself come first, if it is a module, a method of one or a partial, or
     closes over an NNX object.
 
-    >>> import jax
     >>> call = lift(lambda x, *, unit: (2 * x, unit), [jax.numpy.ones(2)], {"unit": "m"})
     >>> call.finish(jax.jit(call.pure)(*call.arrays))
     (Array([2., 2.], dtype=float32), 'm')

@@ -28,6 +28,11 @@ def is_object(value: Any) -> bool:
     return nnx is not None and isinstance(value, nnx.Pytree | nnx.Variable)
 
 
+def is_state(value: Any) -> bool:
+    """Whether `value` is an NNX variable other than a parameter."""
+    return is_object(value) and not isinstance(value, sys.modules["flax.nnx"].Param)
+
+
 @jax.tree_util.register_pytree_with_keys_class
 @dataclass(frozen=True)
 class _Contents:

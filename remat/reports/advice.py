@@ -46,7 +46,7 @@ def _no_saving(meter: Meter, regions: list[Nested], peak_bytes: int, saved_bytes
     covers_all = eqn_cost(first[-1]).flops >= _WHOLE * jaxpr_cost(program.jaxpr).flops
     if covers_all and not _saved_ops(first[-1]):
         yield (
-            f"The checkpoint at {source_of(first)} saves nothing: it is one region round the whole loss, so "
+            f"The checkpoint {_place(first)} saves nothing: it is one region round the whole loss, so "
             "the backward pass rebuilds all of it at once. Checkpoint each block instead, or use "
             "remat.auto."
         )
@@ -68,10 +68,18 @@ def _override(region: Nested) -> str | None:
     if all(_keeps(region[outer], eqn) for eqn in _saved_ops(inner)):
         return None
     return (
-        f"The outer region at {source_of(region[: outer + 1])} overrides the inner policy at "
+        f"The outer region {_place(region[: outer + 1])} overrides the inner policy at "
         f"{source_of(region)}: what the inner one saves is dropped in the forward pass and recomputed. Give "
         "the outer region the same policy, or remove it."
     )
+
+
+def _place(region: Nested) -> str:
+    """A region that is the whole function was not called from any line, so its first one stands in."""
+    if (source := source_of(region)).line:
+        return f"at {source}"
+    inside = (source_of((*region, eqn)) for body in inner_jaxprs(region[-1]) for eqn in all_eqns(body))
+    return f"that starts at {next((found for found in inside if found.line), source)}"
 
 
 def _saved_ops(region: JaxprEqn) -> list[JaxprEqn]:

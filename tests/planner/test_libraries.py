@@ -12,7 +12,7 @@ import remat
 from tests.helpers import assert_trees_close, temp_bytes
 from tests.planner.toys import assert_promises_kept, normal, work
 
-X, LAYERS = normal(256, 8), 4
+X, LAYERS = normal(256, 8), 3
 auto = functools.partial(remat.auto, budget=0.8, tile=False)
 
 
@@ -42,7 +42,7 @@ def nnx_loss(model, x, *, train=True):
 
 
 def nnx_step(loss):
-    return nnx.jit(lambda model, x: nnx.value_and_grad(loss)(model, x, train=True))
+    return nnx.jit(lambda model, x: nnx.value_and_grad(lambda model: loss(model, x, train=True))(model))
 
 
 def statistics(model):

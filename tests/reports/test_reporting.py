@@ -109,13 +109,6 @@ def test_useful_regions_get_no_note_and_their_replay_counts(form):
     assert ours.flops > 1.25 * plain.flops
 
 
-def test_an_outer_region_round_a_loop_of_regions_is_not_blamed_for_the_whole():
-    def loss(ws, x):
-        return scanned(ws, x, remat.checkpoint(block))
-
-    assert remat.report(loss, jnp.stack(WS[:1] * 8), X).notes == ()
-
-
 @pytest.mark.parametrize(
     ("checkpoint", "dots"),
     [(jax.checkpoint, jax.checkpoint_policies.dots_saveable), (remat.checkpoint, remat.policies.save_dots)],

@@ -103,7 +103,9 @@ class Planner:
     def survey(self, count: int) -> list[Plan]:
         """About `count` measured plans, the floor and the function as it is among them."""
         with progress(f"Surveying {self._program.name}") as self._say:
-            between = [self._searches[0].measured(found) for found in solutions(self.chain, count - 2)[1:]]
+            found = solutions(self.chain, 4 * count)
+            places = {round(step * (len(found) - 1) / (count - 1)) for step in range(1, count - 1)} - {0}
+            between = [self._searches[0].measured(found[place]) for place in sorted(places)]
             plans = [self._plan(trial, trial.peak_bytes) for trial in (self._floor, *between)]
             return [*plans, self._plan(None, self.unplanned_bytes)]
 

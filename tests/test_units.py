@@ -31,8 +31,27 @@ def test_budgets(budget, expected):
 
 @pytest.mark.parametrize(
     "budget",
-    [*(0, 0.0, -1, -0.5, math.nan, math.inf, True, False, 1, 1.5, "", "0GiB", "-1GiB", "0.5", "2 parsecs", "2G"),
-    *("1,500 MB", "1,5 GB", "1 500 MB", "1.2.3GB", "nan", "50%", "GiB", "9" * 5000)],
+    [
+        *(
+            0,
+            0.0,
+            -1,
+            -0.5,
+            math.nan,
+            math.inf,
+            True,
+            False,
+            1,
+            1.5,
+            "",
+            "0GiB",
+            "-1GiB",
+            "0.5",
+            "2 parsecs",
+            "2G",
+        ),
+        *("1,500 MB", "1,5 GB", "1 500 MB", "1.2.3GB", "nan", "50%", "GiB", "9" * 5000),
+    ],
     ids=lambda budget: repr(budget)[:20],
 )
 def test_a_bad_budget_shows_the_valid_forms(budget):

@@ -10,12 +10,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
-from jax.interpreters.ad import zeros_like_aval
 
 from remat.graph.derivatives import active_values
 from remat.graph.ir import Env, Graph, Op, Value, free_values, run
 from remat.planner.tiling.groups import Group, Way
-from remat.planner.tiling.loop import TileLoop
+from remat.planner.tiling.loop import TileLoop, zeros_like
 
 
 def run_group(graph: Graph, group: Group, way: Way, tiles: int, env: Env) -> None:
@@ -82,7 +81,7 @@ class _Call:
         active = self._active(perturbed, [loss])
         dots = {value: dot for value, dot in perturbed.items() if value in active}
         # The tail is affine in the loop's results, so their cotangents are known before the loop runs.
-        blank = {value: zeros_like_aval(avals[value]) for value in self.loop.results}
+        blank = {value: zeros_like(avals[value]) for value in self.loop.results}
         cotangents = jax.grad(lambda moved: self._finish(arrays | blank | moved)[loss])(
             {value: zeros for value, zeros in blank.items() if value in active}
         )

@@ -164,10 +164,18 @@ def _cast(x: Any, dtype: Any) -> Any:
     return x.astype(dtype) if isinstance(x, jax.Array) and x.dtype != dtype else x
 
 
+def zeros_like(aval: Any) -> Any:
+    """`zeros_like_aval`, which outside `jax.set_mesh` would drop an Explicit sharding."""
+    if not any(aval.sharding.spec.partitions) or not jax.sharding.get_abstract_mesh().empty:
+        return zeros_like_aval(aval)
+    with jax.sharding.use_abstract_mesh(aval.sharding.mesh):
+        return zeros_like_aval(aval)
+
+
 def _zeros(aval: Any, plus: Any = 0, *, wide: bool = False) -> Any:
     """Zeros that are placed like `aval`."""
     dtype = _wide(aval.dtype) if wide else aval.dtype
-    zeros = zeros_like_aval(aval.update(dtype=dtype, weak_type=False))
+    zeros = zeros_like(aval.update(dtype=dtype, weak_type=False))
     return zeros + plus.astype(dtype) if isinstance(plus, jax.Array) and is_inexact(aval) else zeros
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from remat.display.tables import printable
-from remat.display.timelines import Timeline, group_colour
+from remat.display.timelines import Timeline
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -81,8 +81,8 @@ def timeline(record: Timeline, *, ax: Axes | None = None) -> Axes:
     ticks = range(0, lanes, max(1, lanes // 16))
     ax.set_yticks(ticks, [_plain(record.lanes[lane]) for lane in ticks])
     ax.set(title=_plain(record.title), xlabel="time", xlim=(0, record.end or 1), ylim=(lanes - 0.5, -0.5))
-    swatches = [Patch(color=group_colour(group)) for group in range(len(record.groups))]
-    ax.legend(swatches, map(_plain, record.groups), loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    swatches = [Patch(color=colour) for colour in record.legend.values()]
+    ax.legend(swatches, map(_plain, record.legend), loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
     return ax
 
 

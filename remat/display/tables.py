@@ -10,7 +10,9 @@ from typing import Any, Literal
 
 # Greys with transparency and inherited text colours read well on light and dark pages alike.
 _RULE = "1px solid rgba(128,128,128,0.5)"
-_CELL = "padding:0.15em 0.7em;white-space:pre-wrap;font-variant-numeric:tabular-nums"
+_CELL = "padding:0.15em 0.7em;font-variant-numeric:tabular-nums;vertical-align:baseline"
+_GRID = "border-collapse:collapse;margin:0;color:inherit;font:inherit"
+_LONGEST_UNBROKEN = 24  # characters, which keeps a figure with its unit and a file with its line
 # Control characters, lone surrogates, line breaks, and the marks that reorder the text round them.
 _UNSAFE_CATEGORIES = frozenset({"Cc", "Cs", "Zl", "Zp"})
 _UNSAFE_DIRECTIONS = frozenset({"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"})
@@ -20,6 +22,7 @@ _UNSAFE_DIRECTIONS = frozenset({"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI",
 class Column:
     heading: str
     align: Literal["left", "right"] = "left"
+    is_code: bool = False
 
 
 @dataclass(frozen=True)
@@ -130,12 +133,18 @@ def _lines(table: Table) -> list[str]:
     return [*title, *body, *map(printable, table.notes)]
 
 
+def _look(cell: str, column: Column, tag: str) -> str:
+    wrap = "pre" if len(cell) <= _LONGEST_UNBROKEN else "pre-wrap"
+    font = ";font:0.9em monospace" if column.is_code and tag == "td" else ""
+    return f"text-align:{column.align};white-space:{wrap}{font}"
+
+
 def _html(table: Table) -> str:
     columns = _columns(table)
 
     def row(cells: Sequence[str], tag: str, style: str) -> str:
         parts = (
-            f'<{tag} style="text-align:{column.align};{style}">{escape(cell)}</{tag}>'
+            f'<{tag} style="{_look(cell, column, tag)};{style}">{escape(cell)}</{tag}>'
             for cell, column in zip(cells, columns, strict=True)
         )
         return f"<tr>{''.join(parts)}</tr>"
@@ -144,6 +153,6 @@ def _html(table: Table) -> str:
     headings = row([column.heading for column in columns], "th", f"{_CELL};border-bottom:{_RULE}")
     head = f"<thead>{headings}</thead>" if _has_headings(table) else ""
     body = "".join(row(cells, "td", _CELL) for cells in table.rows)
-    grid = f'<table style="border-collapse:collapse;margin:0">{head}<tbody>{body}</tbody></table>'
+    grid = f'<table style="{_GRID}">{head}<tbody>{body}</tbody></table>'
     notes = "".join(f'<div style="opacity:0.75;margin:0.2em 0">{escape(note)}</div>' for note in table.notes)
     return f'<div style="margin-bottom:0.8em;overflow-x:auto">{title}{grid if columns else ""}{notes}</div>'

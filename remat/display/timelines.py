@@ -40,6 +40,11 @@ class Timeline:
     def end(self) -> float:
         return max((bar.end for bar in self.bars), default=0)
 
+    @property
+    def legend(self) -> dict[str, str]:
+        """The colour of each group that has a bar."""
+        return {self.groups[group]: group_colour(group) for group in sorted({bar.group for bar in self.bars})}
+
 
 def group_colour(group: int, deep: bool = False) -> str:
     return _COLOURS[group % len(_COLOURS)][deep]
@@ -89,12 +94,13 @@ def to_html(timeline: Timeline) -> str:
     names = "".join(text(name, 0, lane, 'fill="currentColor"') for lane, name in enumerate(timeline.lanes))
     size = f'width="{margin + timeline.end * unit:g}" height="{len(timeline.lanes) * _LANE_PIXELS}"'
     legend = " ".join(
-        f'<span style="background:{group_colour(group)};color:#000;padding:0 0.5em">{escape(name)}</span>'
-        for group, name in enumerate(timeline.groups)
+        f'<span style="background:{colour};color:#000;padding:0 0.5em">{escape(name)}</span>'
+        for name, colour in timeline.legend.items()
     )
     return (
         '<div class="tex2jax_ignore mathjax_ignore">'
         f'<div style="font-weight:600;margin:0.3em 0">{escape(timeline.title)}</div>'
         f'<div style="overflow-x:auto"><svg {size} fill="#000" style="font:11px monospace;max-width:none">'
-        f"{names}{''.join(map(shape, timeline.bars))}</svg></div><div>{legend}</div></div>"
+        f"{names}{''.join(map(shape, timeline.bars))}</svg></div>"
+        f'<div style="margin:0.2em 0 0.8em">{legend}</div></div>'
     )

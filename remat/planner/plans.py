@@ -112,7 +112,7 @@ class Plan(Displayed):
             Column("Bytes", "right"),
             Column("FLOPs", "right"),
             "Largest value",
-            "Code",
+            Column("Code", is_code=True),
         ]
         measured = (
             f"The peak was measured by compiling for {self.setting.device_kind}; the rows are estimates."

@@ -80,7 +80,7 @@ class Report(Displayed):
             "Line": [str(Source(row.file, row.line)) for row in shown],
             "Module": [row.module for row in shown],
             "Scope": [row.scope for row in shown],
-            "Code": [shortened(row.code) for row in shown],
+            Column("Code", is_code=True): [shortened(row.code) for row in shown],
         }
         filled = {heading: cells for heading, cells in columns.items() if any(cells)}
         more = (

@@ -57,9 +57,14 @@ class Step:
         lasts = [chain[-1] for chain in self.stages]
         self.summary = Summary(layout.objective, lasts, self._per_example_metrics())
         self.totals = [_Totals(stage) for stage in self.stages[0]]
-        tickets = np.array(list(enumerate(itertools.accumulate(sizes[:-1], initial=0))), np.int32)
-        meshes = filter(is_local, dict.fromkeys(layout.meshes))
-        self.tickets = {mesh: [_on_each_device(ticket, mesh) for ticket in tickets] for mesh in meshes}
+
+    @functools.cached_property
+    def tickets(self) -> dict[Mesh, list[Any]]:
+        """Each microbatch's number and first row. Made on first use: compile-only devices hold no arrays."""
+        starts = itertools.accumulate(self.signature.sizes[:-1], initial=0)
+        tickets = np.array(list(enumerate(starts)), np.int32)
+        meshes = filter(is_local, dict.fromkeys(self.layout.meshes))
+        return {mesh: [_on_each_device(ticket, mesh) for ticket in tickets] for mesh in meshes}
 
     def substitute(self, old: CompiledStage, new: CompiledStage) -> None:
         for chain in self.variants:

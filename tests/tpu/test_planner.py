@@ -69,6 +69,7 @@ def test_report_reads_the_tpu_compiler(tpus):
     assert remat.report(loss, *args).peak_bytes == temp_bytes(loss, *args) > 4 * LAYERS * ACTIVATION
 
 
-def test_a_cpu_plan_is_measured_again_for_the_tpu(tpus):
+def test_a_cpu_plan_is_not_trusted_for_a_tpu(tpus):
     plan = remat.plan(loss, *arguments(jax.devices()[:1]), budget=0.5)
-    assert temp_bytes(plan.apply(loss), *arguments(tpus[:1])) <= plan.budget_bytes
+    with pytest.raises(ValueError, match="TPU v5 lite"):
+        temp_bytes(plan.apply(loss), *arguments(tpus[:1]))

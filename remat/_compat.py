@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import JaxprEqn
 
 # Before 0.11.2, XLA's CPU backend undoes an unrolled checkpoint. Goes when that is the oldest version.
@@ -49,6 +51,28 @@ def asks_custom_policies() -> bool:
     Goes when 0.11 is the oldest version.
     """
     return names_in_rules_are_saved() or jax.__version_info__ >= (0, 11)
+
+
+def sealed(function: Callable[..., Any], *args: Any) -> Any:
+    """`function(*args)`, kept from partial evaluation until it is itself differentiated.
+
+    Linearising past a scan inlines the `custom_jvp`s in it on JAX 0.10, so a higher derivative would ignore
+    their rules. Goes when 0.12 is the oldest version.
+    """
+    leaves, tree = jax.tree.flatten(args)
+    literals = {number: x for number, x in enumerate(leaves) if not isinstance(x, jax.Array)}
+
+    def plain(arrays: dict[int, Any]) -> Any:
+        return function(*jax.tree.unflatten(tree, [x for _, x in sorted((literals | arrays).items())]))
+
+    def rule(primals: Any, tangents: Any) -> tuple[Any, Any]:
+        dots = {number: dot for number, dot in tangents[0].items() if type(dot) is not SymbolicZero}
+        moving = {number: primals[0][number] for number in dots}
+        return call(*primals), jax.jvp(lambda moving: plain(primals[0] | moving), (moving,), (dots,))[1]
+
+    call = jax.custom_jvp(plain)
+    call.defjvp(rule, symbolic_zeros=True)
+    return call({number: x for number, x in enumerate(leaves) if number not in literals})
 
 
 def op_name(eqn: JaxprEqn) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 
 from remat._compat import op_name, op_params, scan_arity
 from remat.graph import kinds
+from remat.graph.axes import Prover, with_known_operands
 from remat.graph.derivatives import Residuals, active_values, residuals_of
 from remat.graph.digests import signature
 from remat.graph.ir import Graph, Op, Value, all_eqns, inner_jaxprs
@@ -127,6 +128,7 @@ class Block:
 
     def _body(self, op: Op, jaxpr: Any) -> Block:
         graph, musts = normalised(jaxpr)
+        graph = with_known_operands(Prover(self.graph), op, graph)
         outer = dict(zip(graph.inputs, op.inputs[op.name == "cond" :], strict=True))
         varied = {inner for inner, value in outer.items() if value in self.active}
         free = {inner for inner, value in outer.items() if value in self.free}

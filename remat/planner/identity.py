@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import jax
 
 from remat._compat import names_in_rules_are_saved
+from remat.graph.axes import index_facts
 from remat.graph.digests import digest, outline
 from remat.graph.shards import Split
 from remat.planner.measure import Meter
@@ -30,7 +31,7 @@ class Identity:
         graph, musts = program.normal_form
         marks = [(i, musts[v].name) for i, op in enumerate(graph.ops) for v in op.outputs if v in musts]
         ops = tuple(outline(graph, op) for op in graph.ops)
-        return cls(digest(graph, extra=marks), program.name, program.arguments, ops)
+        return cls(digest(graph, extra=[*marks, *index_facts(graph)]), program.name, program.arguments, ops)
 
     def check(self, program: Program, planned_version: str) -> None:
         """Raise unless `program` is this one."""
@@ -68,7 +69,7 @@ class Identity:
                 return f"it has {len(other.ops)} ops, and the plan is for {len(self.ops)}"
             if planned != given:
                 return f"op {index} at {ops[index].source} is `{given}`, where the plan has `{planned}`"
-        return "the ops are alike, but differ in their operands, parameters, bodies or MUST_ choices"
+        return "like ops differ in their operands, parameters, bodies, constant indices or MUST_ choices"
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ random bits never splits.
 """
 
 from remat.graph.axes.cuts import Cut, Tile
+from remat.graph.axes.folding import with_known_operands
 from remat.graph.axes.lanes import ELEMENTWISE
-from remat.graph.axes.proof import Prover, is_random, separate_batch
+from remat.graph.axes.proof import Prover, index_facts, is_random, separate_batch
 from remat.graph.axes.separation import Mixing, Separation
-from remat.graph.derivatives import is_inexact as is_float
 
 __all__ = [
     "ELEMENTWISE",
@@ -17,7 +17,8 @@ __all__ = [
     "Prover",
     "Separation",
     "Tile",
-    "is_float",
+    "index_facts",
     "is_random",
     "separate_batch",
+    "with_known_operands",
 ]

@@ -3,24 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from remat.graph.axes.cuts import Cut, Shape, Split, Tile, port_shapes
+from remat.graph.axes.folding import known
 from remat.graph.ir import Op, Value
 
 if TYPE_CHECKING:
     from remat.graph.axes.proof import Prover
-
-# Index arithmetic is evaluated only while it is this small and this shallow.
-_MOST_ENTRIES = 2**24
-_MOST_STEPS = 12
 
 
 def split_reshape(prover: Prover, op: Op, port: int, cut: Cut) -> Split | None:
@@ -120,6 +116,12 @@ def split_gather(prover: Prover, op: Op, port: int, cut: Cut) -> Split | None:
     )
 
 
+def paired_rows(prover: Prover, op: Op) -> list[tuple[int, ...]]:
+    """The lanes of a gather that hold only because of the entries of its indices."""
+    lanes = _gather_lanes(prover, op, port_shapes(op))
+    return [(int(lane.out), lane.column, lane.first) for lane in lanes if lane.column is not None]
+
+
 def _gather_lanes(prover: Prover, op: Op, shapes: list[Shape]) -> Iterator[_GatherLane]:
     numbers, sizes = op.params["dimension_numbers"], op.params["slice_sizes"]
     operand, indices, out = shapes
@@ -133,7 +135,8 @@ def _gather_lanes(prover: Prover, op: Op, shapes: list[Shape]) -> Iterator[_Gath
     columns = {
         column: _column(prover, op.inputs[1], column, indices)
         for column, axis in enumerate(numbers.start_index_map)
-        if axis in numbers.collapsed_slice_dims
+        # A lone index is a table lookup, whose plan should not depend on the ids that it is given.
+        if axis in numbers.collapsed_slice_dims and len(numbers.start_index_map) > 1
     }
     for axis, out_axis in enumerate(a for a in range(len(out)) if a not in numbers.offset_dims):
         lane = _GatherLane(paired.get(axis), axis, out_axis)
@@ -177,42 +180,5 @@ def _column(prover: Prover, indices: Value, column: int, shape: Shape) -> Any:
         if len(op.inputs) != shape[-1] or any(part[-1] != 1 for part in port_shapes(op)[:-1]):
             return None
         indices, column = op.inputs[column], 0
-    entries = _known(prover, indices, _MOST_STEPS)
+    entries = known(prover, indices)
     return None if entries is None else entries[..., column]
-
-
-def _known(prover: Prover, value: Value, steps: int) -> Any:
-    """The entries of an integer or boolean value that only constants determine, or None."""
-    aval = prover.graph.avals[value]
-    if getattr(aval.dtype, "kind", None) not in ("b", "i", "u") or aval.size > _MOST_ENTRIES:
-        return None
-    if value in prover.graph.constants:
-        constant = prover.graph.constants[value]
-        return None if isinstance(constant, jax.core.Tracer) else np.asarray(constant, aval.dtype)
-    op = prover.producers.get(value)
-    if not steps or op is None or op.name not in _EVALUATORS:
-        return None
-    operands = []
-    for operand in op.inputs:
-        if (entries := _known(prover, operand, steps - 1)) is None:
-            return None
-        operands.append(entries)
-    return np.asarray(_EVALUATORS[op.name](op.params, *operands)).astype(aval.dtype)
-
-
-def _spread(entries: Any, shape: Shape, axes: Sequence[int]) -> Any:
-    order = np.argsort(axes)
-    new_axes = tuple(axis for axis in range(len(shape)) if axis not in axes)
-    return np.broadcast_to(np.expand_dims(entries.transpose(order), new_axes), shape)
-
-
-_EVALUATORS: dict[str, Callable[..., Any]] = {
-    "add": lambda p, x, y: np.add(x, y),
-    "broadcast_in_dim": lambda p, x: _spread(x, p["shape"], p["broadcast_dimensions"]),
-    "convert_element_type": lambda p, x: x,
-    "iota": lambda p: _spread(np.arange(p["shape"][p["dimension"]]), p["shape"], (p["dimension"],)),
-    "lt": lambda p, x, y: x < y,
-    "pvary": lambda p, x: x,
-    "reshape": lambda p, x: x.transpose(p["dimensions"] or range(x.ndim)).reshape(p["new_sizes"]),
-    "select_n": lambda p, which, *cases: np.choose(which.astype(int), cases, mode="clip"),
-}

@@ -133,12 +133,27 @@ def _convolution(params: dict[str, Any], shapes: list[Shape]) -> Iterator[Lane]:
             yield None, kernel[0], out[1]
 
 
+def _scatter(params: dict[str, Any], shapes: list[Shape]) -> Iterator[Lane]:
+    numbers, (operand, _, updates, _) = params["dimension_numbers"], shapes
+    dropped = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
+    windows = [axis for axis in range(len(operand)) if axis not in dropped]
+    for axis, window in zip(windows, numbers.update_window_dims, strict=True):
+        if updates[window] == operand[axis] and axis not in numbers.scatter_dims_to_operand_dims:
+            yield axis, None, window, axis
+    indexed = [axis for axis in range(len(updates)) if axis not in numbers.update_window_dims]
+    for axis, batch in zip(numbers.operand_batching_dims, numbers.scatter_indices_batching_dims, strict=True):
+        yield axis, batch, indexed[batch], axis
+
+
 LANES: dict[str, LaneRule] = {
     **dict.fromkeys(ELEMENTWISE, _elementwise),
     **dict.fromkeys(("argmax", "argmin", "reduce_max", "reduce_min", "reduce_prod"), _dropping("axes")),
     **dict.fromkeys(("reduce_and", "reduce_or", "reduce_xor"), _dropping("axes")),
     **dict.fromkeys(("cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum"), _along("axis")),
     **dict.fromkeys(("reduce_window_max", "reduce_window_min", "reduce_window_sum"), _untouched(_pooled)),
+    **dict.fromkeys(
+        ("scatter", *(f"scatter-{how}" for how in ("add", "max", "min", "mul", "sub"))), _scatter
+    ),
     "broadcast_in_dim": _broadcast,
     "concatenate": _along("dimension"),
     "conv_general_dilated": _convolution,

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 
 from remat.graph.axes import bodies, indexing
 from remat.graph.axes.cuts import SUMMED, Cut, Split, Summed
+from remat.graph.axes.folding import with_known_operands
 from remat.graph.axes.lanes import LANES, split_along_lane
 from remat.graph.axes.separation import Mixing, Separation
-from remat.graph.ir import Graph, Op, Value
+from remat.graph.ir import Graph, Op, Value, flatten, inner_jaxprs, is_call_or_checkpoint
 
 Rule: TypeAlias = Callable[["Prover", Op, int, Cut], Split | None]
 Seeds: TypeAlias = Iterable[tuple[Value, Cut]]
@@ -160,6 +161,17 @@ def separate_batch(graph: Graph, axes: Mapping[Value, int]) -> Separation | Mixi
     if isinstance(found, Separation) and (op := found.narrowing_op()):
         return Mixing(op, "picks some positions along the axis")
     return found
+
+
+def index_facts(graph: Graph) -> list[tuple[int, ...]]:
+    """What proofs may take from the entries of constants. Graphs that differ here may tile differently."""
+    prover, facts = Prover(graph), []
+    for number, op in enumerate(graph.ops):
+        found = indexing.paired_rows(prover, op) if op.name == "gather" else []
+        for body in inner_jaxprs(op.eqn):
+            found += index_facts(with_known_operands(prover, op, flatten(body, is_call_or_checkpoint)))
+        facts += [(number, *fact) for fact in found]
+    return facts
 
 
 def _independent(ops: Iterable[Op], sources: Iterable[Value], passes: Callable[[Op], bool]) -> set[Op]:

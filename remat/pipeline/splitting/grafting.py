@@ -20,8 +20,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
-from remat.graph.axes import is_float
 from remat.graph.axes.cuts import port_shapes
+from remat.graph.derivatives import is_inexact
 from remat.graph.ir import Graph, Op, Value, all_eqns, free_values, inner_jaxprs
 from remat.pipeline.splitting.editing import Builder, makers
 from remat.pipeline.splitting.metrics import exact_metrics
@@ -149,7 +149,7 @@ class Graft:
                 raise Unlike(op)
             for port, value in enumerate(op.inputs):
                 is_total = value in self.totals and is_scalar(self.whole, value)
-                is_number = is_scalar(self.whole, value) and is_float(self.whole.avals[value])
+                is_number = is_scalar(self.whole, value) and is_inexact(self.whole.avals[value])
                 if not is_total and not (is_number and self.roles.is_known_early(value)):
                     continue
                 if op not in twins:
@@ -176,7 +176,7 @@ class Graft:
 
 def _extrapolation(share: float) -> Callable[..., list[Any]]:
     def scale(part: Any) -> Any:
-        return part / share if is_float(part) else jnp.round(part / share).astype(part.dtype)
+        return part / share if is_inexact(part) else jnp.round(part / share).astype(part.dtype)
 
     return lambda *parts: jax.tree.map(scale, list(parts))
 
@@ -202,7 +202,7 @@ def _twins(whole: Graph, small: Graph) -> dict[Op, Op]:
 def _inner_numbers(op: Op) -> set[str]:
     """The floats written in an op's bodies, where they cannot be replaced."""
     atoms = (atom for body in inner_jaxprs(op.eqn) for eqn in all_eqns(body) for atom in eqn.invars)
-    return {str(atom.val) for atom in atoms if isinstance(atom, Literal) and is_float(atom.aval)}
+    return {str(atom.val) for atom in atoms if isinstance(atom, Literal) and is_inexact(atom.aval)}
 
 
 def _differ(op: Op, twin: Op) -> bool:

@@ -10,7 +10,8 @@ from typing import Any, Literal
 import jax.numpy as jnp
 from jax import lax
 
-from remat.graph.axes import Separation, is_float
+from remat.graph.axes import Separation
+from remat.graph.derivatives import is_inexact
 from remat.graph.ir import Graph, Value, free_values
 from remat.pipeline.splitting.editing import makers, reached
 
@@ -39,7 +40,7 @@ class Report:
             return sum(packed[start] for start in itertools.accumulate(sizes[:-1], initial=0))
         if self.merge == "first":
             return packed[0]
-        if is_float(packed):
+        if is_inexact(packed):
             return packed.mean(0)
         parts = replace(self, merge="add").merged(packed, sizes)
         return parts > 0 if packed.dtype == bool else parts

@@ -7,9 +7,10 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
 
 from remat.graph import kinds
-from remat.graph.axes import Cut, Mixing, Prover, Separation, bodies, is_float, is_random
+from remat.graph.axes import Cut, Mixing, Prover, Separation, bodies, is_random
 from remat.graph.axes.cuts import Split, port_shapes
 from remat.graph.axes.lanes import LANES
+from remat.graph.derivatives import is_inexact
 from remat.graph.ir import Graph, Op, Value
 from remat.pipeline.splitting.editing import makers, reached
 from remat.regions.fence import unfenced
@@ -86,7 +87,7 @@ def first_nonlinear(ops: Sequence[Op], sums: Collection[Value]) -> Op | None:
                 or (op.name == "select_n" and 0 not in ports)
             )
             atoms = (*(op.eqn.invars[port] for port in ports), *op.eqn.outvars)
-            if not is_linear or not all(is_float(atom.aval) for atom in atoms):
+            if not is_linear or not all(is_inexact(atom.aval) for atom in atoms):
                 return op
             moving.update(op.outputs)
     return None
@@ -101,7 +102,7 @@ def position_reader(ops: Sequence[Op], positions: Collection[Value], separation:
         split = separation.splits.get(op)
         if op.name == "gather" and split and split.inputs[0] and op.inputs[0] not in counting:
             continue
-        if any(is_float(var.aval) for var in op.eqn.outvars):
+        if any(is_inexact(var.aval) for var in op.eqn.outvars):
             return op
         counting.update(op.outputs)
     return None

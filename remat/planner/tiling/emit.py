@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,10 +11,11 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from remat.graph.derivatives import active_values
+from remat._compat import names_in_rules_are_saved, sealed
+from remat.graph.derivatives import active_values, is_inexact
 from remat.graph.ir import Env, Graph, Op, Value, free_values, run
 from remat.planner.tiling.groups import Group, Way
-from remat.planner.tiling.loop import TileLoop, zeros_like
+from remat.planner.tiling.loop import TileLoop, wide_type, zeros_like
 
 
 def run_group(graph: Graph, group: Group, way: Way, tiles: int, env: Env) -> None:
@@ -31,8 +32,10 @@ def run_group(graph: Graph, group: Group, way: Way, tiles: int, env: Env) -> Non
     arrays = {value: x for value, x in free.items() if isinstance(x, jax.Array)}
     literals = {value: x for value, x in free.items() if value not in arrays}
     call = _Call(loop, tail, group.loss, [value for value in group.outputs if value in made], literals)
-    if group.loss is None and jax.config.values.get("jax_remat3"):
-        # That implementation recomputes nothing within a custom_jvp rule, so it gets the bare loop.
+    floats = [value for value in loop.results if is_inexact(graph.avals[value])]
+    if group.loss is None and not names_in_rules_are_saved() and len(floats) <= 1:
+        # A checkpoint would keep whatever the rule reads, so it gets the bare loop. With several results
+        # that is unsafe: an unread one would be pulled back too, and its 0 * inf would spoil the gradient.
         env.update(loop.values(loop.widened(free)))
         return
     function = jax.custom_jvp(call.values)
@@ -68,7 +71,7 @@ class _Call:
         if self.loss in self._active(perturbed, [self.loss]):
             results, out_dots[self.loss] = self._with_slope(arrays, perturbed)
         else:
-            results = _sealed(self.loop.values, inputs)
+            results = sealed(self.loop.values, inputs)
         outs, tail_dots = self._push(arrays | results, dots)
         out_dots |= {value: tail_dots[value] for value in others if value in active}
         still = {value: SymbolicZero(jax.typeof(out).to_tangent_aval()) for value, out in outs.items()}
@@ -87,9 +90,9 @@ class _Call:
         )
         inputs = self._loop_inputs(arrays)
         moving = [value for value in inputs if value in dots]
-        results, grads = _sealed(functools.partial(self.loop.with_gradient, moving), inputs, cotangents)
-        slope = self._push(arrays | results, dots)[1][loss]
-        slope += sum(jnp.sum(grad * dots[value].astype(grad.dtype)) for value, grad in grads.items())
+        results, grads = sealed(functools.partial(self.loop.with_gradient, moving), inputs, cotangents)
+        slope = self._push(arrays | results, dots)[1][loss].astype(wide_type(avals[loss].dtype))
+        slope += sum(_inner(grad, dots[value]).astype(slope.dtype) for value, grad in grads.items())
         return results, slope.astype(avals[loss].dtype)
 
     def _push(self, known: Env, dots: Env) -> tuple[Env, Env]:
@@ -110,23 +113,6 @@ class _Call:
         return active_values(replace(self.loop.graph, ops=(*self.loop.ops, *self.tail)), sources, targets)
 
 
-def _sealed(function: Callable[..., Any], *args: Any) -> Any:
-    """`function(*args)`, kept from partial evaluation until it is itself differentiated.
-
-    Linearising past a scan inlines the `custom_jvp`s in it on JAX 0.10, so a higher derivative would ignore
-    their rules. Goes when 0.12 is the oldest version.
-    """
-    leaves, tree = jax.tree.flatten(args)
-    literals = {number: x for number, x in enumerate(leaves) if not isinstance(x, jax.Array)}
-
-    def plain(arrays: dict[int, Any]) -> Any:
-        return function(*jax.tree.unflatten(tree, [x for _, x in sorted((literals | arrays).items())]))
-
-    def rule(primals: Any, tangents: Any) -> tuple[Any, Any]:
-        dots = {number: dot for number, dot in tangents[0].items() if type(dot) is not SymbolicZero}
-        moving = {number: primals[0][number] for number in dots}
-        return sealed(*primals), jax.jvp(lambda moving: plain(primals[0] | moving), (moving,), (dots,))[1]
-
-    sealed = jax.custom_jvp(plain)
-    sealed.defjvp(rule, symbolic_zeros=True)
-    return sealed({number: x for number, x in enumerate(leaves) if number not in literals})
+def _inner(grad: Any, dot: Any) -> Any:
+    """JAX's gradient of a real function of a complex input is already conjugated."""
+    return jnp.sum(grad * dot.astype(grad.dtype)).real

@@ -52,7 +52,7 @@ class TileLoop:
     def widened(self, inputs: Env) -> Env:
         """The unsliced inputs in at least f32, so that the derivative of `values` adds up in f32."""
         arrays = [v for v, x in inputs.items() if isinstance(x, jax.Array) and v not in self.way.sliced]
-        return inputs | {v: _cast(inputs[v], _wide(inputs[v].dtype)) for v in arrays}
+        return inputs | {v: _cast(inputs[v], wide_type(inputs[v].dtype)) for v in arrays}
 
     def values(self, inputs: Env) -> Env:
         def step(span: Span, tile: Tile, results: Env) -> Env:
@@ -81,10 +81,10 @@ class TileLoop:
             # An unchanged carry would be turned into a constant of the loop.
             return self._record(totals, parts, tile, adding=True), jax.tree.map(jnp.copy, wide)
 
-        wide = {value: dot.astype(_wide(dot.dtype)) for value, dot in dots.items()}
+        wide = {value: dot.astype(wide_type(dot.dtype)) for value, dot in dots.items()}
         totals, wide = self._scan(step, (self._blank(moved), wide), linear=True)
         zero = _zero_after(wide.values(), jnp.sum)
-        return self._finish({value: total + zero for value, total in totals.items()})
+        return self._finish({value: total + _cast(zero, total.dtype) for value, total in totals.items()})
 
     def with_gradient(self, moving: Collection[Value], inputs: Env, cotangents: Env) -> tuple[Env, Env]:
         """The results, and the pullback of `cotangents` to the `moving` inputs, in one pass."""
@@ -155,7 +155,7 @@ class TileLoop:
         return {value: result.astype(self.graph.avals[value].dtype) for value, result in results.items()}
 
 
-def _wide(dtype: Any) -> Any:
+def wide_type(dtype: Any) -> Any:
     """The type to add in."""
     return np.dtype("float32") if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 else dtype
 
@@ -174,9 +174,9 @@ def zeros_like(aval: Any) -> Any:
 
 def _zeros(aval: Any, plus: Any = 0, *, wide: bool = False) -> Any:
     """Zeros that are placed like `aval`."""
-    dtype = _wide(aval.dtype) if wide else aval.dtype
+    dtype = wide_type(aval.dtype) if wide else aval.dtype
     zeros = zeros_like(aval.update(dtype=dtype, weak_type=False))
-    return zeros + plus.astype(dtype) if isinstance(plus, jax.Array) and is_inexact(aval) else zeros
+    return zeros + _cast(plus, dtype) if isinstance(plus, jax.Array) and is_inexact(aval) else zeros
 
 
 def _zero_after(arrays: Iterable[Any], read: Callable[[Any], Any]) -> Any:

@@ -16,6 +16,7 @@ from remat.graph.kinds import MATMULS
 from remat.planner.tiling.draft import Draft
 from remat.planner.tiling.groups import Group, Refusal, Tilings, Way
 from remat.planner.tiling.growth import cluster_around, path_to_loss
+from remat.planner.tiling.staging import with_staged_reductions
 from remat.planner.tiling.ways import Loop, find_ways
 
 _NO_BOUNDARY = "The values around it are about as large, so a loop over tiles would save little."
@@ -23,6 +24,8 @@ _INTERLEAVED = "Its ops are interleaved with side effects, or with those of anot
 _RANDOM = "Random bits are made whole, so that they are the same as without tiling."
 _PASSIVE = "It is made from integers or constants alone, and no tiled part can make it piece by piece."
 _VIEW = "It is an argument of the function, rearranged or cast."
+
+_WIDE_RANGED = jnp.bfloat16, jnp.float32, jnp.float64, jnp.complex64, jnp.complex128
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +51,7 @@ def find_groups(
     `loss` is the scalar that will be differentiated, if the graph has one. Dead ops are dropped, and a
     group's copies of cheap ops make new values.
     """
+    graph = with_staged_reductions(graph, min_bytes)
     draft = Draft(graph, graph.outputs if loss is None else (*graph.outputs, loss))
     search = _Search(draft, is_sharded)
     # A generated value is a seed only if some reader is left once the groups have taken their copies.
@@ -102,10 +106,8 @@ class _Search:
             ops = old.replaces | joining
             if sum(size(value) for op in joining for value in op.outputs) > size(old.loop.seed):
                 continue
-            if not all(_scales_safely(draft, value) for op in (*ops, *tail) for value in op.outputs):
-                continue
             new = self._prove(old.loop.seed, old.loop.large, ops) if joining else old
-            if not isinstance(new, str):
+            if not isinstance(new, str) and _scales_safely(draft, [*new.loop.ops, *tail]):
                 ending = replace(new, replaces=ops.union(tail), tail=tail, loss=loss)
                 self.candidates[self.candidates.index(old)] = ending
                 draft.claim(ending.replaces, ending.ops)
@@ -162,10 +164,10 @@ class _Search:
         return tuple(ops), tuple(groups)
 
 
-def _scales_safely(draft: Draft, value: Value) -> bool:
+def _scales_safely(draft: Draft, ops: Iterable[Op]) -> bool:
     """A gradient made for cotangent 1 and scaled later would underflow in float16, defeating loss scaling."""
-    aval = draft.avals[value]
-    return not is_inexact(aval) or aval.dtype in (jnp.bfloat16, jnp.float32, jnp.float64)
+    avals = (draft.avals[value] for op in ops for value in (*op.inputs, *op.outputs))
+    return all(aval.dtype in _WIDE_RANGED for aval in avals if is_inexact(aval))
 
 
 def _topological(blocks: dict[int, Sequence[Op]]) -> list[int]:

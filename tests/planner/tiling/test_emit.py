@@ -68,6 +68,43 @@ def test_an_unread_output_of_an_ordinary_group_adds_no_nan():
     assert_same(lambda f: jax.grad(loss_of(f)), ours, head, PARAMS)
 
 
+def test_extremes_of_the_logits_leave_the_head_tiled_and_share_ties_as_before():
+    def loss(p):
+        logits = p["x"] @ p["embed"].T
+        # Rows tie at the cap a different number of times each.
+        capped = logits - jax.lax.stop_gradient(logits) + jax.lax.stop_gradient(jnp.minimum(logits, 2))
+        return jnp.tanh(logits).mean(), (capped.max(), logits.min(), jnp.isfinite(logits).all())
+
+    def with_extremes(f):
+        return jax.value_and_grad(lambda p: (lambda a, b: (a + b[0] * b[1], b))(*f(p)), has_aux=True)
+
+    ours = tiled(loss, PARAMS, min_bytes=LARGE)
+    assert [group.ends_in_loss for group in ours.tilings.groups] == [True]
+    assert_same(with_extremes, ours, loss, PARAMS)
+
+
+def test_a_loss_of_complex_inputs_is_made_in_the_loop():
+    def loss(z):
+        return jnp.tanh(abs(z @ PARAMS["embed"].T)).sum()
+
+    z = PARAMS["x"] + 1j * PARAMS["x"][::-1]
+    ours = tiled(loss, z, min_bytes=LARGE)
+    assert [group.ends_in_loss for group in ours.tilings.groups] == [True]
+    assert_same(lambda f: lambda z: (jax.grad(f)(z), jax.jvp(f, (z,), (z * z,))), ours, loss, z)
+
+
+@pytest.mark.parametrize("is_loss", [True, False])
+def test_doubles_need_no_implicit_promotion(is_loss):
+    def loss(x):
+        return jnp.tanh(x @ x.T).sum()
+
+    with jax.enable_x64(), jax.numpy_dtype_promotion("strict"):
+        x = normal(VOCAB, WIDTH).astype(np.float64)
+        ours = tiled(loss, x, min_bytes=LARGE, tiles=5, is_loss=is_loss)
+        assert len(ours.tilings.groups) == 1
+        assert_same(jax.value_and_grad, ours, loss, x, rtol=1e-12)
+
+
 def test_it_runs_without_jit():
     def loss(x):
         return jnp.tanh(x @ PARAMS["embed"].T).sum()
@@ -93,9 +130,11 @@ def test_a_tail_that_is_not_affine_gives_an_ordinary_group(tail):
     assert_same(jax.grad, ours, loss, PARAMS)
 
 
-def test_float16_keeps_its_loss_scaling():
+@pytest.mark.parametrize("logits_type", [jnp.float16, jnp.float32])
+def test_float16_keeps_its_loss_scaling(logits_type):
     def loss(p):
-        return jnp.tanh(p["x"] @ p["embed"].T).astype(jnp.float32).sum() * 1e-8
+        logits = jnp.einsum("td,vd->tv", p["x"], p["embed"], preferred_element_type=logits_type)
+        return jnp.tanh(logits).astype(jnp.float32).sum() * 1e-8
 
     params = jax.tree.map(lambda x: x.astype(np.float16), PARAMS)
     ours = tiled(loss, params, min_bytes=LARGE)

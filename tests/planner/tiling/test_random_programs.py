@@ -63,6 +63,7 @@ STEPS = [
     lambda x, y, w, a, b: x * jnp.take_along_axis(y, np.expand_dims(np.outer(ORDER, ORDER) % N, a), a),
     lambda x, y, w, a, b: x * jax.random.bernoulli(jax.random.key(a), 0.8, x.shape),
     lambda x, y, w, a, b: x + lax.stop_gradient(y),
+    lambda x, y, w, a, b: x.at[(*[slice(None)] * a, ORDER[:3])].add(jnp.take(y, ORDER[3:6], a)),
     lambda x, y, w, a, b: centred_tangent(x, a),
     lambda x, y, w, a, b: jax.checkpoint(lambda x: jax.nn.softmax(x, a) + y)(x),
     on_last(lambda x, w: x @ w / 3),
@@ -79,6 +80,7 @@ ENDINGS = [
     lambda x, w, a: jnp.sin(lax.slice_in_dim(x, 2, N - 1, axis=a)).sum() / N + (x * w).mean(),
     lambda x, w, a: jnp.cos(lax.slice_in_dim(x, 1, N, axis=a).reshape(-1)).mean() * w[0, 0],
     lambda x, w, a: x.mean() * (x * w).mean(),
+    lambda x, w, a: x.mean() + (x * w).max([axis for axis in range(3) if axis != a]).sum(),
 ]
 
 

@@ -1,0 +1,69 @@
+"""Taking an extreme of a large value in two stages, so that `logits.max()` leaves the rows apart."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from remat.graph.ir import Graph, Op, flatten
+from remat.planner.tiling.loop import wide_type
+
+_REDUCERS = {
+    "reduce_and": lax.reduce_and,
+    "reduce_max": lax.reduce_max,
+    "reduce_min": lax.reduce_min,
+    "reduce_or": lax.reduce_or,
+}
+
+
+def with_staged_reductions(graph: Graph, min_bytes: int) -> Graph:
+    """An equal graph, in which an extreme over several axes of a large value is taken over the last first."""
+    avals, constants = list(graph.avals), dict(graph.constants)
+    ops: list[Op] = []
+    for op in graph.ops:
+        if not _is_worth_staging(graph, op, min_bytes):
+            ops.append(op)
+            continue
+        with op.context():
+            stages = flatten(jax.make_jaxpr(functools.partial(_staged, op))(graph.avals[op.inputs[0]]))
+        renamed = {value: len(avals) + value for value in range(len(stages.avals))}
+        renamed |= {stages.inputs[0]: op.inputs[0], stages.outputs[0]: op.outputs[0]}
+        avals += stages.avals
+        constants |= {renamed[value]: constant for value, constant in stages.constants.items()}
+        for stage in stages.ops:
+            inputs, outputs = (tuple(renamed[v] for v in values) for values in (stage.inputs, stage.outputs))
+            ops.append(replace(stage, inputs=inputs, outputs=outputs))
+    return replace(graph, avals=tuple(avals), constants=constants, ops=tuple(ops))
+
+
+def _is_worth_staging(graph: Graph, op: Op, min_bytes: int) -> bool:
+    if op.name not in _REDUCERS or len(op.params["axes"]) < 2:
+        return False
+    aval = graph.avals[op.inputs[0]]
+    # A flag takes a quarter of the bytes of the value that it tests.
+    return bool(aval.size * max(aval.dtype.itemsize, 4) >= min_bytes and aval.dtype.kind != "c")
+
+
+def _staged(op: Op, x: Any) -> Any:
+    reduce = _REDUCERS[op.name]
+    *others, last = sorted(op.params["axes"])
+    rows = reduce(x, (last,))
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return reduce(rows, others)
+
+    # JAX shares an extreme's derivative equally among all its ties, so a row counts as often as it ties.
+    def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+        (rows, ties), extreme = primals, finish(*primals)
+        weights = jnp.where(rows == lax.expand_dims(extreme, others), ties, 0).astype(wide_type(rows.dtype))
+        dot = (tangents[0].astype(weights.dtype) * weights).sum(others) / weights.sum(others)
+        return extreme, dot.astype(rows.dtype)
+
+    finish: Any = jax.custom_jvp(lambda rows, ties: reduce(rows, others))
+    finish.defjvp(rule)
+    return finish(rows, (x == lax.expand_dims(rows, (last,))).sum(last, dtype=jnp.int32))

@@ -45,7 +45,7 @@ class Block:
         tile: bool = True,
         residual_cache: dict[Any, Residuals] | None = None,
     ) -> None:
-        self.trips, self.tile = trips, tile
+        self.trips, self.tile, self.loss = trips, tile, loss
         self._splits = splits(graph, given_splits)
         self.groups: dict[int, Group] = {}
         self._refusals: dict[Value, str] = {}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -12,9 +12,10 @@ from jax.ad_checkpoint import checkpoint_name
 
 from remat._compat import scan_arity
 from remat.graph.bodies import Body, with_bodies
-from remat.graph.ir import Env, Op, run
+from remat.graph.ir import Env, Op, Value, run
 from remat.loops import scan
 from remat.planner.block import Block
+from remat.planner.detaching import body_ancestors, detached, loss_ancestors, reattached
 from remat.planner.model import region_inputs, region_outputs
 from remat.planner.program import Evaluate, Program
 from remat.planner.solver.steps import Choice, Layout, Nest, Span, Steps
@@ -35,29 +36,36 @@ POLICIES = (_KEEPING, _OFFLOADING)
 
 def evaluator(program: Program, block: Block, layout: Layout) -> Evaluate:
     """The planned program, as a function of its operands."""
-    emitter = _Emitter(block, fence=layout.fence)
-    return lambda *operands: emitter.results(layout.steps, program.environment(block.graph, operands))
+    emitter = _Emitter(block, fence=layout.fence, needed=loss_ancestors(block))
+
+    def evaluate(*operands: Any) -> list[Any]:
+        results = emitter.results(layout.steps, env := program.environment(block.graph, operands))
+        return results if emitter.needed is None else reattached(block.graph, env, results)
+
+    return evaluate
 
 
 @dataclass(frozen=True)
 class _Emitter:
-    """`apart` says that a loop already keeps the forward and backward passes apart, so barriers only cost."""
+    """`apart` says that a loop already keeps the forward and backward passes apart, so barriers only cost.
+
+    If `needed` is given, other values leave regions and bodies without their derivatives.
+    """
 
     block: Block
     fence: bool
     apart: bool = False
+    needed: frozenset[Value] | None = None
 
     def results(self, steps: Steps, env: Env) -> list[Any]:
         """The block's results, from `env`, which holds its inputs and constants."""
         self.steps(steps, env)
-        return [env[value] for value in self.block.graph.outputs]
+        return detached(env, self.block.graph.outputs, self.needed)
 
     def steps(self, steps: Sequence[Span | Nest], env: Env) -> None:
         for step in steps:
             if isinstance(step, Nest):
-                self._region(
-                    step, functools.partial(_Emitter(self.block, self.fence).steps, step.spans), None, env
-                )
+                self._region(step, functools.partial(replace(self, apart=False).steps, step.spans), None, env)
             elif step.choice.bodies:
                 self._bodies(step.start, step.choice, env)
             elif step.choice.region:
@@ -74,7 +82,7 @@ class _Emitter:
         def body(*operands: Any) -> list[Any]:
             inner = constants | dict(zip(inputs, operands, strict=True))
             evaluate(inner)
-            return [inner[value] for value in outputs]
+            return detached(inner, outputs, self.needed)
 
         if self.fence:
             region = fenced_checkpoint(body, policy=policy)
@@ -111,7 +119,8 @@ class _Emitter:
 
         def planned(body: Block, steps: Steps) -> Body:
             apart = body.trips > 1 and choice.checkpoints is None
-            emitter = _Emitter(body, fence=self.fence and body.trips == 1, apart=apart)
+            needed = None if self.needed is None else body_ancestors(op, body.graph, self.needed)
+            emitter = _Emitter(body, fence=self.fence and body.trips == 1, apart=apart, needed=needed)
             return lambda *operands: emitter.results(steps, body.graph.environment(operands))
 
         bodies = list(map(planned, self.block.bodies(index), choice.bodies))

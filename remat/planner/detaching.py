@@ -1,0 +1,72 @@
+"""Keeping auxiliary outputs out of the backward pass where `jax.checkpoint` would not.
+
+Under `JAX_REMAT3=1` a checkpoint pulls zeros back from the results that nobody reads, and a metric with an
+infinite derivative, such as the norm of a zero vector, then makes the whole gradient NaN. So there the plan
+computes such results without derivatives, and gets those from a copy that is dead unless someone reads them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+
+from remat._compat import names_in_rules_are_saved, scan_arity
+from remat.graph.derivatives import is_inexact
+from remat.graph.ir import Env, Graph, Op, Value, needed_ops, run
+from remat.planner.block import Block
+
+
+def loss_ancestors(block: Block) -> frozenset[Value] | None:
+    """The values whose derivatives the loss needs, or None if nothing has to be detached."""
+    graph = block.graph
+    has_metrics = any(is_inexact(graph.avals[value]) for value in graph.outputs[1:])
+    if names_in_rules_are_saved() or block.loss is None or not has_metrics:
+        return None
+    # The copy would repeat a side effect.
+    return None if any(op.has_side_effects for op in graph.ops) else _ancestors(graph, [block.loss])
+
+
+def body_ancestors(op: Op, body: Graph, outer: Collection[Value]) -> frozenset[Value]:
+    """The same within a body. A carry counts if the loss needs it on any trip."""
+    wanted = {inner for inner, value in zip(body.outputs, op.outputs, strict=True) if value in outer}
+    consts, carries = scan_arity(op.eqn) if op.name == "scan" else (0, 0)
+    carried = list(zip(body.inputs[consts : consts + carries], body.outputs, strict=False))
+    while True:
+        found = _ancestors(body, wanted)
+        if not (more := {out for start, out in carried if start in found} - wanted):
+            return found
+        wanted |= more
+
+
+def detached(env: Env, values: Sequence[Value], needed: Collection[Value] | None) -> list[Any]:
+    return [env[v] if needed is None or v in needed else lax.stop_gradient(env[v]) for v in values]
+
+
+def reattached(graph: Graph, env: Env, results: list[Any]) -> list[Any]:
+    """`results`, with the derivatives of all but the first taken from `graph` as it is."""
+    leaves = {value: env[value] for value in (*graph.inputs, *graph.constants)}
+    ports = [port for port, value in enumerate(graph.outputs) if port and is_inexact(graph.avals[value])]
+    wanted = [graph.outputs[port] for port in ports]
+
+    def metrics(arrays: Env) -> list[Any]:
+        run(needed_ops(graph.ops, wanted), known := leaves | arrays)
+        return [known[value] for value in wanted]
+
+    def rule(primals: Any, tangents: Any) -> tuple[Any, Any]:
+        dots = {value: dot for value, dot in tangents[0].items() if type(dot) is not SymbolicZero}
+        moving = {value: primals[0][value] for value in dots}
+        return attach(*primals), jax.jvp(lambda moving: metrics(primals[0] | moving), (moving,), (dots,))[1]
+
+    attach: Any = jax.custom_jvp(lambda arrays, values: values)
+    attach.defjvp(rule, symbolic_zeros=True)
+    arrays = {value: x for value, x in leaves.items() if isinstance(x, jax.Array)}
+    attached = dict(zip(ports, attach(arrays, [results[port] for port in ports]), strict=True))
+    return [attached.get(port, result) for port, result in enumerate(results)]
+
+
+def _ancestors(graph: Graph, wanted: Collection[Value]) -> frozenset[Value]:
+    return frozenset(wanted).union(*(op.inputs for op in needed_ops(graph.ops, wanted)))

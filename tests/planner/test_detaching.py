@@ -53,7 +53,7 @@ def remat3():
 @pytest.mark.parametrize(("loss", "weight"), [(unrolled, None), (scanned, None), (unrolled, 2.0)])
 def test_an_unread_metric_adds_no_nan_and_a_read_one_has_its_gradient(remat3, loss, weight):
     if loss is scanned and jax.__version_info__ < (0, 11):
-        pytest.skip("In this mode, jax 0.10 cannot transpose a checkpointed scan whose ys are unread.")
+        pytest.skip("In this mode on jax 0.10, a nested scan with unread ys raises a cotangent type error.")
 
     def gradient(f):
         def total(x):

@@ -164,7 +164,7 @@ class Planner:
             notes=(*notes, *explain.guesses(self._program.normal_form[0])),
             identity=Identity.of(self._program),
             setting=Setting.of(self._meter, self._options.argnums),
-            layout=trial and Layout(trial.solution.steps, trial.fence, self._options.tile),
+            layout=Layout(trial.solution.steps, trial.fence, self._options.tile) if trial else None,
             _made_here=True,
         )
 

@@ -9,9 +9,9 @@ import pytest
 import remat
 from remat.planner.emit import evaluator
 from remat.planner.hardware import hardware_of
-from remat.planner.menus import Menus, solutions
+from remat.planner.menus import Menus
 from remat.planner.program import Program
-from remat.planner.solver.steps import Layout
+from remat.planner.solver.steps import Layout, Span
 from tests.helpers import assert_trees_close
 
 ARGS = jax.random.normal(jax.random.key(0), (3, 8, 8)), jax.random.normal(jax.random.key(1), (64, 8))
@@ -36,8 +36,10 @@ def test_offloading_keeps_the_gradients(loss):
     program = Program(loss, ARGS, None)
     block = program.block([0], [((),) * x.ndim for x in ARGS], is_loss=True, tile=False)
     cheap_transfers = dataclasses.replace(hardware_of("cpu"), flops_per_host_byte=1)
-    lowest = solutions(Menus(cheap_transfers, offload=True).chain(block), 2)[-1]
-    evaluate = evaluator(program, block, Layout(lowest.steps, fence=False))
+    chain = Menus(cheap_transfers, offload=True).chain(block)
+    leanest = (min(link.options, key=lambda option: option.kept_bytes) for link in chain.links)
+    steps = tuple(Span(link.start, link.stop, o.choice) for link, o in zip(chain.links, leanest, strict=True))
+    evaluate = evaluator(program, block, Layout(steps, fence=False))
     step = jax.jit(jax.grad(lambda *args: evaluate(*args)[0]))
     assert "<host>" in str(step.trace(*ARGS).jaxpr)
     assert_trees_close(step(*ARGS), jax.jit(jax.grad(loss))(*ARGS))

@@ -1,6 +1,6 @@
 """Fine-tune distilgpt2 on a text file, in half the memory that per-block `jax.checkpoint` needs.
 
-    pip install "remat[finetune]"
+    pip install ".[finetune]"
     python examples/finetune_gpt2.py book.txt
 
 The model is written plainly, and `remat.auto` is called once. The run is made twice, with and without it,

@@ -59,9 +59,9 @@ def decisions(block: Block, steps: Steps, hardware: Hardware) -> tuple[Decision,
 def notes(block: Block, steps: Steps) -> tuple[str, ...]:
     """Why the largest whole value was not tiled."""
     whole = [value for value in _values(block, steps) if value.tiles == 1]
-    if not whole:
+    largest = max(whole, key=lambda value: value.size_bytes, default=None)
+    if largest is None or largest.type.endswith("[]"):
         return ()
-    largest = max(whole, key=lambda value: value.size_bytes)
     return (f"The largest untiled value is {largest.type} at {largest.op.source}. {largest.why_whole}",)
 
 
@@ -205,7 +205,8 @@ class _Walk:
         for slot in sorted(slots):
             value, size = model.values[slot], segment.slots[slot].price_bytes
             if value is None:
-                yield self._row(action, ops[start + segment.nodes[segment.producers[slot]].offset], size)
+                index = start + segment.nodes[segment.producers[slot]].offset
+                yield dataclasses.replace(self._row(action, ops[index], size), detail="its derivative's own values")
             elif size and value not in self._counted:
                 self._counted.add(value)
                 op = self._makers.get(value) or next(op for op in ops[start:] if value in op.inputs)

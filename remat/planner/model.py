@@ -154,13 +154,13 @@ class _Builder:
         slowdown = round(_TILE_SLOWDOWN * forward)
         outputs = tuple(map(self.declare, region_outputs(block, group.start, group.stop)))
         # With the loss in the loop, what is kept is the finished gradient of each input.
-        gradients = self._private(sum(map(block.gradient_bytes, inputs)) + 1) if group.ends_in_loss else ()
+        gradients = self._private(sum(map(block.gradient_bytes, inputs))) if group.ends_in_loss else ()
         self.nodes.append(
             Node(
                 offset,
                 inputs=self.local(inputs),
                 outputs=outputs + gradients,
-                needs=gradients or self.local(inputs),
+                needs=gradients if group.ends_in_loss else self.local(inputs),
                 cost=forward,
                 scratch_bytes=tile.working_bytes(replayed) + summed_bytes,
                 surcharge=overhead + (0 if group.ends_in_loss else whole.segment.cost(replayed) + slowdown),

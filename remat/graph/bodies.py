@@ -24,7 +24,7 @@ def with_bodies(op: Op, bodies: Sequence[Body], operands: Sequence[Any]) -> list
 
 def _shard_map(op: Op, body: Body, operands: Sequence[Any]) -> list[Any]:
     with op.context():
-        mapped = jax.shard_map(
+        mapped: Callable[..., Any] = jax.shard_map(
             lambda *shards: tuple(body(*shards)),
             mesh=op.params["mesh"],
             in_specs=tuple(op.params["in_specs"]),

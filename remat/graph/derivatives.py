@@ -31,7 +31,7 @@ class Residuals:
 
 
 def is_inexact(aval: Any) -> bool:
-    return hasattr(aval, "dtype") and bool(jax.dtypes.issubdtype(aval.dtype, jnp.inexact))
+    return hasattr(aval, "dtype") and bool(jnp.issubdtype(aval.dtype, jnp.inexact))
 
 
 def active_values(graph: Graph, sources: Iterable[Value], targets: Iterable[Value]) -> frozenset[Value]:

@@ -28,5 +28,5 @@ def test_a_timeline_draws_each_bar_in_its_lane():
 
 def test_without_matplotlib_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    with pytest.raises(ImportError, match=r"remat\[plot\]"):
+    with pytest.raises(ImportError, match="pip install matplotlib"):
         plots.timeline(Timeline("Step", ["a"], [], []))

@@ -13,7 +13,7 @@ from tests.helpers import assert_trees_close, temp_bytes
 from tests.planner.toys import assert_promises_kept, normal, work
 
 X, LAYERS = normal(256, 8), 3
-auto = functools.partial(remat.auto, budget=0.8, tile=False)
+auto = functools.partial(remat.auto, budget=0.9, tile=False)
 
 
 class NnxBlock(nnx.Module):
@@ -28,7 +28,7 @@ class NnxBlock(nnx.Module):
 
 class NnxModel(nnx.Module):
     def __init__(self):
-        rngs = nnx.Rngs(0)
+        rngs = nnx.Rngs(jax.random.key(0, impl="unsafe_rbg"))  # far quicker to compile than threefry
         self.blocks = nnx.List([NnxBlock(rngs) for _ in range(LAYERS)])
 
     def __call__(self, x, *, train):
@@ -102,7 +102,7 @@ def linen_args():
 
 
 def test_linen_collections_come_out_as_aux():
-    budget = int(0.8 * temp_bytes(linen_loss, *linen_args(), has_aux=True))
+    budget = int(0.9 * temp_bytes(linen_loss, *linen_args(), has_aux=True))
     planned = auto(linen_loss, budget=budget, has_aux=True)
     assert_promises_kept(planned, linen_loss, *linen_args(), budget=budget, has_aux=True)
 

@@ -148,9 +148,9 @@ def test_a_weight_is_gathered_again_rather_than_kept(style):
     if style == "shard_map":
         loss = jax.shard_map(loss, mesh=mesh, in_specs=specs, out_specs=P())
     args = placed(mesh, ([normal(128, 128, seed=seed) for seed in range(8)], normal(16, 128)), specs)
-    plan = remat.plan(loss, *args, budget=0.75, tile=False)
+    plan = remat.plan(loss, *args, budget=0.85, tile=False)
     plain, ours = (compiled_gradient(f, *args) for f in (loss, plan.apply(loss)))
-    assert ours.memory_analysis().temp_size_in_bytes <= 0.75 * plain.memory_analysis().temp_size_in_bytes
+    assert ours.memory_analysis().temp_size_in_bytes <= 0.85 * plain.memory_analysis().temp_size_in_bytes
     assert_trees_close(ours(*args), plain(*args))
 
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -45,9 +47,9 @@ class Cut:
         """The part of `whole` that lies in the tile."""
         view, axis = self._view(whole)
         start = (tile.start - self.offset) * self.inner
-        part = lax.dynamic_slice_in_dim(
-            view, start, tile.size * self.inner, axis, allow_negative_indices=False
-        )
+        with _on_mesh_of(view):
+            size = tile.size * self.inner
+            part = lax.dynamic_slice_in_dim(view, start, size, axis, allow_negative_indices=False)
         return part.reshape(self.tile_shape(whole.shape, tile))
 
     def put(self, whole: Any, part: Any, tile: Tile) -> Any:
@@ -102,3 +104,11 @@ class Split:
 def port_shapes(op: Op) -> list[Shape]:
     """The shapes of an op's ports: its inputs, then its outputs."""
     return [tuple(getattr(var.aval, "shape", ())) for var in (*op.eqn.invars, *op.eqn.outvars)]
+
+
+def _on_mesh_of(array: Any) -> contextlib.AbstractContextManager[Any]:
+    """Outside `jax.set_mesh`, transposing a slice of a replicated array makes zeros on no mesh, and fails."""
+    mesh = jax.typeof(array).sharding.mesh
+    if mesh.explicit_axes and jax.sharding.get_abstract_mesh().empty:
+        return jax.sharding.use_abstract_mesh(mesh)
+    return contextlib.nullcontext()

@@ -193,6 +193,18 @@ def test_a_sharded_batch_stays_sharded(axis_type):
         assert "all-gather" not in compiled(jax.grad(ours), *args).as_text()
 
 
+def test_a_replicated_weight_is_sliced_on_explicit_axes_without_set_mesh():
+    def mlp(w, x):
+        return jnp.sum((jnp.tanh(x @ w) @ w.T) ** 2)
+
+    mesh = jax.make_mesh((2,), ("data",), (AxisType.Explicit,))
+    w = jax.device_put(normal(4, 256) / 16, NamedSharding(mesh, P()))
+    x = jax.device_put(normal(64, 4), NamedSharding(mesh, P("data")))
+    ours = tiled(mlp, w, x, min_bytes=2**15, is_sharded=lambda value, axis: (value, axis) == (1, 0))
+    assert [max(way.length for way in group.ways) for group in ours.tilings.groups] == [256]
+    assert_same(jax.value_and_grad, ours, mlp, w, x)
+
+
 def test_inside_shard_map():
     def on_mesh(loss):
         mesh = jax.make_mesh((2,), ("data",), (AxisType.Auto,))

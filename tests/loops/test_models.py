@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import equinox as eqx
 import flax.linen as nn
 import jax
@@ -106,11 +108,18 @@ def test_an_nnx_counter_that_starts_as_a_python_number():
     assert cell.calls.get_value() == len(XS)
 
 
+def test_nnx_state_is_carried_from_a_closed_over_dict():
+    direct, held = NnxCell(), {"cell": NnxCell()}
+    expected = remat.scan(direct.step, H, XS)
+    assert_trees_close(remat.scan(lambda h, x: held["cell"].step(h, x), H, XS), expected)
+    assert_trees_close(nnx.state(held["cell"], nnx.BatchStat), nnx.state(direct, nnx.BatchStat))
+
+
 def test_nnx_state_that_cannot_be_carried_raises():
     cell = NnxCell()
-    hidden = {"cell": cell}
+    hidden = SimpleNamespace(cell=cell)
     with pytest.raises(TraceContextError):
-        remat.scan(lambda h, x: hidden["cell"].step(h, x), H, XS)
+        remat.scan(lambda h, x: hidden.cell.step(h, x), H, XS)
     with pytest.raises(ValueError, match="cannot carry a model's state"):
         remat.chunked(cell.step, size=2)(H, H)
 

@@ -99,7 +99,7 @@ def _for_each(
 
 
 _COST_RULES: dict[str, Callable[[JaxprEqn], Cost]] = {
-    **_for_each(kinds.ALIASES | kinds.MOVES, lambda eqn: Cost()),
+    **_for_each(kinds.ALIASES | kinds.MOVES | {"platform_index"}, lambda eqn: Cost()),
     **_for_each(kinds.ARITHMETIC | kinds.TRANSCENDENTALS, lambda eqn: Cost(_elements(eqn.outvars))),
     **_for_each(kinds.REDUCTIONS, lambda eqn: Cost(_elements(eqn.invars))),
     **_for_each(kinds.INDEXING, lambda eqn: Cost(_elements(eqn.outvars))),

@@ -27,6 +27,8 @@ def advice(meter: Meter, peak_bytes: int, saved_bytes: int) -> list[str]:
     regions = list(_regions(meter.program.jaxpr, ()))
     if not regions:
         return []
+    if any(op_params(region[-1])["policy"] in POLICIES for region in regions):
+        return []  # a plan nests on purpose, and its saving was measured
     overrides = dict.fromkeys(filter(None, map(_override, regions)))
     return [*_no_saving(meter, regions, peak_bytes, saved_bytes), *overrides]
 
@@ -63,7 +65,7 @@ def _no_saving(meter: Meter, regions: list[Nested], peak_bytes: int, saved_bytes
 def _override(region: Nested) -> str | None:
     inner = region[-1]
     outer = next((i for i, eqn in enumerate(region[:-1]) if op_name(eqn) == "checkpoint"), None)
-    if outer is None or op_params(inner)["policy"] in POLICIES:  # a plan nests on purpose
+    if outer is None:
         return None
     if all(_keeps(region[outer], eqn) for eqn in _saved_ops(inner)):
         return None

@@ -85,7 +85,7 @@ class LinenBlock(linen.Module):
 class LinenModel(linen.Module):
     @linen.compact
     def __call__(self, x):
-        for _ in range(LAYERS):
+        for _ in range(2 * LAYERS):
             x = LinenBlock()(x)
         return x
 

@@ -16,7 +16,7 @@ from remat.planner.solver.segment import Must
 _WIDEST_HUMP = 12  # in anchors; attention with separate projections, or a gated MLP, stays whole
 _MARGIN = 1.25
 _MOST_SEGMENTS = 512
-_LEAST_FINE_CUTS = 6
+_LEAST_FINE_CUTS = 8  # more than a normalisation and an activation give
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,7 @@ def segment_bounds(block: Block) -> list[tuple[int, int]]:
         coarse = [start, *cutter.cuts(start, stop, matmuls), stop]
         for first, last in itertools.pairwise(coarse):
             # A long stretch with no matmuls, as in a simulation, is cut at its nonlinear ops instead.
-            nonlinear = [index for index in range(first, last) if _has_residuals(block, ops[index])]
-            fine = cutter.cuts(first, last, nonlinear)
+            fine = cutter.cuts(first, last, _keeping_much(block, first, last))
             cuts += [first, *(fine if len(fine) >= _LEAST_FINE_CUTS else ())]
     stride = -(-len(cuts) // _MOST_SEGMENTS) or 1
     return list(itertools.pairwise(sorted(forced.union(cuts[::stride]))))
@@ -65,11 +64,17 @@ def stands_alone(block: Block, index: int) -> bool:
     )
 
 
-def _has_residuals(block: Block, op: Op) -> bool:
-    residuals = block.residuals(op)
-    return bool(residuals.results) or any(
-        op.inputs[position] not in block.free for position in residuals.operands
-    )
+def _keeping_much(block: Block, start: int, stop: int) -> list[int]:
+    """The ops whose derivatives read a value of about the largest size that any of them reads."""
+
+    def largest_read(op: Op) -> int:
+        residuals = block.residuals(op)
+        read = [*(op.inputs[i] for i in residuals.operands), *(op.outputs[i] for i in residuals.results)]
+        return max(map(block.price_bytes, read), default=0)
+
+    sizes = list(map(largest_read, block.graph.ops[start:stop]))
+    least = max(sizes) / 4
+    return [index for index, size in enumerate(sizes, start) if size > least]
 
 
 class _Cutter:

@@ -206,7 +206,9 @@ class _Walk:
             value, size = model.values[slot], segment.slots[slot].price_bytes
             if value is None:
                 index = start + segment.nodes[segment.producers[slot]].offset
-                yield dataclasses.replace(self._row(action, ops[index], size), detail="its derivative's own values")
+                yield dataclasses.replace(
+                    self._row(action, ops[index], size), detail="its derivative's own values"
+                )
             elif size and value not in self._counted:
                 self._counted.add(value)
                 op = self._makers.get(value) or next(op for op in ops[start:] if value in op.inputs)

@@ -9,7 +9,6 @@ import pytest
 from flax import linen, nnx
 
 import remat
-from remat._compat import FENCE_NEEDED
 from tests.helpers import assert_trees_close, temp_bytes
 from tests.planner.toys import assert_promises_kept, normal, work
 
@@ -102,7 +101,6 @@ def linen_args():
     return variables["params"], variables["batch_stats"], X
 
 
-@pytest.mark.xfail(FENCE_NEEDED, reason="no plan beats this model as it is", raises=remat.BudgetError)
 def test_linen_collections_come_out_as_aux():
     budget = int(0.9 * temp_bytes(linen_loss, *linen_args(), has_aux=True))
     planned = auto(linen_loss, budget=budget, has_aux=True)

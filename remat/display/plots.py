@@ -90,7 +90,7 @@ def _new_axes(width: float, height: float) -> Axes:
     try:
         from matplotlib import pyplot
     except ImportError as error:
-        raise ImportError('Plots need matplotlib. Install it with: pip install matplotlib') from error
+        raise ImportError("Plots need matplotlib. Install it with: pip install matplotlib") from error
     return pyplot.figure(figsize=(width, height), layout="constrained").add_subplot()
 
 

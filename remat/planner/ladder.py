@@ -12,10 +12,11 @@ from remat.planner.emit import evaluator
 from remat.planner.hardware import hardware_of
 from remat.planner.identity import Identity, Setting
 from remat.planner.measure import Meter
-from remat.planner.menus import Menus, solutions
+from remat.planner.menus import Menus
 from remat.planner.program import Argnums, Program
 from remat.planner.solver.chain import Chain
 from remat.planner.solver.steps import Layout
+from remat.planner.solver.sweeps import solutions
 from remat.regions.fence import FENCE_NEEDED
 
 _RUNGS = 24

@@ -15,14 +15,13 @@ from remat.planner.block import HAS_BODIES, Block, inner_musts
 from remat.planner.cuts import segment_bounds, stands_alone
 from remat.planner.hardware import Hardware
 from remat.planner.model import model_of, op_cost, region_inputs, region_outputs
-from remat.planner.solver.chain import Chain, Link, Solution, Solver
+from remat.planner.solver.chain import Chain, Link
 from remat.planner.solver.options import Option, plain_option, segment_options, undominated
 from remat.planner.solver.segment import Must, Segment
 from remat.planner.solver.steps import Choice, Tiles
+from remat.planner.solver.sweeps import body_solutions
 from remat.planner.tiling import Group
 
-_LEAST_BODY_SOLUTIONS = 48
-_BODY_EFFORT = 768  # solutions times segments
 _FINEST_TILING = 256
 
 
@@ -93,11 +92,7 @@ class Menus:
     def _body_options(self, block: Block, index: int, shared: Collection[Value]) -> Iterator[Option]:
         """Options for a scan, cond, shard_map or call, from plans for its bodies."""
         op, bodies = block.graph.ops[index], block.bodies(index)
-        # One choice serves every trip, so a short body needs a fine menu.
-        chains = map(self.chain, bodies)
-        ladders = [
-            solutions(c, max(_LEAST_BODY_SOLUTIONS, _BODY_EFFORT // (1 + len(c.links)))) for c in chains
-        ]
+        ladders = [body_solutions(self.chain(body)) for body in bodies]
         once = op.has_side_effects or bool(inner_musts(op) - {Must.RECOMPUTE})
         forward = op_cost(block, op, self._hardware)
         cotangents = sum(map(block.gradient_bytes, {*op.inputs, *op.outputs}))
@@ -143,19 +138,6 @@ def shared_values(block: Block, bounds: Collection[tuple[int, int]]) -> frozense
     """The values that more than one segment takes as input."""
     readers = Counter(value for bound in bounds for value in region_inputs(block, *bound))
     return frozenset(value for value, count in readers.items() if count > 1)
-
-
-def solutions(chain: Chain, count: int) -> list[Solution]:
-    """Up to about `count` solutions, from the cheapest down to the floor."""
-    found = [chain.unplanned()]
-    floor = chain.floor_bytes()
-    # A second, finer table covers the low end, where the first one's levels are too coarse.
-    for top in dict.fromkeys((found[0].peak_bytes, min(found[0].peak_bytes, 4 * floor))):
-        solver = Solver(chain, top)
-        found += filter(None, map(solver.best, reversed(solver.limits(count // 2))))
-    return sorted(
-        {solution.steps: solution for solution in found}.values(), key=lambda s: (s.cost, -s.peak_bytes)
-    )
 
 
 def _tilings(block: Block, start: int, stop: int) -> Iterator[tuple[Tiles, ...]]:

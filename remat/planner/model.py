@@ -17,7 +17,7 @@ from remat.planner.solver.steps import Tiles
 from remat.planner.tiling import Group, Way
 
 _FLOPS_PER_TRANSCENDENTAL = 8
-_TILE_SLOWDOWN = 0.75  # of a group's forward time: slices are copied, and small matmuls fill a device less
+_TILE_SLOWDOWN = 0.25  # of a group's forward time: slices are copied, and small matmuls fill a device less
 _FUSIONS = {
     **dict.fromkeys(kinds.MOVES | kinds.ARITHMETIC, Fusion.CHEAP),
     **dict.fromkeys(kinds.VIEWS, Fusion.ALIAS),

@@ -236,7 +236,7 @@ def test_threads_plan_once_and_an_interruption_leaves_it_usable():
         (lambda w, x: w.argmax(), {}, TypeError, r"real scalar.*int32"),
         (lambda w, x: w.sum(), {"argnums": 2}, ValueError, "2 positional arguments"),
         (lambda w, x: w.sum(), {"argnums": "w"}, TypeError, "argnums must be"),
-        (lambda w, x: w.sum(), {"offload": True}, ValueError, "host memory"),
+        (lambda w, x: w.sum(), {"offload": True}, ValueError, "apart from the host"),
         ("loss", {}, TypeError, "function"),
     ],
 )

@@ -61,8 +61,11 @@ def test_repeated_layers_make_one_row():
 )
 def test_it_sees_through(loss, ws):
     report = remat.report(loss, ws, X)
-    assert sum(row.size_bytes for row in report.rows if row.line == LINE) >= 0.95 * report.saved_bytes
-    assert "squash" in report.rows[0].scope
+    # On jax 0.10 a cond also keeps copies of its operands, which belong to its own line.
+    (row,) = (row for row in report.rows if row.line == LINE)
+    assert row.size_bytes >= 4 * X.size * 4
+    assert {row.file for row in report.rows} == {__file__}
+    assert "squash" in row.scope
     assert report.flops == pytest.approx(12 * MATMUL_FLOPS, rel=0.15)
 
 

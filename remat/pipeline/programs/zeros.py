@@ -40,11 +40,14 @@ def known_zeros(program: Program) -> set[Value]:
 
 
 def _zero_constants(program: Program) -> set[Value]:
-    return {
-        value
-        for value, constant in program.constants.items()
-        if not isinstance(constant, jax.Array) and np.size(constant) == 1 and np.all(constant == 0)
-    }
+    return {value for value, constant in program.constants.items() if _is_zero(constant)}
+
+
+def _is_zero(constant: Any) -> bool:
+    if isinstance(constant, jax.Array) or np.size(constant) != 1:
+        return False
+    # The tangent of an integer has the type float0, which holds no number to compare.
+    return bool(np.asarray(constant).dtype != jax.dtypes.float0 and np.all(constant == 0))
 
 
 def _gives_zero(op: Op, flags: list[bool]) -> bool:

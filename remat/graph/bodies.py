@@ -1,4 +1,4 @@
-"""A scan, cond, shard_map or call, applied again with new bodies."""
+"""A scan, cond, shard_map, checkpoint or call, applied again with new bodies."""
 
 from __future__ import annotations
 
@@ -16,6 +16,10 @@ def with_bodies(op: Op, bodies: Sequence[Body], operands: Sequence[Any]) -> list
     """The results of `op` with `bodies`, which have the same types, in place of its own."""
     if op.name == "shard_map":
         return _shard_map(op, bodies[0], operands)
+    if op.name == "checkpoint":
+        policy, prevent_cse = op.params["policy"], op.params.get("prevent_cse") is not False
+        with op.context():
+            return list(jax.checkpoint(bodies[0], policy=policy, prevent_cse=prevent_cse)(*operands))
     with op.eqn.ctx.manager:
         olds = inner_jaxprs(op.eqn)
         news = tuple(jax.make_jaxpr(new)(*old.in_avals) for new, old in zip(bodies, olds, strict=True))

@@ -18,6 +18,9 @@ from remat.graph.sources import Source, origin, scope_of, source_of
 Value: TypeAlias = int
 Env: TypeAlias = dict[Value, Any]
 
+# The identity on its first operand, which `respelling` puts after a matmul.
+PRODUCT_MARK = "remat_product"
+
 _NOT_SIDE_EFFECTS = frozenset({"NamedAxisEffect", "InternalMutableArrayEffect"})
 
 
@@ -97,8 +100,8 @@ class Graph:
 
 
 def is_plain_call(eqn: JaxprEqn) -> bool:
-    """Whether the equation only calls a jaxpr, so that inlining it changes nothing."""
-    if eqn.primitive.name in ("closed_call", "core_call", "eval_jaxpr"):
+    """Whether the equation only calls a jaxpr or marks a value, so that inlining it changes no result."""
+    if eqn.primitive.name in ("closed_call", "core_call", "eval_jaxpr", PRODUCT_MARK):
         return True
     if eqn.primitive.name != "jit":
         return False
@@ -141,7 +144,9 @@ def flatten(jaxpr: Any, opens: Callable[[JaxprEqn], bool] = is_plain_call) -> Gr
             return tuple(constant(a.aval, a.val) if isinstance(a, Literal) else known[a] for a in atoms)
 
         for eqn in body.eqns:
-            if opens(eqn):
+            if eqn.primitive.name == PRODUCT_MARK and opens(eqn):
+                results = read(eqn.invars[:1])
+            elif opens(eqn):
                 results = inline(body_of(eqn), read(eqn.invars), (*callers, eqn))
             else:
                 operands = read(eqn.invars)

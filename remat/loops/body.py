@@ -10,7 +10,10 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
-from remat.graph.ir import Graph, Value, flatten, run
+from remat.graph.ir import Graph, Value, flatten
+from remat.graph.respelling import run_respelled
+from remat.graph.spellings import CONVOLUTION
+from remat.regions.dissolving import is_dissolved
 
 Arrays: TypeAlias = list[Any]
 
@@ -32,7 +35,9 @@ class Body:
     def __call__(self, consts: Arrays, carry: Arrays, x: Arrays) -> tuple[Arrays, Arrays]:
         env = dict(self.graph.constants)
         env.update(zip((*self.consts, *self.carry, *self.x), (*consts, *carry, *x), strict=True))
-        run(self.graph.ops, env)
+        # XLA would run a convolution slowly in a loop on CPU. A planner respells what it takes apart.
+        names = (CONVOLUTION,) if jax.default_backend() == "cpu" and not is_dissolved() else ()
+        run_respelled(self.graph.ops, env, names)
         return [env[value] for value in self.next_carry], [env[value] for value in self.y]
 
     @property

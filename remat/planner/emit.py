@@ -12,16 +12,19 @@ from jax.ad_checkpoint import checkpoint_name
 
 from remat._compat import scan_arity
 from remat.graph.bodies import Body, with_bodies
-from remat.graph.ir import Env, Op, Value, run
+from remat.graph.ir import Env, Op, Value
+from remat.graph.respelling import bind_respelled
+from remat.graph.spellings import CONVOLUTION, DOT
 from remat.loops import scan
 from remat.planner.block import Block
 from remat.planner.detaching import body_ancestors, detached, loss_ancestors, reattached
+from remat.planner.measure import Meter
 from remat.planner.model import region_inputs, region_outputs
 from remat.planner.program import Evaluate, Program
 from remat.planner.solver.steps import Choice, Layout, Nest, Span, Steps
 from remat.planner.tiling import run_group
 from remat.regions.fence import fenced_checkpoint
-from remat.regions.saving import bind_saved
+from remat.regions.saving import bind_saved, kept
 
 _KEEP, _OFFLOAD = "remat.plan.keep", "remat.plan.offload"
 _KEEPING = jax.checkpoint_policies.save_only_these_names(_KEEP)
@@ -36,13 +39,20 @@ POLICIES = (_KEEPING, _OFFLOADING)
 
 def evaluator(program: Program, block: Block, layout: Layout) -> Evaluate:
     """The planned program, as a function of its operands."""
-    emitter = _Emitter(block, fence=layout.fence, needed=loss_ancestors(block))
+    emitter = _Emitter(block, fence=layout.fence, respelled=layout.respelled, needed=loss_ancestors(block))
 
     def evaluate(*operands: Any) -> list[Any]:
         results = emitter.results(layout.steps, env := program.environment(block.graph, operands))
         return results if emitter.needed is None else reattached(block.graph, env, results)
 
     return evaluate
+
+
+def worth_respelling(meter: Meter) -> tuple[str, ...]:
+    """The ops to respell for the meter's devices. Merging a matmul's axes could move data between them."""
+    if meter.device_kind != "cpu":
+        return ()
+    return (CONVOLUTION,) if any(map(any, meter.splits)) else (CONVOLUTION, DOT)
 
 
 @dataclass(frozen=True)
@@ -54,6 +64,7 @@ class _Emitter:
 
     block: Block
     fence: bool
+    respelled: tuple[str, ...]
     apart: bool = False
     needed: frozenset[Value] | None = None
 
@@ -85,7 +96,7 @@ class _Emitter:
             return detached(inner, outputs, self.needed)
 
         if self.fence:
-            region = fenced_checkpoint(body, policy=policy)
+            region = fenced_checkpoint(body, policy=policy, respell=())  # the layout decides that
         else:
             region = jax.checkpoint(body, policy=policy, prevent_cse=not self.apart)
         results = region(*(env[value] for value in inputs))
@@ -103,16 +114,18 @@ class _Emitter:
             op, label = block.graph.ops[index], labels.get(index - span.start)
             if tiles := tiled.get(index - span.start):
                 group = block.groups[index]
-                run_group(block.graph, group, group.ways[tiles.way], tiles.count, env)
+                run_group(block.graph, group, group.ways[tiles.way], tiles.count, env, self.respelled)
                 for value in region_outputs(block, group.start, group.stop) if label else ():
                     env[value] = checkpoint_name(env[value], label)
                 index = group.stop
                 continue
-            if label:
-                env.update(zip(op.outputs, bind_saved(op, [env[v] for v in op.inputs], label), strict=True))
-            else:
-                run([op], env)
+            env.update(zip(op.outputs, self._bind(op, [env[v] for v in op.inputs], label), strict=True))
             index += 1
+
+    def _bind(self, op: Op, operands: list[Any], label: str | None) -> list[Any]:
+        if label and op.name not in self.respelled:
+            return bind_saved(op, operands, label)
+        return kept(op, bind_respelled(op, operands, self.respelled), [label] * len(op.outputs))
 
     def _bodies(self, index: int, choice: Choice, env: Env) -> None:
         op = self.block.graph.ops[index]
@@ -120,7 +133,7 @@ class _Emitter:
         def planned(body: Block, steps: Steps) -> Body:
             apart = body.trips > 1 and choice.checkpoints is None
             needed = None if self.needed is None else body_ancestors(op, body.graph, self.needed)
-            emitter = _Emitter(body, fence=self.fence and body.trips == 1, apart=apart, needed=needed)
+            emitter = _Emitter(body, self.fence and body.trips == 1, self.respelled, apart, needed)
             return lambda *operands: emitter.results(steps, body.graph.environment(operands))
 
         bodies = list(map(planned, self.block.bodies(index), choice.bodies))

@@ -13,8 +13,6 @@ class Hardware:
     flops_per_link_byte: int
     flops_per_host_byte: int | None  # None where there is no separate host memory
     flops_per_loop_trip: int
-    # In forward passes. On CPU, a U-Net with tiled convolutions took nine times as long as one without.
-    looped_convolution_slowdown: int = 0
 
 
 def _accelerator(teraflops: int, memory_gb_per_s: int) -> Hardware:
@@ -23,13 +21,7 @@ def _accelerator(teraflops: int, memory_gb_per_s: int) -> Hardware:
     return Hardware(gigaflops // memory_gb_per_s, gigaflops // 100, gigaflops // 25, gigaflops * 10_000)
 
 
-_CPU = Hardware(
-    flops_per_byte=3,
-    flops_per_link_byte=20,
-    flops_per_host_byte=None,
-    flops_per_loop_trip=1_000_000,
-    looped_convolution_slowdown=100,
-)
+_CPU = Hardware(flops_per_byte=3, flops_per_link_byte=20, flops_per_host_byte=None, flops_per_loop_trip=10**6)
 
 # By a part of `device_kind`, in lower case; the first match wins.
 _ACCELERATORS = {

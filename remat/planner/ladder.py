@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from remat.planner import explain
-from remat.planner.emit import evaluator
+from remat.planner.emit import evaluator, worth_respelling
 from remat.planner.hardware import hardware_of
 from remat.planner.identity import Identity, Setting
 from remat.planner.measure import Meter
@@ -71,5 +71,6 @@ def ladder(
     rungs = [Rung(*sizes(0), 0, *same, None)]
     for index, solution in enumerate(found[1:], start=1):
         flops = sum(row.flops for row in explain.decisions(block, solution.steps, hardware))
-        rungs.append(Rung(*sizes(index), flops, *same, Layout(solution.steps, fence, tile=True)))
+        layout = Layout(solution.steps, fence, tile=True, respelled=worth_respelling(meter))
+        rungs.append(Rung(*sizes(index), flops, *same, layout))
     return rungs

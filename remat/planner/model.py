@@ -151,8 +151,7 @@ class _Builder:
         trip_bytes = sum(map(block.size_bytes, shared)) + summed_bytes
         overhead = count * (hardware.flops_per_loop_trip + hardware.flops_per_byte * trip_bytes)
         forward = whole.segment.cost(range(len(whole.segment.nodes)))
-        convolves = any(op.name == "conv_general_dilated" for op in block.graph.ops[group.start : group.stop])
-        slowdown = round(forward * (_TILE_SLOWDOWN + convolves * hardware.looped_convolution_slowdown))
+        slowdown = round(forward * _TILE_SLOWDOWN)
         outputs = tuple(map(self.declare, region_outputs(block, group.start, group.stop)))
         # With the loss in the loop, what is kept is the finished gradient of each input.
         gradients = self._private(sum(map(block.gradient_bytes, inputs))) if group.ends_in_loss else ()

@@ -13,7 +13,7 @@ from remat._units import Share, Size, parse_budget, show_bytes
 from remat.display.progress import progress
 from remat.planner import explain
 from remat.planner.block import Block
-from remat.planner.emit import evaluator
+from remat.planner.emit import evaluator, worth_respelling
 from remat.planner.hardware import hardware_of
 from remat.planner.identity import Identity, Setting
 from remat.planner.measure import Meter
@@ -141,9 +141,10 @@ class Planner:
 
     def _measure(self, steps: Steps, fence: bool) -> int:
         self._say(f"compiling candidate {next(self._compiles)}")
-        return self._meter.peak_bytes(
-            evaluator(self._program, self._block, Layout(steps, fence, self._options.tile))
-        )
+        return self._meter.peak_bytes(evaluator(self._program, self._block, self._layout(steps, fence)))
+
+    def _layout(self, steps: Steps, fence: bool) -> Layout:
+        return Layout(steps, fence, self._options.tile, worth_respelling(self._meter))
 
     @cached_property
     def _unplanned_flops(self) -> int:
@@ -165,7 +166,7 @@ class Planner:
             notes=(*notes, *explain.guesses(self._program.normal_form[0])),
             identity=Identity.of(self._program),
             setting=Setting.of(self._meter, self._options.argnums),
-            layout=Layout(trial.solution.steps, trial.fence, self._options.tile) if trial else None,
+            layout=self._layout(trial.solution.steps, trial.fence) if trial else None,
             _made_here=True,
         )
 

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import jax
 from jax.extend.core import Primitive, primitives
 
 from remat._compat import op_name, op_params
@@ -142,14 +141,7 @@ def _own_label(prefix: str, verdict: Verdict) -> str:
 
 def _with_bodies(op: Op, bodies: list[Callable[..., Any]], operands: list[Any], fences: bool) -> list[Any]:
     """Apply an op that has jaxprs, with `bodies` in their place."""
-    params = op.params
-    if unfenced(op.eqn) is not None:
-        fun, operands = fenced(bodies[0]) if fences else bodies[0], operands[1:]
-    elif op.name == "checkpoint":
-        fun = jax.checkpoint(
-            bodies[0], policy=params["policy"], prevent_cse=params.get("prevent_cse") is not False
-        )
-    else:
+    if unfenced(op.eqn) is None:
         return with_bodies(op, bodies, operands)
     with op.context():
-        return list(fun(*operands))
+        return list((fenced(bodies[0]) if fences else bodies[0])(*operands[1:]))

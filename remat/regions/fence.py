@@ -6,7 +6,7 @@ once, and the checkpoint then saves nothing.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
@@ -16,6 +16,8 @@ from jax.extend.core import JaxprEqn
 
 from remat._compat import FENCE_NEEDED
 from remat.graph.ir import inner_jaxprs
+from remat.graph.respelling import respelled
+from remat.graph.spellings import CONVOLUTION
 
 __all__ = ["FENCE_NEEDED", "fence_depth", "fenced", "fenced_checkpoint", "unfenced"]
 
@@ -23,23 +25,28 @@ __all__ = ["FENCE_NEEDED", "fence_depth", "fenced", "fenced_checkpoint", "unfenc
 _MARK = "remat_fence"
 
 
-def fenced(flat_fun: Callable[..., Any]) -> Callable[..., Any]:
+def fenced(flat_fun: Callable[..., Any], respell: Collection[str] = (CONVOLUTION,)) -> Callable[..., Any]:
     """`flat_fun`, usually a checkpoint, behind a fence when it is compiled for CPU.
 
     The fence doubles the function's lowered code. Eager calls and other platforms do not get one.
+    Behind it the `respell` ops are respelled, since XLA would run convolutions slowly there.
     """
+    branch = respelled(flat_fun, respell)
 
     def on_cpu(*args: Any) -> Any:
         opaque = lax.optimization_barrier(np.True_)
         if not isinstance(opaque, jax.core.Tracer):
             return flat_fun(*args)
-        return lax.cond(opaque, flat_fun, flat_fun, *args)
+        return lax.cond(opaque, branch, branch, *args)
 
     return lambda *args: lax.platform_dependent(*args, default=flat_fun, cpu=on_cpu, **{_MARK: on_cpu})
 
 
 def fenced_checkpoint(
-    flat_fun: Callable[..., Any], *, policy: Callable[..., Any] | None = None
+    flat_fun: Callable[..., Any],
+    *,
+    policy: Callable[..., Any] | None = None,
+    respell: Collection[str] = (CONVOLUTION,),
 ) -> Callable[..., Any]:
     """`jax.checkpoint(flat_fun, policy=policy)`, fenced, and with the same residuals.
 
@@ -47,7 +54,7 @@ def fenced_checkpoint(
     `fenced(jax.checkpoint(f))` stacks the weights. A second checkpoint outside keeps the arguments
     themselves, and replays only that copying. Its barrier serves both, so other platforms get just one.
     """
-    return jax.checkpoint(fenced(jax.checkpoint(flat_fun, prevent_cse=False)), policy=policy)
+    return jax.checkpoint(fenced(jax.checkpoint(flat_fun, prevent_cse=False), respell), policy=policy)
 
 
 def unfenced(eqn: JaxprEqn) -> Any | None:

@@ -59,8 +59,13 @@ Steps: TypeAlias = tuple[Span | Nest, ...]
 
 @dataclass(frozen=True)
 class Layout:
-    """The steps for a whole loss. `tile` says whether its ops were put in order for tiling first."""
+    """The steps for a whole loss.
+
+    `tile` says whether its ops were put in order for tiling first. The ops named in `respelled` are applied
+    in their fast CPU spellings.
+    """
 
     steps: Steps
     fence: bool
     tile: bool = False
+    respelled: tuple[str, ...] = ()

@@ -18,7 +18,9 @@ from remat.planner.tiling.groups import Group, Way
 from remat.planner.tiling.loop import TileLoop, wide_type, zeros_like
 
 
-def run_group(graph: Graph, group: Group, way: Way, tiles: int, env: Env) -> None:
+def run_group(
+    graph: Graph, group: Group, way: Way, tiles: int, env: Env, respelled: tuple[str, ...] = ()
+) -> None:
     """Evaluate a group in `tiles` trips, and add the values that are read after it to `env`.
 
     The backward pass keeps the group's inputs and recomputes one tile at a time. A group that ends in the
@@ -26,7 +28,7 @@ def run_group(graph: Graph, group: Group, way: Way, tiles: int, env: Env) -> Non
     """
     run(way.hoisted, env)
     ops = [op for op in graph.ops[group.start : group.tail] if op not in way.hoisted]
-    loop, tail = TileLoop(graph, ops, way, tiles), graph.ops[group.tail : group.stop]
+    loop, tail = TileLoop(graph, ops, way, tiles, respelled), graph.ops[group.tail : group.stop]
     made = {*loop.results, *(value for op in tail for value in op.outputs)}
     free = {value: env[value] for value in (*loop.inputs, *free_values(tail)) if value not in made}
     arrays = {value: x for value, x in free.items() if isinstance(x, jax.Array)}

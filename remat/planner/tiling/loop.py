@@ -17,6 +17,7 @@ from jax.interpreters.ad import zeros_like_aval
 from remat.graph.axes import Tile
 from remat.graph.derivatives import is_inexact
 from remat.graph.ir import Env, Graph, Op, Value, free_values, needed_ops
+from remat.graph.respelling import respelled
 from remat.planner.tiling.groups import Span, Way
 
 Carry = TypeVar("Carry")
@@ -34,6 +35,7 @@ class TileLoop:
     ops: Sequence[Op]
     way: Way
     tiles: int
+    respelled: tuple[str, ...]
 
     @functools.cached_property
     def results(self) -> tuple[Value, ...]:
@@ -128,10 +130,14 @@ class TileLoop:
             yield span, size, starts, due - starts if len(rows) % size else None
 
     def _tile(self, span: Span, tile: Tile, inputs: Env) -> Env:
-        # `lax.scan` would hoist `embed.T` out of the loop as a copy, were it not tied to the trip.
-        env = inputs | {v: lax.optimization_barrier((inputs[v], tile.start))[0] for v in self._transposed}
-        self.way.separation.run(needed_ops(self.ops, span.results), env, tile)
-        return {value: env[value] for value in span.results}
+        def evaluate() -> Env:
+            # `lax.scan` would hoist `embed.T` out of the loop as a copy, were it not tied to the trip.
+            env = inputs | {v: lax.optimization_barrier((inputs[v], tile.start))[0] for v in self._transposed}
+            self.way.separation.run(needed_ops(self.ops, span.results), env, tile)
+            return {value: env[value] for value in span.results}
+
+        parts: Env = respelled(evaluate, self.respelled)()
+        return parts
 
     def _blank(self, results: Collection[Value], zero: Any = 0) -> Env:
         return {v: _zeros(self.graph.avals[v], zero, wide=v in self.way.summed) for v in results}

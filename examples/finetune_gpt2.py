@@ -8,6 +8,7 @@ each in a process of its own so that the operating system's peak RSS shows the s
 """
 
 import argparse
+import codecs
 import functools
 import json
 import multiprocessing
@@ -28,6 +29,7 @@ from tokenizers import Tokenizer
 import remat
 
 MIB = 2**20
+MODEL_FILES = "config.json", "model.safetensors", "tokenizer.json"
 
 
 def layer_norm(p, x):
@@ -58,7 +60,14 @@ def make_loss(config, wrap=lambda block: block):
 
 def model_file(model, name):
     """A file from a local folder, or else from the Hugging Face hub."""
-    return str(Path(model, name)) if Path(model).is_dir() else hf_hub_download(model, name)
+    if Path(model).is_dir():
+        if not Path(model, name).is_file():
+            sys.exit(f"{model} has no {name}. The folder needs {', '.join(MODEL_FILES)}.")
+        return str(Path(model, name))
+    try:
+        return hf_hub_download(model, name)
+    except (OSError, ValueError) as error:
+        sys.exit(f"{model} is not a folder, and the hub gave no {name} for it: {error}")
 
 
 def load_model(model):
@@ -68,18 +77,30 @@ def load_model(model):
         *path, leaf = name.removeprefix("transformer.").split(".")
         if path[-1] not in ("attn", "lm_head"):  # A stored causal mask, and a copy of the embedding.
             functools.reduce(lambda node, key: node.setdefault(key, {}), path, params)[leaf] = array
-    return json.loads(Path(model_file(model, "config.json")).read_text()), params
+    return json.loads(Path(model_file(model, "config.json")).read_bytes()), params
+
+
+def read_text(path):
+    """The text with plain line ends. Windows may save it as UTF-16, which then starts with a mark."""
+    try:
+        is_wide = path.read_bytes().startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = path.read_text("utf-16" if is_wide else "utf-8-sig")
+    except OSError as error:
+        sys.exit(f"Cannot read {path}: {error.strerror}.")
+    except UnicodeDecodeError as error:
+        sys.exit(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.")
+    if "\0" in text:  # UTF-16 without its mark would pass for UTF-8.
+        sys.exit(f"{path} is not UTF-8 text (it has NUL bytes). Save it as UTF-8.")
+    return text
 
 
 def load_batches(options):
     """The text as an array of batches."""
+    text = read_text(options.text)
     tokenizer = Tokenizer.from_file(model_file(options.model, "tokenizer.json"))
     if hasattr(tokenizer, "compile"):  # From tokenizers 1.0, only a compiled tokenizer encodes.
         tokenizer = tokenizer.compile()
-    try:
-        ids = np.array(tokenizer.encode(options.text.read_text("utf-8-sig")).ids, np.int32)
-    except (OSError, UnicodeDecodeError) as error:
-        sys.exit(f"Cannot read {options.text} as UTF-8 text: {error}")
+    ids = np.array(tokenizer.encode(text).ids, np.int32)
     size = options.batch * options.tokens
     if len(ids) < size:
         sys.exit(f"{options.text} has {len(ids)} tokens, but one batch takes {size}. Lower --tokens.")
@@ -128,7 +149,7 @@ def in_new_process(function, *args):
         return pool.submit(function, *args).result()
 
 
-def parse_options():
+def parse_options(argv):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("text", type=Path, help="a UTF-8 text file")
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a GPT-2 on the hub, or a folder")
@@ -136,14 +157,14 @@ def parse_options():
     parser.add_argument("--tokens", type=int, default=1024)
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--learning-rate", type=float, default=5e-5)
-    options = parser.parse_args()
+    options = parser.parse_args(argv)
     if min(options.batch, options.steps) < 1 or options.tokens < 2:
         parser.error("--batch and --steps must be at least 1, and --tokens at least 2")
     return options
 
 
-def main():
-    options = parse_options()
+def main(argv=None):
+    options = parse_options(argv)
     batches = load_batches(options)
     checkpointed = in_new_process(checkpointed_bytes, options, batches[0])
     budget = checkpointed // 2
@@ -154,7 +175,10 @@ def main():
     print("Unplanned:", flush=True)
     plain, plain_rss = in_new_process(train, options, batches, None)
     print("With remat.auto:", flush=True)
-    planned, planned_rss = in_new_process(train, options, batches, budget)
+    try:
+        planned, planned_rss = in_new_process(train, options, batches, budget)
+    except remat.BudgetError as error:
+        sys.exit(f"{error}\nHere the budget grows with --tokens and --batch, so raise those.")
 
     print(f"The two runs' losses differ by at most {np.abs(np.subtract(planned, plain)).max():.1e}.")
     print(f"The loss on the first batch went from {planned[0]:.4f} to {planned[-1]:.4f}.")

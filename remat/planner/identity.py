@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import jax
 
 from remat._compat import names_in_rules_are_saved
-from remat.graph.axes import index_facts
+from remat.graph.axes import index_facts, revisions
 from remat.graph.digests import digest, outline
 from remat.graph.shards import Split
 from remat.planner.measure import Meter
@@ -19,23 +19,32 @@ from remat.planner.target import device_kind, is_hidden, mesh_of, with_split
 
 @dataclass(frozen=True)
 class Identity:
-    """A traced program. `digest` decides equality; the rest is there to say what differs."""
+    """A traced program. `digest` decides equality; the rest is there to say what differs.
+
+    `revision` is that of the axis rules, on which the digest and the order of a plan's ops depend.
+    """
 
     digest: str
     name: str = dataclasses.field(compare=False)
     arguments: tuple[tuple[str, str], ...] = dataclasses.field(compare=False)
     ops: tuple[str, ...] = dataclasses.field(compare=False)
+    revision: int = dataclasses.field(default=revisions.FIRST, compare=False)
 
     @classmethod
-    def of(cls, program: Program) -> Identity:
+    def of(cls, program: Program, revision: int = revisions.LATEST) -> Identity:
         graph, musts = program.normal_form
         marks = [(i, musts[v].name) for i, op in enumerate(graph.ops) for v in op.outputs if v in musts]
         ops = tuple(outline(graph, op) for op in graph.ops)
-        return cls(digest(graph, extra=[*marks, *index_facts(graph)]), program.name, program.arguments, ops)
+        extra = [*marks, *index_facts(graph, revision)]
+        return cls(digest(graph, extra=extra), program.name, program.arguments, ops, revision)
 
     def check(self, program: Program, planned_version: str) -> None:
         """Raise unless `program` is this one."""
-        if (other := Identity.of(program)) == self:
+        if self.revision > revisions.LATEST:
+            raise ValueError(
+                "The plan was made by a newer remat than this one. Upgrade remat, or plan again."
+            )
+        if (other := Identity.of(program, self.revision)) == self:
             return
         if difference := self._argument_difference(other):
             raise ValueError(f"The plan was made for other arguments: {difference}. Plan again for these.")

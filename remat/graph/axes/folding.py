@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from remat._compat import scan_arity
+from remat.graph.axes import revisions
 from remat.graph.axes.cuts import Shape
 from remat.graph.ir import Graph, Op, Value
 
@@ -35,14 +36,18 @@ def known(prover: Prover, value: Value, steps: int = _MOST_STEPS) -> Any:
         constant = prover.graph.constants[value]
         return None if isinstance(constant, jax.core.Tracer) else np.asarray(constant, aval.dtype)
     op = prover.producers.get(value)
-    if not steps or op is None or op.name not in _EVALUATORS:
+    evaluators = _EVALUATORS if prover.revision >= revisions.SECOND else _FIRST_EVALUATORS
+    if not steps or op is None or op.name not in evaluators:
         return None
     operands = []
     for operand in op.inputs:
         if (entries := known(prover, operand, steps - 1)) is None:
             return None
         operands.append(entries)
-    return np.asarray(_EVALUATORS[op.name](op.params, *operands)).astype(aval.dtype)
+    result = evaluators[op.name](op.params, *operands)
+    if op.eqn.primitive.multiple_results:
+        result = result[op.outputs.index(value)]
+    return np.asarray(result).astype(aval.dtype)
 
 
 def with_known_operands(prover: Prover, op: Op, body: Graph) -> Graph:
@@ -63,7 +68,12 @@ def _spread(entries: Any, shape: Shape, axes: Sequence[int]) -> Any:
     return np.broadcast_to(np.expand_dims(entries.transpose(order), new_axes), shape)
 
 
-_EVALUATORS: dict[str, Callable[..., Any]] = {
+def _sliced(params: dict[str, Any], entries: Any) -> Any:
+    strides = params["strides"] or [1] * entries.ndim
+    return entries[tuple(map(slice, params["start_indices"], params["limit_indices"], strides))]
+
+
+_FIRST_EVALUATORS: dict[str, Callable[..., Any]] = {
     "add": lambda p, x, y: np.add(x, y),
     "broadcast_in_dim": lambda p, x: _spread(x, p["shape"], p["broadcast_dimensions"]),
     "convert_element_type": lambda p, x: x,
@@ -72,4 +82,14 @@ _EVALUATORS: dict[str, Callable[..., Any]] = {
     "pvary": lambda p, x: x,
     "reshape": lambda p, x: x.transpose(p["dimensions"] or range(x.ndim)).reshape(p["new_sizes"]),
     "select_n": lambda p, which, *cases: np.choose(which.astype(int), cases, mode="clip"),
+}
+_EVALUATORS: dict[str, Callable[..., Any]] = {
+    **_FIRST_EVALUATORS,
+    "concatenate": lambda p, *xs: np.concatenate(xs, p["dimension"]),
+    "slice": _sliced,
+    "squeeze": lambda p, x: x.squeeze(p["dimensions"]),
+    "stack": lambda p, *xs: np.stack(xs, p["axis"]),
+    "sub": lambda p, x, y: np.subtract(x, y),
+    "transpose": lambda p, x: x.transpose(p["permutation"]),
+    "unstack": lambda p, x: np.moveaxis(x, p["axis"], 0),
 }

@@ -1,4 +1,4 @@
-"""Rules for the ops that depend on where an entry lies: reshape, slice, iota and gather."""
+"""Rules for the ops that depend on where an entry lies: reshape, slice, iota, gather and scatter."""
 
 from __future__ import annotations
 
@@ -11,8 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from remat.graph.axes import revisions
 from remat.graph.axes.cuts import Cut, Shape, Split, Tile, port_shapes
 from remat.graph.axes.folding import known
+from remat.graph.axes.lanes import SCATTERS, split_along_lane
 from remat.graph.ir import Op, Value
 
 if TYPE_CHECKING:
@@ -103,9 +105,7 @@ def split_gather(prover: Prover, op: Op, port: int, cut: Cut) -> Split | None:
             assert lane.operand is not None
             sizes = _with(sizes, lane.operand, operand.shape[lane.operand])
         elif lane.column is not None:
-            is_column = lax.broadcasted_iota(jnp.int32, indices.shape, indices.ndim - 1) == lane.column
-            rows = lax.broadcasted_iota(indices.dtype, indices.shape, lane.indices)
-            indices = jnp.where(is_column, rows, indices)
+            indices = _recounted(indices, lane.column, lane.indices)
         return op.bind(operand, indices, slice_sizes=sizes)
 
     inputs = (source, lane.operand), (out, lane.indices)
@@ -116,9 +116,57 @@ def split_gather(prover: Prover, op: Op, port: int, cut: Cut) -> Split | None:
     )
 
 
+class _Pairing(NamedTuple):
+    """An axis of a scatter's four ports, along all of which index `column` counts from 0."""
+
+    operand: int
+    indices: int
+    updates: int
+    out: int
+    column: int
+
+
+def split_scatter(prover: Prover, op: Op, port: int, cut: Cut) -> Split | None:
+    """Besides its lanes, `x.at[arange(n), y]` writes update i to row i, as a batching axis would."""
+    pairing = next((pairing for pairing in _pairings(prover, op) if pairing[port] == cut.axis), None)
+    if pairing is None:
+        return split_along_lane(op, port, cut)
+
+    def apply(tile: Tile, operands: Sequence[Any]) -> Sequence[Any]:
+        operand, indices, updates = operands
+        return op.bind(operand, _recounted(indices, pairing.column, pairing.indices), updates)
+
+    cuts = tuple(replace(cut, axis=axis) for axis in pairing[:4])
+    return Split(cuts[:3], cuts[3:], apply)
+
+
+def _pairings(prover: Prover, op: Op) -> Iterator[_Pairing]:
+    numbers, (operand, indices, updates, _) = op.params["dimension_numbers"], port_shapes(op)
+    targets = numbers.scatter_dims_to_operand_dims
+    if prover.revision < revisions.SECOND or len(targets) < 2:  # A lone index holds ids, as in a gather.
+        return
+    points = [axis for axis in range(len(updates)) if axis not in numbers.update_window_dims]
+    for column, target in enumerate(map(int, targets)):
+        if target not in numbers.inserted_window_dims:
+            continue
+        entries = _column(prover, op.inputs[1], column, indices)
+        for axis, point in enumerate(points):
+            is_free = axis not in numbers.scatter_indices_batching_dims
+            if is_free and indices[axis] == operand[target] and _counts_from(entries, axis) == 0:
+                yield _Pairing(target, axis, point, target, column)
+
+
+def _recounted(indices: Any, column: int, axis: int) -> Any:
+    """A tile's index vectors, in which `column` counts from the tile's first row."""
+    is_column = lax.broadcasted_iota(jnp.int32, indices.shape, indices.ndim - 1) == column
+    return jnp.where(is_column, lax.broadcasted_iota(indices.dtype, indices.shape, axis), indices)
+
+
 def paired_rows(prover: Prover, op: Op) -> list[tuple[int, ...]]:
-    """The lanes of a gather that hold only because of the entries of its indices."""
-    lanes = _gather_lanes(prover, op, port_shapes(op))
+    """The lanes of an op that hold only because of the entries of its indices."""
+    if op.name in SCATTERS:
+        return [(pairing.indices, pairing.column) for pairing in _pairings(prover, op)]
+    lanes = _gather_lanes(prover, op, port_shapes(op)) if op.name == "gather" else ()
     return [(int(lane.out), lane.column, lane.first) for lane in lanes if lane.column is not None]
 
 
@@ -174,7 +222,7 @@ def _counts_from(entries: Any, axis: int) -> int | None:
 
 
 def _column(prover: Prover, indices: Value, column: int, shape: Shape) -> Any:
-    """One component of a gather's index vectors, if it is known before the program runs."""
+    """One component of an op's index vectors, if it is known before the program runs."""
     op = prover.producers.get(indices)
     if op and op.name == "concatenate" and op.params["dimension"] == len(shape) - 1:
         if len(op.inputs) != shape[-1] or any(part[-1] != 1 for part in port_shapes(op)[:-1]):

@@ -26,6 +26,7 @@ ELEMENTWISE = frozenset(
     reduce_precision rem reshard round rsqrt select_n sharding_constraint shift_left shift_right_arithmetic
     shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh xor zeta""".split()  # noqa: SIM905
 )
+SCATTERS = frozenset({"scatter", *(f"scatter-{how}" for how in ("add", "max", "min", "mul", "sub"))})
 
 
 def split_along_lane(op: Op, port: int, cut: Cut) -> Split | None:
@@ -151,9 +152,7 @@ LANES: dict[str, LaneRule] = {
     **dict.fromkeys(("reduce_and", "reduce_or", "reduce_xor"), _dropping("axes")),
     **dict.fromkeys(("cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum"), _along("axis")),
     **dict.fromkeys(("reduce_window_max", "reduce_window_min", "reduce_window_sum"), _untouched(_pooled)),
-    **dict.fromkeys(
-        ("scatter", *(f"scatter-{how}" for how in ("add", "max", "min", "mul", "sub"))), _scatter
-    ),
+    **dict.fromkeys(SCATTERS, _scatter),
     "broadcast_in_dim": _broadcast,
     "concatenate": _along("dimension"),
     "conv_general_dilated": _convolution,

@@ -9,10 +9,10 @@ from typing import TypeAlias, cast
 
 import jax.numpy as jnp
 
-from remat.graph.axes import bodies, indexing
+from remat.graph.axes import bodies, custom_rules, indexing, revisions
 from remat.graph.axes.cuts import SUMMED, Cut, Split, Summed
 from remat.graph.axes.folding import with_known_operands
-from remat.graph.axes.lanes import LANES, split_along_lane
+from remat.graph.axes.lanes import LANES, SCATTERS, split_along_lane
 from remat.graph.axes.separation import Mixing, Separation
 from remat.graph.ir import Graph, Op, Value, flatten, inner_jaxprs, is_call_or_checkpoint
 
@@ -22,9 +22,11 @@ States: TypeAlias = dict[Value, Cut | Summed | None]
 
 _RULES: dict[str, Rule] = {
     **dict.fromkeys(LANES, lambda prover, op, port, cut: split_along_lane(op, port, cut)),
+    **dict.fromkeys(SCATTERS, indexing.split_scatter),
     "checkpoint": bodies.split_checkpoint,
     "cond": bodies.split_cond,
-    "custom_jvp_call": bodies.split_custom_jvp,
+    "custom_jvp_call": custom_rules.split_custom_jvp,
+    "custom_vjp_call": custom_rules.split_custom_vjp,
     "gather": indexing.split_gather,
     "iota": indexing.split_iota,
     "reshape": indexing.split_reshape,
@@ -40,8 +42,8 @@ def is_random(op: Op) -> bool:
 class Prover:
     """Proves parts of one graph separable. `order` counts the derivative rules that it lies within."""
 
-    def __init__(self, graph: Graph, order: int = 0) -> None:
-        self.graph, self.order = graph, order
+    def __init__(self, graph: Graph, order: int = 0, revision: int = revisions.LATEST) -> None:
+        self.graph, self.order, self.revision = graph, order, revision
         self.producers = {value: op for op in graph.ops for value in op.outputs}
         self._inner: dict[Hashable, Prover] = {}
         self._splits: dict[tuple[Op, int, Cut], Split | None] = {}
@@ -49,7 +51,7 @@ class Prover:
     def inner(self, key: Hashable, graph: Callable[[], Graph], orders: int = 0) -> Prover:
         """The prover of a body, made once."""
         if key not in self._inner:
-            self._inner[key] = Prover(graph(), self.order + orders)
+            self._inner[key] = Prover(graph(), self.order + orders, self.revision)
         return self._inner[key]
 
     def split(self, op: Op, port: int, cut: Cut) -> Split | None:
@@ -163,13 +165,14 @@ def separate_batch(graph: Graph, axes: Mapping[Value, int]) -> Separation | Mixi
     return found
 
 
-def index_facts(graph: Graph) -> list[tuple[int, ...]]:
+def index_facts(graph: Graph, revision: int) -> list[tuple[int, ...]]:
     """What proofs may take from the entries of constants. Graphs that differ here may tile differently."""
-    prover, facts = Prover(graph), []
+    prover, facts = Prover(graph, revision=revision), []
     for number, op in enumerate(graph.ops):
-        found = indexing.paired_rows(prover, op) if op.name == "gather" else []
+        found = indexing.paired_rows(prover, op)
         for body in inner_jaxprs(op.eqn):
-            found += index_facts(with_known_operands(prover, op, flatten(body, is_call_or_checkpoint)))
+            inner = with_known_operands(prover, op, flatten(body, is_call_or_checkpoint))
+            found += index_facts(inner, revision)
         facts += [(number, *fact) for fact in found]
     return facts
 
@@ -194,7 +197,9 @@ def _why_not(op: Op) -> str:
     if is_random(op):
         return "draws random bits"
     if op.name == "custom_vjp_call":
-        return "has a custom_vjp rule, which may mix positions along the axis"
+        return (
+            "has a custom_vjp rule, which may mix positions along the axis or be nonlinear in the cotangent"
+        )
     if op.name == "custom_jvp_call":
         return "mixes positions along the axis, or has a derivative rule that may"
     return "mixes positions along the axis" if op.name in _RULES else "has no axis rule"

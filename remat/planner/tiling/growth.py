@@ -6,6 +6,7 @@ import heapq
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from remat.graph.axes import LINEAR
 from remat.graph.derivatives import is_inexact
 from remat.graph.ir import Op, Value
 from remat.graph.kinds import MATMULS, REDUCTIONS
@@ -15,11 +16,7 @@ MOST_OPS = 400
 
 _SHRINKING = MATMULS | REDUCTIONS | {"gather"}
 
-# Ops that are affine in all their float inputs at once, and ops that are so in any one of the listed inputs.
-_AFFINE = frozenset(
-    """add add_any broadcast_in_dim concatenate convert_element_type copy name neg pad reduce_sum reshape
-    reshard select_n sharding_constraint slice squeeze stack sub transpose""".split()  # noqa: SIM905
-)
+# `LINEAR` ops are affine in all their float inputs at once. These are so in any one of the listed inputs.
 _AFFINE_IN_ONE = {"div": (0,), "dot_general": (0, 1), "gather": (0,), "mul": (0, 1)}
 
 
@@ -132,4 +129,4 @@ def _is_affine(draft: Draft, op: Op, varying: set[Value]) -> bool:
     ports = [port for port, value in enumerate(op.inputs) if value in varying]
     if not all(is_inexact(draft.avals[value]) for value in (*(op.inputs[p] for p in ports), *op.outputs)):
         return False
-    return op.name in _AFFINE or (len(ports) == 1 and ports[0] in _AFFINE_IN_ONE.get(op.name, ()))
+    return op.name in LINEAR or (len(ports) == 1 and ports[0] in _AFFINE_IN_ONE.get(op.name, ()))

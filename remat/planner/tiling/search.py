@@ -8,10 +8,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-import jax.numpy as jnp
-
+from remat._compat import op_name
+from remat.graph.axes import WIDE_RANGED, revisions, without_tables
 from remat.graph.derivatives import is_inexact
-from remat.graph.ir import Graph, Op, Value, free_values, needed_ops
+from remat.graph.ir import Graph, Op, Value, all_eqns, free_values, inner_jaxprs, needed_ops
 from remat.graph.kinds import MATMULS
 from remat.planner.tiling.draft import Draft
 from remat.planner.tiling.groups import Group, Refusal, Tilings, Way
@@ -24,8 +24,7 @@ _INTERLEAVED = "Its ops are interleaved with side effects, or with those of anot
 _RANDOM = "Random bits are made whole, so that they are the same as without tiling."
 _PASSIVE = "It is made from integers or constants alone, and no tiled part can make it piece by piece."
 _VIEW = "It is an argument of the function, rearranged or cast."
-
-_WIDE_RANGED = jnp.bfloat16, jnp.float32, jnp.float64, jnp.complex64, jnp.complex128
+_RECOMPUTED_VJP = "A function with a custom_vjp rule is tiled only in a part that ends in the loss."
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,15 +43,22 @@ class _Candidate:
 
 
 def find_groups(
-    graph: Graph, *, loss: Value | None, is_sharded: Callable[[Value, int], bool], min_bytes: int
+    graph: Graph,
+    *,
+    loss: Value | None,
+    is_sharded: Callable[[Value, int], bool],
+    min_bytes: int,
+    revision: int = revisions.LATEST,
 ) -> Tilings:
     """The groups around values of at least `min_bytes`, and why the other such values stay whole.
 
     `loss` is the scalar that will be differentiated, if the graph has one. Dead ops are dropped, and a
     group's copies of cheap ops make new values.
     """
+    if revision >= revisions.SECOND:
+        graph = without_tables(graph, min_bytes)
     graph = with_staged_reductions(graph, min_bytes)
-    draft = Draft(graph, graph.outputs if loss is None else (*graph.outputs, loss))
+    draft = Draft(graph, graph.outputs if loss is None else (*graph.outputs, loss), revision)
     search = _Search(draft, is_sharded)
     # A generated value is a seed only if some reader is left once the groups have taken their copies.
     for generated in (False, True):
@@ -61,6 +67,8 @@ def find_groups(
                 search.try_seed(seed)
     if loss is not None:
         search.reach_loss(loss)
+    if revision >= revisions.SECOND:
+        search.drop_recomputed_vjps()
 
     ops, groups = search.arrange()
     tiled = {value for group in groups for op in ops[group.start : group.stop] for value in op.outputs}
@@ -113,6 +121,18 @@ class _Search:
                 draft.claim(ending.replaces, ending.ops)
                 return
 
+    def drop_recomputed_vjps(self) -> None:
+        """A recomputed loop runs the function, where a second derivative must follow the forward rule."""
+        kept = []
+        for found in self.candidates:
+            ways = [way for way in found.ways if not any(map(_has_custom_vjp, way.separation.splits))]
+            if found.loss is not None or ways:
+                kept.append(found if found.loss is not None else replace(found, ways=tuple(ways)))
+            else:
+                self.draft.claimed -= found.replaces
+                self.reasons.update(dict.fromkeys(found.loop.large, _RECOMPUTED_VJP))
+        self.candidates = kept
+
     def _prove(self, seed: Value, large: Iterable[Value], ops: frozenset[Op]) -> _Candidate | str:
         draft, count = self.draft, self.draft.count
         results = draft.results(ops)
@@ -164,10 +184,15 @@ class _Search:
         return tuple(ops), tuple(groups)
 
 
+def _has_custom_vjp(op: Op) -> bool:
+    inner = (eqn for body in inner_jaxprs(op.eqn) for eqn in all_eqns(body))
+    return any(op_name(eqn) == "custom_vjp_call" for eqn in (op.eqn, *inner))
+
+
 def _scales_safely(draft: Draft, ops: Iterable[Op]) -> bool:
     """A gradient made for cotangent 1 and scaled later would underflow in float16, defeating loss scaling."""
     avals = (draft.avals[value] for op in ops for value in (*op.inputs, *op.outputs))
-    return all(aval.dtype in _WIDE_RANGED for aval in avals if is_inexact(aval))
+    return all(aval.dtype in WIDE_RANGED for aval in avals if is_inexact(aval))
 
 
 def _topological(blocks: dict[int, Sequence[Op]]) -> list[int]:

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
-from remat.graph.axes import Cut, Mixing, Separation
+from remat.graph.axes import SCATTERS, Cut, Mixing, Separation
 from remat.graph.derivatives import is_inexact
 from remat.graph.ir import Op, Value, needed_ops
 from remat.planner.tiling.draft import Draft
@@ -87,7 +87,9 @@ def _way(draft: Draft, loop: Loop, found: Separation) -> Way:
         for start, stop in itertools.pairwise(bounds)
         if (results := tuple(value for value, span in rows.items() if start in span))
     ]
-    whole = [value for op in loop.members if op not in found.splits for value in op.outputs]
+    # The compiler cannot fuse a scatter into its readers, so each trip would make all of it.
+    once = [*loop.members, *(op for op in loop.copies if op.name in SCATTERS)]
+    whole = [value for op in once if op not in found.splits for value in op.outputs]
     unshrunk = _read_whole(loop, found).union(*(op.outputs for op in loop.ops))
     cuts = {value: cut for value, cut in found.sliced_wholes().items() if value not in unshrunk}
     return Way(

@@ -21,8 +21,12 @@ def with_rule(rule):
 
 
 centred_tangent = with_rule(lambda x, dx: dx - dx.mean(0))
-opaque = jax.custom_vjp(lambda x: x * 2)
-opaque.defvjp(lambda x: (x * 2, None), lambda _, g: (g - g.mean(0),))
+
+
+def with_backward(backward, forward=jnp.sin):
+    function = jax.custom_vjp(lambda x, scale: jnp.sin(x))
+    function.defvjp(lambda x, scale: (forward(x), x), backward)
+    return lambda x: function(x, 2.0)
 
 
 def layers(step):
@@ -47,6 +51,12 @@ SEPARABLE = {
     "take along": lambda x: jnp.take_along_axis(x, LABELS[:, None, None], 1),
     "updated columns": lambda x: x.at[..., 0].set(-9.0).at[:, 2:4].add(x[:, :2] ** 2),
     "updated in each row": lambda x: jax.vmap(lambda row, i: row.at[i].add(row[0]))(x, LABELS),
+    "arange update": lambda x: x.at[jnp.arange(ROWS), LABELS].add(x[:, 0] ** 2),
+    "diagonal update": lambda x: x.at[jnp.arange(ROWS), jnp.arange(ROWS)].set(x[:, 1]),
+    "update out of range": lambda x: x.at[np.arange(ROWS), 2 * LABELS].set(x[:, 1]),
+    "put along": lambda x: jnp.put_along_axis(x, x.argmax(2, keepdims=True), x[..., :1], 2, inplace=False),
+    "indices": lambda x: x[(*jnp.indices((ROWS, ROWS)), LABELS % 4)],
+    "arange less one": lambda x: x[jnp.arange(1, ROWS + 1) - 1, LABELS],
     "other axes": lambda x: jnp.pad(jnp.sort(x[:, ::-2], 2).cumsum(1), ((0, 0), (1, 1), (0, 0))),
     "pieces": lambda x: jnp.stack(jnp.split(jnp.tile(lax.top_k(x, 2)[0], (1, 2, 1)), 2, 2), 1),
     "joined": lambda x: jnp.stack(jnp.unstack(jnp.concatenate([x, jnp.ones_like(x)], 1), axis=2), 1),
@@ -75,12 +85,24 @@ MIXING = {
     "permuted": (lambda x: x[LABELS, jnp.arange(ROWS)], "gather"),
     "nearly arange": (lambda x: x[np.array([0, 1, 2, 3, 5, 4]), LABELS], "gather"),
     "updated rows": (lambda x: x.at[LABELS].add(1.0), "scatter-add"),
+    "permuted update": (lambda x: x.at[LABELS, jnp.arange(ROWS)].add(1.0), "scatter-add"),
+    "shifted update": (lambda x: x.at[jnp.arange(1, ROWS + 1), LABELS].set(1.0), "scatter"),
+    "partial update": (lambda x: x.at[jnp.arange(ROWS - 1), LABELS[1:]].set(1.0), "scatter"),
+    "crossed update": (lambda x: x.at[jnp.arange(ROWS), jnp.arange(ROWS)[:, None]].set(x), "scatter"),
+    "crossed indices": (lambda x: x + x[(*jnp.indices((ROWS, ROWS))[::-1],)], ("add", "gather")),
     "pooled rows": (lambda x: lax.reduce_window(x, 0.0, lax.add, (3, 1, 1), (1, 1, 1), "SAME"), "reduce_w"),
     "unknown": (lambda x: jnp.fft.fft(x).real, "fft"),
     "side effect": (lambda x: (jax.debug.callback(len, x), x)[1], "debug_callback"),
     "jvp rule": (centred_tangent, "custom_jvp_call"),
     "second jvp rule": (with_rule(lambda x, dx: dx * centred_tangent(x)), "custom_jvp_call"),
-    "vjp rule": (opaque, "custom_vjp_call"),
+    "vjp rule": (with_backward(lambda x, g: (g - g.mean(0), None)), "custom_vjp_call"),
+    "forward rule": (with_backward(lambda x, g: (g, None), lambda x: x[::-1]), "custom_vjp_call"),
+    "clipped cotangent": (with_backward(lambda x, g: (g.clip(-1, 1), None)), "custom_vjp_call"),
+    "squared cotangent": (with_backward(lambda x, g: (g * g, None)), "custom_vjp_call"),
+    "chosen cotangent": (with_backward(lambda x, g: (jnp.where(g > 0, g, 0), None)), "custom_vjp_call"),
+    "rounded cotangent": (with_backward(lambda x, g: (g.astype("e").astype("f"), None)), "custom_vjp_call"),
+    "added gradient": (with_backward(lambda x, g: (g + x, None)), "custom_vjp_call"),
+    "constant gradient": (with_backward(lambda x, g: (g, 1.0)), "custom_vjp_call"),
     "scan over rows": (lambda x: lax.scan(lambda h, row: (h + row, h), x[:, 0, :], x)[1], "scan"),
     "inside a scan": (layers(lambda h, w: (h - h.mean(0)) @ w), "scan"),
     "carry turns over": (layers(lambda h, w: h.swapaxes(0, 1)), "scan"),
@@ -112,6 +134,12 @@ def test_tiles_give_the_same_values_and_tangents(name):
     functions = in_tiles(graph, found), SEPARABLE[name]
     ours, theirs = jax.jit(lambda x: [jax.jvp(f, (x,), (x[::-1],)) for f in functions])(X)
     assert_trees_close(ours, theirs)
+
+
+def test_tiles_follow_a_backward_rule_that_is_not_the_derivative():
+    function = with_backward(lambda x, g: (jnp.where(x > 0, g * x - g.mean(1, keepdims=True), 0), 0.0))
+    functions = in_tiles(*prove(function)), function
+    assert_trees_close(*jax.jit(lambda x: [jax.vjp(f, x)[1](x[::-1]) for f in functions])(X))
 
 
 @pytest.mark.parametrize("name", MIXING)

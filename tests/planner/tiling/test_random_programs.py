@@ -42,6 +42,13 @@ def indexed(x, y, w, a, b):
     return y * x[tuple(index)][:, None]
 
 
+def updated(x, y, w, a, b):
+    index = [slice(None)] * 3
+    index[a], index[b] = jnp.arange(N), ORDER
+    one_hot = jnp.zeros(x.shape).at[tuple(index)].set(1)
+    return x.at[tuple(index)].add(y.mean(b)) + one_hot * y
+
+
 # Each takes two earlier values, a weight matrix and two different axes.
 STEPS = [
     lambda x, y, w, a, b: jnp.tanh(x) * y,
@@ -70,6 +77,7 @@ STEPS = [
     on_last(lambda x, w: lax.scan(lambda h, row: (jnp.sin(h + row), None), x, w[:2])[0]),
     shifted,
     indexed,
+    updated,
 ]
 
 # Each takes a value, a weight matrix and an axis, and gives a scalar.

@@ -137,6 +137,25 @@ def test_a_student_and_a_deeper_teacher_share_one_group():
     assert not tilings.refusals
 
 
+def test_a_custom_vjp_is_tiled_only_on_the_way_to_the_loss():
+    skewed = jax.custom_vjp(jnp.sin)
+    skewed.defvjp(lambda x: (jnp.sin(x), x), lambda x, g: (g * x,))
+
+    def loss(p):
+        return (skewed(p["x"] @ p["embed"].T) ** 2).mean()
+
+    def second(function):
+        return jax.grad(lambda p: jnp.sin(jax.grad(lambda p: 99 * function(p))(p)["embed"]).sum())
+
+    ours = tiled(loss, PARAMS, min_bytes=20_000, tiles=3)
+    assert [group.ends_in_loss for group in ours.tilings.groups] == [True]
+    assert_trees_close(*(compiled(second(f), PARAMS)(PARAMS) for f in (ours, loss)), rtol=1e-4)
+
+    recomputed = tilings_of(loss, PARAMS, min_bytes=20_000, is_loss=False)
+    assert not recomputed.groups
+    assert "custom_vjp" in recomputed.refusals[0].reason
+
+
 @pytest.mark.parametrize("length", [2, 3, 17, 61, 100, 1023, 1024, 50257])
 def test_tile_counts_rise_and_have_no_empty_tile(length):
     counts = tile_counts(length)

@@ -50,6 +50,25 @@ def smoothed(logits, labels):
     return optax.softmax_cross_entropy(30 * jnp.tanh(logits / 30), targets).mean()
 
 
+def scattered(logits, labels):
+    logits, labels = logits[:, :-1].reshape(-1, VOCAB), labels[:, 1:].reshape(-1)
+    targets = jnp.zeros_like(logits).at[jnp.arange(len(labels)), labels].set(1)
+    return optax.softmax_cross_entropy(logits, targets).mean()
+
+
+@jax.custom_vjp
+def with_z_loss(logits, targets, weight):
+    return z_loss_forward(logits, targets, weight)[0]
+
+
+def z_loss_forward(logits, targets, weight):
+    log_z = jax.nn.logsumexp(logits, -1, keepdims=True)
+    slope = (1 + 2 * weight * log_z) * jnp.exp(logits - log_z) - targets
+    return (targets * (log_z - logits)).sum(-1) + weight * log_z[..., 0] ** 2, slope
+
+
+with_z_loss.defvjp(z_loss_forward, lambda slope, g: (g[..., None] * slope, None, jnp.array(0.0)))
+
 HEADS = {
     "take_along_axis": lambda z, y: cross_entropy(z, y).mean(),
     "one_hot": lambda z, y: -(jax.nn.one_hot(y, VOCAB) * jax.nn.log_softmax(z)).sum() / y.size,
@@ -61,6 +80,9 @@ HEADS = {
     "arange": by_arange,
     "numpy arange": lambda z, y: by_arange(z, y, np.arange),
     "two aranges": by_two_aranges,
+    "scatter": scattered,
+    "eye": lambda z, y: optax.softmax_cross_entropy(z, jnp.eye(VOCAB)[y]).mean(),
+    "custom_vjp": lambda z, y: with_z_loss(z, jax.nn.one_hot(y, VOCAB), 1e-2).mean(),
     "mask and z-loss": masked_with_z_loss,
     "ignored labels": ignoring_labels,
     "shifted beside unshifted": shifted_beside_unshifted,

@@ -1,0 +1,114 @@
+"""Lookups in a table that is a formula of its positions, as in `jnp.eye(V)[y]`, done without the table."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from remat.graph.axes.cuts import port_shapes
+from remat.graph.axes.lanes import ELEMENTWISE
+from remat.graph.ir import Graph, Op, Value, flatten, free_values
+
+# The ops left out say something about the table as a whole.
+_FORMULAS = ELEMENTWISE - {"name", "pvary", "reshard", "sharding_constraint"} | {"broadcast_in_dim", "iota"}
+_MOST_OPS = 32
+
+
+def without_tables(graph: Graph, min_bytes: int) -> Graph:
+    """An equal graph, which evaluates such a table of at least `min_bytes` only at the rows looked up."""
+    producers = {value: op for op in graph.ops for value in op.outputs}
+    avals, constants = list(graph.avals), dict(graph.constants)
+    ops: list[Op] = []
+    for op in graph.ops:
+        is_large = _takes_rows(graph, op) and graph.size_bytes(op.inputs[0]) >= min_bytes
+        if not is_large or not (formula := _formula(graph, producers, op.inputs[0])):
+            ops.append(op)
+            continue
+        inputs = op.inputs[1], *free_values(formula)
+        with op.context():
+            lookup = functools.partial(_looked_up, op, formula)
+            direct = flatten(jax.make_jaxpr(lookup)(*(graph.avals[value] for value in inputs)))
+        renamed = {value: len(avals) + value for value in range(len(direct.avals))}
+        renamed |= dict(zip((*direct.inputs, *direct.outputs), (*inputs, *op.outputs), strict=True))
+        avals += direct.avals
+        constants |= {renamed[value]: constant for value, constant in direct.constants.items()}
+        for step in direct.ops:
+            reads, makes = (tuple(renamed[v] for v in values) for values in (step.inputs, step.outputs))
+            ops.append(replace(step, inputs=reads, outputs=makes))
+    return replace(graph, avals=tuple(avals), constants=constants, ops=tuple(ops))
+
+
+def _takes_rows(graph: Graph, op: Op) -> bool:
+    """Whether `op` gathers single positions along one axis, and all of the other axes."""
+    if op.name != "gather" or len(axes := _narrowed_axes(op)) != 1:
+        return False
+    numbers, table = op.params["dimension_numbers"], graph.avals[op.inputs[0]]
+    return (
+        op.params["slice_sizes"][axes[0]] == 1 < table.ndim
+        and not numbers.operand_batching_dims
+        and set(numbers.collapsed_slice_dims) <= set(axes)
+        and not jnp.issubdtype(table.dtype, jax.dtypes.extended)
+        and all(_is_unplaced(graph.avals[value]) for value in (*op.inputs, *op.outputs))
+    )
+
+
+def _narrowed_axes(gather: Op) -> list[int]:
+    sizes = zip(gather.params["slice_sizes"], port_shapes(gather)[0], strict=True)
+    return [axis for axis, (taken, size) in enumerate(sizes) if taken != size]
+
+
+def _is_unplaced(aval: Any) -> bool:
+    """Under explicit or manual axes, the new values would each need a type that says where they lie."""
+    mesh = aval.sharding.mesh
+    return not mesh.explicit_axes and not mesh.manual_axes
+
+
+def _formula(graph: Graph, producers: Mapping[Value, Op], table: Value) -> list[Op] | None:
+    """The ops that make `table` entry by entry from iotas and scalars, if it is made so."""
+    ops: set[Op] = set()
+    stack = [table]
+    while stack:
+        op = producers.get(value := stack.pop())
+        if op is None or op.name not in _FORMULAS or graph.avals[value].shape != graph.avals[table].shape:
+            return None
+        arrays = [operand for operand in op.inputs if graph.avals[operand].shape]
+        if len(ops) == _MOST_OPS or (arrays and op.name == "broadcast_in_dim"):
+            return None
+        if op not in ops:
+            ops.add(op)
+            stack += arrays
+    return [op for op in graph.ops if op in ops]
+
+
+def _looked_up(gather: Op, formula: Sequence[Op], indices: Any, *scalars: Any) -> Any:
+    numbers, (table, _, shape) = gather.params["dimension_numbers"], port_shapes(gather)
+    (indexed,), ones = _narrowed_axes(gather), (1,) * len(table)
+    kept = [axis for axis in range(len(table)) if axis not in numbers.collapsed_slice_dims]
+    places = dict(zip(kept, numbers.offset_dims, strict=True))
+
+    def of_rows(column: Any, **params: Any) -> Any:
+        """The same lookup in a table of one column, so that indices out of range are treated as before."""
+        column = lax.expand_dims(column, [axis for axis in range(len(table)) if axis != indexed])
+        return jnp.broadcast_to(gather.bind(column, indices, slice_sizes=ones, **params)[0], shape)
+
+    env = dict(zip(free_values(formula), scalars, strict=True))
+    for op in formula:
+        if op.name == "broadcast_in_dim":
+            result = lax.broadcast(env[op.inputs[0]], shape)
+        elif op.name != "iota":
+            (result,) = op.bind(*(env[value] for value in op.inputs))
+        elif (axis := op.params["dimension"]) == indexed:
+            result = of_rows(lax.iota(op.params["dtype"], table[axis]), fill_value=0)
+        else:
+            result = lax.broadcasted_iota(op.params["dtype"], shape, places[axis])
+        env[op.outputs[0]] = result
+    if gather.params["mode"] != lax.GatherScatterMode.FILL_OR_DROP:
+        return result
+    inside = of_rows(jnp.ones(table[indexed], bool), fill_value=False)
+    return lax.select(inside, result, lax.full_like(result, gather.params["fill_value"]))

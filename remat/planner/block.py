@@ -8,7 +8,7 @@ from typing import Any
 
 from remat._compat import op_name, op_params, scan_arity
 from remat.graph import kinds
-from remat.graph.axes import Prover, with_known_operands
+from remat.graph.axes import Prover, revisions, with_known_operands
 from remat.graph.derivatives import Residuals, active_values, residuals_of
 from remat.graph.digests import signature
 from remat.graph.ir import Graph, Op, Value, all_eqns, inner_jaxprs
@@ -43,9 +43,11 @@ class Block:
         trips: int = 1,
         invariant: Collection[Value] = (),
         tile: bool = True,
+        revision: int = revisions.LATEST,
         residual_cache: dict[Any, Residuals] | None = None,
     ) -> None:
         self.trips, self.tile, self.loss = trips, tile, loss
+        self._revision = revision
         self._splits = splits(graph, given_splits)
         self.groups: dict[int, Group] = {}
         self._refusals: dict[Value, str] = {}
@@ -69,6 +71,7 @@ class Block:
             loss=loss,
             is_sharded=lambda value, axis: value < len(self._splits) and bool(self._splits[value][axis]),
             min_bytes=max(int(largest * _TILEABLE_SHARE), _LEAST_TILEABLE_BYTES),
+            revision=self._revision,
         )
         self._refusals = dict(found.refusals)
         for group in found.groups:
@@ -128,7 +131,7 @@ class Block:
 
     def _body(self, op: Op, jaxpr: Any) -> Block:
         graph, musts = normalised(jaxpr)
-        graph = with_known_operands(Prover(self.graph), op, graph)
+        graph = with_known_operands(Prover(self.graph, revision=self._revision), op, graph)
         outer = dict(zip(graph.inputs, op.inputs[op.name == "cond" :], strict=True))
         varied = {inner for inner, value in outer.items() if value in self.active}
         free = {inner for inner, value in outer.items() if value in self.free}
@@ -151,6 +154,7 @@ class Block:
             trips=max(1, op.params["length"]) if op.name == "scan" else 1,
             invariant=graph.inputs[:consts],
             tile=self.tile,
+            revision=self._revision,
             residual_cache=self._residuals,
         )
 

@@ -136,7 +136,13 @@ def relocated(plan: Plan, program: Program) -> Plan:
 
 
 def _block(plan: Plan, layout: Layout, program: Program) -> Block:
-    return program.block(plan.setting.varied, plan.setting.splits, is_loss=True, tile=layout.tile)
+    return program.block(
+        plan.setting.varied,
+        plan.setting.splits,
+        is_loss=True,
+        tile=layout.tile,
+        revision=plan.identity.revision,
+    )
 
 
 def _evaluator(plan: Plan, program: Program) -> Evaluate:

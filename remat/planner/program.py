@@ -12,6 +12,7 @@ import jax.numpy as jnp
 
 from remat._compat import op_name
 from remat.graph import kinds
+from remat.graph.axes import revisions
 from remat.graph.derivatives import is_inexact
 from remat.graph.digests import digest, type_text
 from remat.graph.ir import Env, Graph, Value, all_eqns, flatten
@@ -62,7 +63,15 @@ class Program:
         with dissolved():
             return normalised(_jaxpr(self.call))
 
-    def block(self, varied: Iterable[int], splits: Sequence[Split], *, is_loss: bool, tile: bool) -> Block:
+    def block(
+        self,
+        varied: Iterable[int],
+        splits: Sequence[Split],
+        *,
+        is_loss: bool,
+        tile: bool,
+        revision: int = revisions.LATEST,
+    ) -> Block:
         graph, musts = self.normal_form
         hoisted = {id(const): value for value, const in graph.constants.items()}
         values = [*graph.inputs, *(hoisted.get(id(tracer), -1) for tracer in self._closed_over)]
@@ -74,6 +83,7 @@ class Program:
             given_splits=dict(zip(graph.inputs, splits, strict=False)),
             loss=graph.outputs[0] if is_loss else None,
             tile=tile,
+            revision=revision,
         )
 
     def environment(self, graph: Graph, operands: Sequence[Any]) -> Env:

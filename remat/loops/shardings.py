@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -15,6 +16,16 @@ def zeros_of(aval: Any) -> Any:
     zeros = sharded_as(jnp.zeros(aval.shape, aval.dtype), aval)
     varying = tuple(aval.manual_axis_type.varying)
     return lax.pcast(zeros, varying, to="varying") if varying else zeros
+
+
+def zeros_leave_mesh(aval: Any, arrays: Iterable[Any]) -> bool:
+    """Whether JAX would make a zero tangent of this type on no mesh, though `arrays` are on an Explicit one.
+
+    A loop that carries such zeros fails under `vmap` over an Explicit axis.
+    """
+    if any(aval.sharding.spec) or not jax.sharding.get_abstract_mesh().empty:
+        return False
+    return any(AxisType.Explicit in jax.typeof(array).sharding.mesh.axis_types for array in arrays)
 
 
 def slice_type(array: Any, axis: int, size: int) -> Any:

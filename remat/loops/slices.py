@@ -40,12 +40,12 @@ ad.defjvp(_graft_p, None, lambda tangent, value, carrier: tangent.astype(value.d
 batching.fancy_primitive_batchers[_graft_p] = _batched_graft
 
 
-def at(array: Any, index: Any) -> Any:
-    """`array[index]`, for a traced index that is in range."""
-    return jax.lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
+def at(array: Any, index: Any, axis: int = 0) -> Any:
+    """`array[index]` along `axis`, for a traced index that is in range."""
+    return jax.lax.dynamic_index_in_dim(array, index, axis, keepdims=False, allow_negative_indices=False)
 
 
-def put(array: Any, index: Any, row: Any) -> Any:
-    """`array.at[index].set(row)`, for a traced index that is in range."""
+def put(array: Any, index: Any, row: Any, axis: int = 0) -> Any:
+    """`array.at[index].set(row)` along `axis`, for a traced index that is in range."""
     array, row = on_mesh_of(row, array), on_mesh_of(array, row)
-    return jax.lax.dynamic_update_index_in_dim(array, row, index, 0, allow_negative_indices=False)
+    return jax.lax.dynamic_update_index_in_dim(array, row, index, axis, allow_negative_indices=False)

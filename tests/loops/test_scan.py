@@ -10,6 +10,7 @@ import remat
 from remat.graph.ir import all_eqns
 from remat.loops.arithmetic import binomial_steps, loop_options
 from remat.loops.body import _jitted
+from remat.loops.nested import _CARRIES_CONSTANTS, _saves_by_jvp
 from tests.helpers import assert_trees_close, temp_bytes
 
 
@@ -117,6 +118,91 @@ def test_wide_inputs_are_not_copied():
 
     row = jax.ShapeDtypeStruct((2**12,), "float32")
     assert temp_bytes(loss, row, jax.ShapeDtypeStruct((1021, row.size), "float32")) < 80 * 4 * row.size
+
+
+def forced(scan):
+    return lambda w, xs: scan(lambda h, x: (jnp.sin(w * h + x), h * x), w, xs)
+
+
+def rows_held(fun, *lengths):
+    """Compiled temp memory in rows, for arguments of one row and of `lengths` rows."""
+    args = [jax.ShapeDtypeStruct((*length, 2**12), "float32") for length in [(), *zip(lengths)]]
+    return jax.jit(fun).lower(*args).compile().memory_analysis().temp_size_in_bytes / (4 * 2**12)
+
+
+@pytest.mark.skipif(not _saves_by_jvp(), reason="the gradient of xs passes through blocks")
+@pytest.mark.parametrize(("length", "checkpoints", "reverse"), [(4096, 32, False), (1021, 70, True)])
+def test_ys_and_the_gradient_of_xs_are_written_in_place(length, checkpoints, reverse):
+    loop = forced(ours(checkpoints, reverse=reverse))
+
+    def pulled_back(w, xs, d_ys):
+        (h, ys), pull_back = jax.vjp(loop, w, xs)
+        return ys, pull_back((h, d_ys))
+
+    def of_carry(w, xs, _):
+        h, pull_back, ys = jax.vjp(loop, w, xs, has_aux=True)
+        return ys, pull_back(h)
+
+    assert rows_held(pulled_back if _CARRIES_CONSTANTS else of_carry, length, length) <= checkpoints + 16
+
+
+def test_the_cotangent_of_a_sum_of_ys_is_never_built():
+    assert rows_held(jax.grad(lambda w, xs: forced(ours(None))(w, xs)[1].sum()), 1024) < 128
+
+
+@pytest.mark.parametrize("inner", ["grad", "jvp"])
+def test_no_derivative_saves_xs_or_ys_at_each_checkpoint(inner):
+    def loss(w, xs):
+        return jnp.sum(forced(ours(None))(w, xs)[1] ** 2)
+
+    def slope(w, xs):
+        return jax.grad(loss)(w, xs).sum() if inner == "grad" else jax.jvp(loss, (w, xs), (w, xs))[1]
+
+    w, xs = jnp.ones(8), jnp.ones((1024, 8))
+    for fun in [loss, slope] if _saves_by_jvp() else [loss]:
+        saved = jax.eval_shape(lambda w, fun=fun: jax.vjp(lambda w: fun(w, xs), w)[1], w)
+        assert max(leaf.size for leaf in jax.tree.leaves(saved)) <= xs.size
+
+
+def slope_along_w(fun):
+    return lambda *args: jnp.sin(jax.grad(fun)(*args)).sum()
+
+
+def tangent_of(fun):
+    return lambda w, xs: jax.jvp(functools.partial(fun, w), [xs], [jnp.cos(xs)])[1]
+
+
+def in_some_lanes(fun):
+    """Gradients under a batched `cond`, where each lane has its own row numbers."""
+    gradient = jax.grad(lambda w, xs: lax.cond(w[0] > 0, fun, lambda w, xs: xs.sum(), w, xs), 1)
+    return lambda w, xs: jax.vmap(gradient, (0, None))(jnp.stack([w, -w]), xs)
+
+
+@pytest.mark.parametrize(
+    "mode",
+    [
+        lambda f: jax.grad(slope_along_w(f), 1),
+        lambda f: jax.grad(slope_along_w(tangent_of(f)), 1),
+        in_some_lanes,
+    ],
+    ids=["xs of w", "xs of w of forward", "batched cond"],
+)
+def test_derivatives_that_move_only_some_arguments(mode):
+    def derivative(scan):
+        def loss(w, xs):
+            return jnp.sum(jnp.sin(forced(scan)(w, xs)[1]))
+
+        return jax.jit(mode(loss))(jnp.array([0.3, 0.5]), jnp.linspace(-1, 1, 12).reshape(6, 2))
+
+    assert_trees_close(derivative(ours(5)), derivative(lax.scan))
+
+
+def test_ys_keep_their_types():
+    def types(scan):
+        ys = scan(lambda h, x: (h, (1, 2.0, x, x > 0, jax.random.key(0))), 1.0, jnp.ones(30))[1]
+        return [*map(jax.typeof, ys)]
+
+    jax.eval_shape(lambda: np.testing.assert_equal(types(remat.scan), types(lax.scan)))
 
 
 @pytest.mark.parametrize(("length", "checkpoints"), [(97, 2), (300, 5)])

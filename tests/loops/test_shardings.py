@@ -106,6 +106,17 @@ def test_vmap_over_an_explicit_axis(name, ids):
     assert_trees_close(loop(w, h), plain(W, H))
 
 
+def test_gradients_of_xs_under_vmap_over_an_explicit_axis():
+    def gradients(scan, h):
+        def loss(h, xs):
+            return scan(lambda h, x: (step(x, h), None), h, xs)[0].sum()
+
+        return jax.jit(jax.vmap(jax.grad(loss, 1), (0, None)))(h, np.stack([W] * 9))
+
+    h = shard_tensor(H, ProcessMesh([0, 1], axis_types=AxisType.Explicit), [Shard(0)])
+    assert_trees_close(gradients(remat.scan, h), gradients(jax.lax.scan, H))
+
+
 @pytest.mark.parametrize("mode", ["auto", "explicit", "explicit vmap", "shard_map"])
 def test_running_out_of_steps_fails_on_every_device(mode):
     def forever(h):

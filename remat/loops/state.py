@@ -14,6 +14,7 @@ from remat.loops.body import Arrays, Body, trace
 from remat.loops.carries import Output, as_arrays, matched, same_structure
 from remat.trees import linen, nnx
 from remat.trees.callables import as_tree
+from remat.trees.calls import tracing_models
 from remat.trees.partition import Static, partition, unwrapped
 
 
@@ -60,14 +61,8 @@ class Loop:
             (fun, carry, x), before = nnx.put_together(operands, self._objects)
             self._variables.write(list(zip(self._variables.before, held, strict=True)))
             draws = self._linen_draws()
-            try:
+            with tracing_models(self._variables) as written:
                 carry, y = _pair(fun(carry, x))
-            except Exception as error:
-                nnx.explain(error)
-                self._variables.explain(error)
-                raise
-            finally:
-                written = dict(self._variables.undo())
             if self._linen_draws() != draws:
                 raise ValueError(
                     "The loop's body draws from a Linen random stream, which would give every step the same "

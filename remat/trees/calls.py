@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -86,17 +87,8 @@ class Call:
         plain = [without_gradient(a) if mark else a for a, mark in zip(arrays, self.frozen, strict=True)]
         operands, objects = nnx.put_together(self._static.fill(plain, marks=False), self._objects)
         fun, args, kwargs = reordered(operands, self._orders)
-        try:
-            with unchanged(operands, _describe):
-                result = fun(
-                    *map(unwrapped, args), **{key: unwrapped(value) for key, value in kwargs.items()}
-                )
-        except Exception as error:
-            nnx.explain(error)
-            self._variables.explain(error)
-            raise
-        finally:
-            written = dict(self._variables.undo())
+        with tracing_models(self._variables) as written, unchanged(operands, _describe):
+            result = fun(*map(unwrapped, args), **{key: unwrapped(value) for key, value in kwargs.items()})
         changed = dict(objects.changes())
         outputs, result_static = partition(result)
         state, state_static = partition(([*changed.values()], [*written.values()]))
@@ -149,6 +141,20 @@ def lift(
         tuple(_static(arg) if number in numbers else arg for number, arg in enumerate(args)),
         {name: _static(arg) if name in names else arg for name, arg in (kwargs or {}).items()},
     )
+
+
+@contextlib.contextmanager
+def tracing_models(variables: linen.Variables) -> Iterator[dict[linen.Path, Any]]:
+    """Explain Flax's errors. On exit, take back what was written to `variables`, into the yielded dict."""
+    written: dict[linen.Path, Any] = {}
+    try:
+        yield written
+    except Exception as error:
+        nnx.explain(error)
+        variables.explain(error)
+        raise
+    finally:
+        written.update(variables.undo())
 
 
 def _static(value: Any) -> Any:

@@ -13,6 +13,7 @@ from jax import lax
 
 from remat.graph.axes.cuts import port_shapes
 from remat.graph.axes.lanes import ELEMENTWISE
+from remat.graph.derivatives import is_inexact
 from remat.graph.ir import Graph, Op, Value, flatten, free_values
 
 # The ops left out say something about the table as a whole.
@@ -97,10 +98,15 @@ def _looked_up(gather: Op, formula: Sequence[Op], indices: Any, *scalars: Any) -
         column = lax.expand_dims(column, [axis for axis in range(len(table)) if axis != indexed])
         return jnp.broadcast_to(gather.bind(column, indices, slice_sizes=ones, **params)[0], shape)
 
-    env = dict(zip(free_values(formula), scalars, strict=True))
+    def per_row(scalar: Any) -> Any:
+        """By default, JAX clamps an index out of range but drops its gradient."""
+        return of_rows(lax.broadcast(scalar, (table[indexed],)), fill_value=0)
+
+    pairs = zip(free_values(formula), scalars, strict=True)
+    env = {value: per_row(x) if is_inexact(x) else x for value, x in pairs}
     for op in formula:
         if op.name == "broadcast_in_dim":
-            result = lax.broadcast(env[op.inputs[0]], shape)
+            result = jnp.broadcast_to(env[op.inputs[0]], shape)
         elif op.name != "iota":
             (result,) = op.bind(*(env[value] for value in op.inputs))
         elif (axis := op.params["dimension"]) == indexed:

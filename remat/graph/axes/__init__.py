@@ -5,7 +5,7 @@ random bits never splits.
 """
 
 from remat.graph.axes import revisions
-from remat.graph.axes.cuts import Cut, Tile
+from remat.graph.axes.cuts import Cut, Split, Tile
 from remat.graph.axes.folding import with_known_operands
 from remat.graph.axes.lanes import ELEMENTWISE, SCATTERS
 from remat.graph.axes.linearity import LINEAR, WIDE_RANGED
@@ -22,6 +22,7 @@ __all__ = [
     "Mixing",
     "Prover",
     "Separation",
+    "Split",
     "Tile",
     "index_facts",
     "is_random",

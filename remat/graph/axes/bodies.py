@@ -76,9 +76,19 @@ def ports_of(op: Op) -> tuple[range, range]:
     return range(len(op.inputs)), range(len(op.inputs), len(op.inputs) + len(op.outputs))
 
 
-def split_of(op: Op, cuts: Cuts, apply: Any) -> Split:
+def repeated_ops(bodies: Sequence[Body], separations: Sequence[Separation]) -> tuple[Op, ...]:
+    """The ops that every tile runs whole, at any depth."""
+    return tuple(
+        repeated
+        for body, separation in zip(bodies, separations, strict=True)
+        for op in body.prover.graph.ops
+        for repeated in (separation.splits[op].repeated if op in separation.splits else (op,))
+    )
+
+
+def split_of(op: Op, cuts: Cuts, apply: Any, repeated: tuple[Op, ...]) -> Split:
     inputs, outputs = ports_of(op)
-    return Split(tuple(map(cuts.get, inputs)), tuple(map(cuts.get, outputs)), apply)
+    return Split(tuple(map(cuts.get, inputs)), tuple(map(cuts.get, outputs)), apply, repeated)
 
 
 def opened(jaxpr: Any) -> Graph:
@@ -100,7 +110,7 @@ def split_checkpoint(prover: Prover, op: Op, port: int, cut: Cut) -> Split | Non
         run = functools.partial(body.run, separation, cuts, tile)
         return jax.checkpoint(run, policy=op.params.get("policy"))(operands)
 
-    return split_of(op, cuts, apply)
+    return split_of(op, cuts, apply, repeated_ops([body], [separation]))
 
 
 def split_cond(prover: Prover, op: Op, port: int, cut: Cut) -> Split | None:
@@ -120,7 +130,7 @@ def split_cond(prover: Prover, op: Op, port: int, cut: Cut) -> Split | None:
         branches = [functools.partial(body.run, separation, cuts, tile) for body, separation in pairs]
         return lax.switch(operands[0], branches, operands[1:])
 
-    return split_of(op, cuts, apply)
+    return split_of(op, cuts, apply, repeated_ops(bodies, separations))
 
 
 def split_scan(prover: Prover, op: Op, port: int, cut: Cut) -> Split | None:
@@ -146,7 +156,8 @@ def split_scan(prover: Prover, op: Op, port: int, cut: Cut) -> Split | None:
         return [*carry, *ys]
 
     outside = {p: _shifted(c, p in stacked) for p, c in cuts.items()}
-    return split_of(op, outside | {out: cuts[p] for out, p in carried.items() if p in cuts}, apply)
+    outside |= {out: cuts[p] for out, p in carried.items() if p in cuts}
+    return split_of(op, outside, apply, repeated_ops([body], [separation]))
 
 
 def _shifted(cut: Cut, by: int) -> Cut:

@@ -5,15 +5,17 @@ The derivative rule is traced at the full shape and proved with the function, si
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from remat.graph.axes import revisions
-from remat.graph.axes.bodies import Body, Cuts, agree, only_body, opened, ports_of, split_of
+from remat.graph.axes.bodies import Body, Cuts, agree, only_body, opened, ports_of, repeated_ops, split_of
 from remat.graph.axes.cuts import Cut, Split, Tile
 from remat.graph.axes.linearity import is_linear
 from remat.graph.axes.separation import Separation
@@ -26,12 +28,16 @@ if TYPE_CHECKING:
 # A rule may call its own function, so there is no last derivative to prove. Later ones are proved on use.
 ORDERS_PROVED_AHEAD = 2
 
+# From a tile's inputs and the tangents of the floats among them, to the same for its outputs.
+Pushforward = Callable[[Tile, list[Any], list[Any]], tuple[list[Any], list[Any]]]
+
 
 @dataclass(frozen=True, eq=False)
 class _Proved:
     """A function and its rule, to run on a tile. `rule` returns a body and its separation."""
 
     cuts: Cuts
+    repeated: tuple[Op, ...]
     function: Callable[[Tile, Sequence[Any]], list[Any]]
     rule: Callable[[], tuple[Body, Separation]]
 
@@ -43,15 +49,45 @@ class _Proved:
 def split_custom_jvp(prover: Prover, op: Op, port: int, cut: Cut) -> Split | None:
     if not (proved := _prove(prover, op, {port: cut}, _jvp_body)):
         return None
-    moving, count = _float_ports(op)[0], len(op.outputs)
+    count = len(op.outputs)
+
+    def pushforward(tile: Tile, primals: list[Any], tangents: list[Any]) -> tuple[list[Any], list[Any]]:
+        results = proved.run_rule(tile, [*primals, *tangents])
+        return results[:count], results[count:]
+
+    return _split_with(op, proved, pushforward)
+
+
+def split_custom_vjp(prover: Prover, op: Op, port: int, cut: Cut) -> Split | None:
+    """The backward rule is linear, so its transpose is a jvp rule, which unlike itself can be batched."""
+    if prover.revision < revisions.SECOND or not (proved := _prove(prover, op, {port: cut}, _vjp_body)):
+        return None
+    # A tile has only its own term of the cotangent of a whole result.
+    if any(port not in proved.cuts for port in _float_ports(op)[1]):
+        return None
+    count = len(op.outputs)
+
+    def pushforward(tile: Tile, primals: list[Any], tangents: list[Any]) -> tuple[list[Any], list[Any]]:
+        def backward(cotangents: list[Any]) -> list[Any]:
+            return proved.run_rule(tile, [*primals, *cotangents], slice(count, None))
+
+        outs = proved.run_rule(tile, primals, slice(count))
+        _, transposed = jax.vjp(backward, [jnp.zeros_like(y) for y in outs if is_inexact(y)])
+        return outs, transposed(tangents)[0]
+
+    return _split_with(op, proved, pushforward)
+
+
+def _split_with(op: Op, proved: _Proved, pushforward: Pushforward) -> Split:
+    moving = _float_ports(op)[0]
 
     def apply(tile: Tile, operands: Sequence[Any]) -> Sequence[Any]:
         size = tile.size
 
         def derivative(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
             start, *xs = primals
-            results = proved.run_rule(Tile(start, size), [*xs, *(tangents[1 + port] for port in moving)])
-            outs, moved = results[:count], iter(results[count:])
+            outs, dots = pushforward(Tile(start, size), xs, [tangents[1 + port] for port in moving])
+            moved = iter(dots)
             return outs, [
                 next(moved) if is_inexact(y) else np.zeros(y.shape, jax.dtypes.float0) for y in outs
             ]
@@ -60,31 +96,7 @@ def split_custom_jvp(prover: Prover, op: Op, port: int, cut: Cut) -> Split | Non
         tiled.defjvp(derivative)
         return tiled(tile.start, *operands)
 
-    return split_of(op, proved.cuts, apply)
-
-
-def split_custom_vjp(prover: Prover, op: Op, port: int, cut: Cut) -> Split | None:
-    if prover.revision < revisions.SECOND or not (proved := _prove(prover, op, {port: cut}, _vjp_body)):
-        return None
-    (moving, moved), count = _float_ports(op), len(op.outputs)
-
-    def apply(tile: Tile, operands: Sequence[Any]) -> Sequence[Any]:
-        size = tile.size
-
-        def forward(start: Any, *xs: Any) -> tuple[list[Any], Any]:
-            return proved.run_rule(Tile(start, size), xs, slice(count)), (start, xs)
-
-        def backward(saved: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
-            start, xs = saved
-            floats = [cotangents[port - len(xs)] for port in moved]
-            grads = proved.run_rule(Tile(start, size), [*xs, *floats], slice(count, None))
-            return None, *map(dict(zip(moving, grads, strict=True)).get, range(len(xs)))
-
-        tiled = jax.custom_vjp(lambda start, *xs: proved.function(Tile(start, size), xs))
-        tiled.defvjp(forward, backward)
-        return tiled(tile.start, *operands)
-
-    return split_of(op, proved.cuts, apply)
+    return split_of(op, proved.cuts, apply, proved.repeated)
 
 
 def _prove(
@@ -115,7 +127,8 @@ def _prove(
             )
         return late, found[0][0]
 
-    return _Proved(cuts, lambda tile, xs: bodies[0].run(separations[0], cuts, tile, xs), rule)
+    function = functools.partial(bodies[0].run, separations[0], cuts)
+    return _Proved(cuts, repeated_ops(bodies, separations), function, rule)
 
 
 def _jvp_body(prover: Prover, op: Op) -> Body | None:

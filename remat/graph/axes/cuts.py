@@ -94,11 +94,13 @@ class Split:
     """A way to run one op tile by tile. None marks a value that every tile sees whole.
 
     Given these parts of its inputs, `apply` returns these parts of its outputs, and so does its derivative.
+    Each tile runs the `repeated` ops of its bodies and rules whole, so their derivatives must add up.
     """
 
     inputs: tuple[Cut | None, ...]
     outputs: tuple[Cut | Summed | None, ...]
     apply: Callable[[Tile, Sequence[Any]], Sequence[Any]]
+    repeated: tuple[Op, ...] = ()
 
 
 def port_shapes(op: Op) -> list[Shape]:

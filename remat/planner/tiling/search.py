@@ -8,16 +8,15 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from remat._compat import op_name
 from remat.graph.axes import WIDE_RANGED, revisions, without_tables
 from remat.graph.derivatives import is_inexact
-from remat.graph.ir import Graph, Op, Value, all_eqns, free_values, inner_jaxprs, needed_ops
+from remat.graph.ir import Graph, Op, Value, free_values, needed_ops
 from remat.graph.kinds import MATMULS
 from remat.planner.tiling.draft import Draft
 from remat.planner.tiling.groups import Group, Refusal, Tilings, Way
 from remat.planner.tiling.growth import cluster_around, path_to_loss
 from remat.planner.tiling.staging import with_staged_reductions
-from remat.planner.tiling.ways import Loop, find_ways
+from remat.planner.tiling.ways import Loop, find_ways, has_custom_vjp
 
 _NO_BOUNDARY = "The values around it are about as large, so a loop over tiles would save little."
 _INTERLEAVED = "Its ops are interleaved with side effects, or with those of another tiled part."
@@ -125,7 +124,7 @@ class _Search:
         """A recomputed loop runs the function, where a second derivative must follow the forward rule."""
         kept = []
         for found in self.candidates:
-            ways = [way for way in found.ways if not any(map(_has_custom_vjp, way.separation.splits))]
+            ways = [way for way in found.ways if not any(map(has_custom_vjp, way.separation.splits))]
             if found.loss is not None or ways:
                 kept.append(found if found.loss is not None else replace(found, ways=tuple(ways)))
             else:
@@ -182,11 +181,6 @@ class _Search:
                 outputs, tail = tuple(self.draft.results(found.replaces)), len(ops) - len(found.tail)
                 groups.append(Group(start, len(ops), found.loop.seed, outputs, found.ways, tail, found.loss))
         return tuple(ops), tuple(groups)
-
-
-def _has_custom_vjp(op: Op) -> bool:
-    inner = (eqn for body in inner_jaxprs(op.eqn) for eqn in all_eqns(body))
-    return any(op_name(eqn) == "custom_vjp_call" for eqn in (op.eqn, *inner))
 
 
 def _scales_safely(draft: Draft, ops: Iterable[Op]) -> bool:

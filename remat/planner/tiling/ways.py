@@ -7,9 +7,12 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
-from remat.graph.axes import SCATTERS, Cut, Mixing, Separation
+from jax.extend.core import JaxprEqn
+
+from remat._compat import op_name
+from remat.graph.axes import SCATTERS, Cut, Mixing, Separation, Split, revisions
 from remat.graph.derivatives import is_inexact
-from remat.graph.ir import Op, Value, needed_ops
+from remat.graph.ir import Op, Value, all_eqns, inner_jaxprs, needed_ops
 from remat.planner.tiling.draft import Draft
 from remat.planner.tiling.groups import Span, Way
 
@@ -52,6 +55,24 @@ def find_ways(draft: Draft, loop: Loop, is_sharded: Callable[[Value, int], bool]
     return tuple(sorted(distinct.values(), key=lambda way: _rank(draft, loop, way)))
 
 
+def has_custom_vjp(op: Op) -> bool:
+    return bool(_named("custom_vjp_call", op.eqn))
+
+
+def _hides_custom_vjp(op: Op, split: Split) -> bool:
+    """Whether a backward rule that is not proved linear would get its cotangent tile by tile.
+
+    Or whether a proved one is in a scan: it becomes a `custom_jvp`, which JAX 0.10 partly ignores there.
+    """
+    in_scan = any(_named("custom_vjp_call", scan) for scan in _named("scan", op.eqn))
+    return in_scan or any(map(has_custom_vjp, split.repeated))
+
+
+def _named(name: str, eqn: JaxprEqn) -> list[JaxprEqn]:
+    inner = (found for body in inner_jaxprs(eqn) for found in all_eqns(body))
+    return [found for found in (eqn, *inner) if op_name(found) == name]
+
+
 def _axes(draft: Draft, loop: Loop) -> Iterator[tuple[Value, int]]:
     """The seed's axes, then those that a reshape splits from them or merges them into."""
     reshaped = [v for op in loop.members if op.name == "reshape" for v in (*op.inputs, *op.outputs)]
@@ -72,6 +93,8 @@ def _obstacle(
     for op, split in found.splits.items():
         if None in split.outputs:
             return f"only some results of {_show(op)} have the axis"
+        if draft.prover.revision >= revisions.SECOND and _hides_custom_vjp(op, split):
+            return f"{_show(op)} has a custom_vjp rule inside, in a scan or on a value without the axis"
         for value, cut in zip((*op.inputs, *op.outputs), (*split.inputs, *split.outputs), strict=True):
             if isinstance(cut, Cut) and is_sharded(draft.originals.get(value, value), cut.axis):
                 return "the axis is sharded"

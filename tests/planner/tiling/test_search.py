@@ -4,6 +4,7 @@ import re
 import jax
 import jax.numpy as jnp
 import pytest
+from jax import lax
 
 from remat.graph.ir import free_values
 from remat.planner.tiling.groups import tile_counts
@@ -154,6 +155,51 @@ def test_a_custom_vjp_is_tiled_only_on_the_way_to_the_loss():
     recomputed = tilings_of(loss, PARAMS, min_bytes=20_000, is_loss=False)
     assert not recomputed.groups
     assert "custom_vjp" in recomputed.refusals[0].reason
+
+
+def with_rules(function, forward, backward):
+    function = jax.custom_vjp(function)
+    function.defvjp(forward, backward)
+    return function
+
+
+clipped = with_rules(lambda x: x, lambda x: (x, None), lambda _, g: (g.clip(-0.01, 0.01),))
+leaky = with_rules(lambda *xs: xs, lambda *xs: (xs, None), lambda _, g: (g[0] + g[1], g[1]))
+own = with_rules(jnp.sin, lambda x: (own(x), own(x)), lambda y, g: (g * y,))
+scaled = with_rules(jnp.multiply, lambda x, s: (x * s, clipped(s)), lambda s, g: (g * s, None))
+HIDDEN_RULES = {
+    "clipped in a cond": lambda z, s: lax.cond(s > 0, lambda: z * clipped(s), lambda: z),
+    "clipped in a scan": lambda z, s: lax.scan(lambda z, _: (z * clipped(s), None), z, length=2)[0],
+    "clipped in a rule": scaled,
+    "whole result": lambda z, s: lax.cond(s > 0, lambda: jnp.multiply(*leaky(z, s)), lambda: z),
+    "recursive in a scan": lambda z, s: lax.scan(lambda z, _: (own(z), None), z, length=2)[0],
+}
+
+
+@pytest.mark.parametrize("name", HIDDEN_RULES)
+def test_a_custom_vjp_inside_another_op_is_followed(name):
+    def loss(p):
+        return jnp.sin(HIDDEN_RULES[name](p["x"] @ p["embed"].T, p["s"])).mean()
+
+    def two_orders(function):
+        return jax.value_and_grad(lambda p: sum(jnp.sin(g).sum() for g in jax.grad(function)(p).values()))
+
+    params = PARAMS | {"s": jnp.float32(0.3)}
+    functions = tiled(loss, params, min_bytes=20_000, tiles=3), loss
+    assert_trees_close(*(compiled(two_orders(f), params)(params) for f in functions), rtol=1e-4)
+
+
+def test_a_tiled_custom_vjp_with_an_auxiliary_output_can_be_vmapped():
+    def loss(p):
+        rows = own(p["x"] @ p["embed"].T).mean(-1)
+        return rows.mean(), rows
+
+    def gradient(function):
+        return jax.grad(lambda p: sum(jnp.sin(out).sum() for out in jax.vmap(function)(p)))
+
+    ours, both = tiled(loss, PARAMS, min_bytes=20_000, tiles=3), jax.tree.map(lambda x: x[None], PARAMS)
+    assert ours.tilings.groups
+    assert_trees_close(*(compiled(gradient(f), both)(both) for f in (ours, loss)), rtol=1e-4)
 
 
 @pytest.mark.parametrize("length", [2, 3, 17, 61, 100, 1023, 1024, 50257])

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from jax import lax
+from jax import export, lax
 
 from remat.graph.ir import Op
 
@@ -25,7 +25,8 @@ def gains(op: Op) -> bool:
     if op.name == CONVOLUTION:
         outputs, inputs = (right[axis] for axis in op.params["dimension_numbers"].rhs_spec[:2])
         groups: int = op.params["feature_group_count"] * op.params["batch_group_count"]
-        return bool(inputs * outputs >= _LEAST_CHANNEL_PAIRS * groups)
+        spare = inputs * outputs - _LEAST_CHANNEL_PAIRS * groups
+        return bool(export.is_symbolic_dim(spare) or spare >= 0)
     (summed, _), (batch, _) = op.params["dimension_numbers"]
     most_free = max(len(left), len(right)) - len(summed) - len(batch)
     return max(len(summed), most_free) > 1 or any(left[axis] == 1 for axis in batch)
@@ -59,7 +60,7 @@ def _as_matrices(array: Any, summed: Sequence[int], batch: Sequence[int]) -> tup
     """A stack of matrices that keeps the innermost axis innermost, and which of its axes is summed."""
     shape = array.shape
     free = [axis for axis in range(array.ndim) if axis not in (*summed, *batch)]
-    sums_columns = max((axis for axis in (*free, *summed) if shape[axis] > 1), default=None) in summed
+    sums_columns = max((axis for axis in (*free, *summed) if shape[axis] != 1), default=None) in summed
     rows, columns = (free, summed) if sums_columns else (summed, free)
     stack = [shape[axis] for axis in batch if shape[axis] != 1]
     matrix = [math.prod(shape[axis] for axis in axes) for axes in (rows, columns)]

@@ -147,6 +147,13 @@ def test_the_dtypes_of_a_mixed_product_are_kept():
         np.testing.assert_array_equal(ours, theirs, strict=True)
 
 
+def test_symbolic_sizes_can_be_exported():
+    args = layer_args()
+    specs = jax.export.symbolic_args_specs(args, (["o, c, _", None], "b, c, _"))
+    exported = jax.export.export(jax.jit(both(total(fast(layer)))))(*specs)
+    assert_trees_close(exported.call(*args), jax.jit(both(total(layer)))(*args))
+
+
 def dense(params, x):
     return x @ params[1] + (x @ params[1].T) * x
 

@@ -48,6 +48,22 @@ def evaluator(program: Program, block: Block, layout: Layout) -> Evaluate:
     return evaluate
 
 
+def suits(block: Block, steps: Steps) -> bool:
+    """Whether `block` has the ops, groups and ways that `steps` count, which depend on derivative rules."""
+    if (steps[-1].stop if steps else 0) != len(block.graph.ops):
+        return False
+    for span in (span for step in steps for span in (step.spans if isinstance(step, Nest) else (step,))):
+        for tiles in span.choice.tiles:
+            group = block.groups.get(span.start + tiles.offset)
+            if group is None or group.stop > span.stop or tiles.way >= len(group.ways):
+                return False
+        if inner := span.choice.bodies:
+            bodies = block.bodies(span.start)
+            if span.stop != span.start + 1 or len(bodies) != len(inner) or not all(map(suits, bodies, inner)):
+                return False
+    return True
+
+
 def worth_respelling(meter: Meter) -> tuple[str, ...]:
     """The ops to respell for the meter's devices. Merging a matmul's axes could move data between them."""
     if meter.device_kind != "cpu":

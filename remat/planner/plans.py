@@ -14,7 +14,7 @@ from remat.display.tables import Column, Displayed, Table, shortened
 from remat.graph.sources import Source
 from remat.planner import explain, plan_file
 from remat.planner.block import Block
-from remat.planner.emit import evaluator
+from remat.planner.emit import evaluator, suits
 from remat.planner.explain import Decision
 from remat.planner.hardware import hardware_of
 from remat.planner.identity import Identity, Setting
@@ -148,7 +148,12 @@ def _block(plan: Plan, layout: Layout, program: Program) -> Block:
 def _evaluator(plan: Plan, program: Program) -> Evaluate:
     if plan.layout is None:
         return program.unplanned
-    return evaluator(program, _block(plan, plan.layout, program), plan.layout)
+    if not suits(block := _block(plan, plan.layout, program), plan.layout.steps):
+        raise ValueError(
+            f"The plan for {plan.identity.name} was made when other parts of it could be tiled, as happens "
+            "when a derivative rule or a sharding changes. Plan again with remat.plan."
+        )
+    return evaluator(program, block, plan.layout)
 
 
 def _cells(rows: tuple[Decision, ...]) -> Iterator[list[str]]:

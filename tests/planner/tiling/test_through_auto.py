@@ -52,6 +52,17 @@ def test_a_proof_from_constant_indices_does_not_outlive_them(loss):
         plan.apply(closure)(PARAMS)
 
 
+def test_a_proof_from_a_derivative_rule_does_not_outlive_it():
+    def with_backward(backward):
+        sine = jax.custom_vjp(jnp.sin)
+        sine.defvjp(lambda x: (jnp.sin(x), None), lambda _, g: (backward(g),))
+        return lambda params: sine(params[0] @ params[1].T).sum()
+
+    plan = remat.plan(with_backward(jnp.negative), PARAMS, budget=TOKENS * VOCAB * 2)
+    with pytest.raises(ValueError, match="derivative rule"):
+        plan.apply(with_backward(jnp.tanh))(PARAMS)
+
+
 def with_one_hots(params, labels):
     """It has what the second revision of the rules added, so its digest and op order differ there."""
     x, embed = params

@@ -15,7 +15,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, partial_eval
 
 from remat.loops.slices import at, put
 
@@ -119,14 +119,31 @@ def _primitive(
     return primitive
 
 
-_witness_p = _primitive(
-    "witness",
-    lambda *_: [jnp.zeros((), jnp.float32)],
-    types=lambda *_: [jax.core.ShapedArray((), jnp.dtype(jnp.float32))],
-    jvp=lambda primals, dots: ([witness(*primals)], [witness(*(dot for dot in dots if not _is_zero(dot)))]),
-    transpose=lambda _, *arrays: [None] * len(arrays),
-    batched=lambda _, arrays, dims: ([witness(*arrays)], [None]),
-)
+def _witness_jvp(primals: Any, dots: Any) -> tuple[Any, Any]:
+    return [witness(*primals)], _witness_dot_p.bind(*(dot for dot in dots if not _is_zero(dot)))
+
+
+def _witness_of_known(trace: Any, *arrays: Any) -> list[Any]:
+    """A witness is never linear, or `linear_transpose` would take every row that is read for linear too."""
+    values = (trace.to_jaxpr_tracer(array).pval.get_known() for array in arrays)
+    return [witness(*(value for value in values if value is not None))]
+
+
+def _witness_primitive(name: str) -> Primitive:
+    primitive: Primitive = _primitive(
+        name,
+        lambda *_: [jnp.zeros((), jnp.float32)],
+        types=lambda *_: [jax.core.ShapedArray((), jnp.dtype(jnp.float32))],
+        jvp=_witness_jvp,
+        transpose=lambda _, *arrays: [None] * len(arrays),
+        batched=lambda _, arrays, dims: (primitive.bind(*arrays), [None]),
+    )
+    return primitive
+
+
+# The tangent has to stay linear, or JAX would take it for zero.
+_witness_p, _witness_dot_p = _witness_primitive("witness"), _witness_primitive("witness_dot")
+partial_eval.custom_partial_eval_rules[_witness_p] = _witness_of_known
 
 
 # Like `read`, it leaves the primal values when they are differentiated, so later derivatives pass it by.

@@ -16,7 +16,7 @@ from remat.loops.arithmetic import Nest
 from remat.loops.body import Arrays, Body
 from remat.loops.buffers import joined, read, readable, witness, write
 from remat.loops.shardings import zeros_leave_mesh, zeros_of
-from remat.loops.slices import at, graft, put
+from remat.loops.slices import at, detached, graft, put
 from remat.regions.dissolving import is_dissolved
 from remat.trees.marks import is_inexact
 
@@ -39,7 +39,7 @@ def nested_scan(
 ) -> tuple[Arrays, Arrays]:
     lengths = [math.prod(widths) for widths in nest.pieces]
     order = slice(None, None, -1 if reverse else 1)
-    values = lax.stop_gradient(xs)
+    values = [detached(x) for x in xs]
     state = _start(consts, init, xs, body, nest, reverse)
     seen = witness(*consts, *init, *xs) if state.xs or state.ys else None
     wholes = {i: readable(x, seen) for i, x in state.xs.items()}
@@ -55,7 +55,7 @@ def nested_scan(
             if i in in_place:
                 outputs[i], y[i] = write(buffer, y[i], row, seen)
             else:
-                outputs[i] = put(buffer, row, lax.stop_gradient(y[i]))
+                outputs[i] = put(buffer, row, detached(y[i]))
         return _State(row - 1 if reverse else row + 1, carry, inputs, outputs), y
 
     parts = []
@@ -69,7 +69,7 @@ def nested_scan(
         if i in in_place:
             ys[i] = joined(buffer, ys[i])
         else:
-            ys[i] = graft(joined(buffer, lax.stop_gradient(ys[i])), ys[i])
+            ys[i] = graft(joined(buffer, detached(ys[i])), ys[i])
     return state.carry, ys
 
 
@@ -95,14 +95,20 @@ def _start(consts: Arrays, init: Arrays, xs: Arrays, body: Body, nest: Nest, rev
 
 
 def _is_plain(aval: Any) -> bool:
-    """False for keys and for pending sums over devices, whose types a buffer would not keep."""
+    """False for keys, host memory and pending sums over devices, whose types a buffer would not keep."""
+    if aval.memory_space != jax.memory.Space.Device:
+        return False
     if jnp.issubdtype(aval.dtype, jnp.inexact):
         return bool(aval.to_ct_aval().update(weak_type=aval.weak_type) == aval)
     return bool(jnp.issubdtype(aval.dtype, jnp.integer) or aval.dtype == jnp.bool_)
 
 
 def _bytes(avals: Iterable[Any]) -> int:
-    return sum(aval.size * aval.dtype.itemsize for aval in avals)
+    """A symbolic dimension, as under `jax.export`, counts as 1, since it cannot be compared."""
+    return sum(
+        math.prod((size for size in aval.shape if isinstance(size, int)), start=aval.dtype.itemsize)
+        for aval in avals
+    )
 
 
 def _saves_by_jvp() -> bool:

@@ -9,6 +9,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from remat.loops.shardings import on_mesh_of
+from remat.regions.dissolving import is_dissolved
+from remat.trees.marks import is_inexact
 
 
 def graft(value: Any, carrier: Any) -> Any:
@@ -21,6 +23,12 @@ def graft(value: Any, carrier: Any) -> Any:
     return _graft_p.bind(value, carrier)
 
 
+def detached(x: Any) -> Any:
+    """`lax.stop_gradient` for the route that a `graft` takes values from. Unlike that, it has a transpose."""
+    # A saved plan knows its loss by the ops that a planner traces, so those have to stay the same.
+    return graft(x, 0) if is_inexact(x) and not is_dissolved() else jax.lax.stop_gradient(x)
+
+
 def _batched_graft(axis: Any, args: Any, axes: Any) -> tuple[Any, int | None]:
     if all(dim is None for dim in axes):
         return graft(*args), None
@@ -31,12 +39,19 @@ def _batched_graft(axis: Any, args: Any, axes: Any) -> tuple[Any, int | None]:
     return graft(*fronts), 0
 
 
+def _graft_transpose(cotangent: Any, value: Any, carrier: Any) -> list[Any]:
+    if type(cotangent) is ad.Zero or not ad.is_undefined_primal(carrier):
+        return [None, None]
+    return [None, cotangent.astype(carrier.aval.dtype)]
+
+
 # Not a `custom_jvp`: linearising a scan can inline one, and the second derivative is then silently wrong.
 _graft_p = Primitive("remat_graft")
 _graft_p.def_impl(lambda value, carrier: value)
 _graft_p.def_abstract_eval(lambda value, carrier: value)
 mlir.register_lowering(_graft_p, lambda context, value, carrier: [value])
 ad.defjvp(_graft_p, None, lambda tangent, value, carrier: tangent.astype(value.dtype))
+ad.primitive_transposes[_graft_p] = _graft_transpose
 batching.fancy_primitive_batchers[_graft_p] = _batched_graft
 
 

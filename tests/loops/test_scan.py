@@ -75,7 +75,7 @@ def through_everything(scan):
     return loss
 
 
-@pytest.mark.parametrize("checkpoints", [None, 2])
+@pytest.mark.parametrize("checkpoints", [5, 2], ids=["nested", "binomial"])
 @pytest.mark.parametrize("mode", MODES)
 def test_a_mode_works_or_names_the_checkpoints_that_allow_it(mode, checkpoints):
     w = jnp.array([0.3, 0.5])
@@ -195,6 +195,47 @@ def test_derivatives_that_move_only_some_arguments(mode):
         return jax.jit(mode(loss))(jnp.array([0.3, 0.5]), jnp.linspace(-1, 1, 12).reshape(6, 2))
 
     assert_trees_close(derivative(ours(5)), derivative(lax.scan))
+
+
+@pytest.mark.skipif(not _saves_by_jvp(), reason="jax.checkpoint has no transpose")
+def test_a_linear_loop_can_be_transposed():
+    gains = jnp.linspace(-1, 1, 22).reshape(11, 2)
+
+    def transposed(scan):
+        def loop(xs):
+            return scan(lambda h, x: (x[0] * h + x[1], x[0] * h), xs[0], (gains, xs))[1]
+
+        return jax.jit(jax.linear_transpose(loop, gains))(jnp.cos(gains))
+
+    assert_trees_close(transposed(remat.scan), transposed(lax.scan))
+
+
+def test_rows_and_carries_may_have_symbolic_shapes():
+    def gradient(scan):
+        return jax.jit(jax.grad(lambda h, xs: scan(lambda h, x: (h * x.sum(), x * h[0]), h, xs)[1].sum()))
+
+    types = [jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape), "float32") for shape in ("n", "9, 2")]
+    args = jnp.ones(3), jnp.linspace(0, 1, 18).reshape(9, 2)
+    exported = jax.export.export(gradient(remat.scan))(*types)
+    assert_trees_close(exported.call(*args), gradient(lax.scan)(*args))
+
+
+@pytest.mark.skipif(not _saves_by_jvp(), reason="jax 0.10 loses the memory space of a cotangent")
+def test_xs_and_ys_may_be_in_host_memory():
+    host, device = jax.memory.Space.Host, jax.memory.Space.Device
+    xs = jax.device_put(jnp.linspace(0, 1, 18).reshape(9, 2), host)
+
+    def step(h, x):
+        return jnp.sin(h + jax.device_put(x, device)), jax.device_put(h, host)
+
+    def gradient(scan):
+        def loss(xs):
+            h, ys = scan(step, jnp.ones(2), xs)
+            return h.sum(), ys
+
+        return jax.jit(jax.grad(loss, has_aux=True))(xs)
+
+    assert_trees_close(*jax.device_get((gradient(remat.scan), gradient(lax.scan))))
 
 
 def test_ys_keep_their_types():

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -14,7 +13,8 @@ from jax import lax
 from remat.graph.axes.cuts import port_shapes
 from remat.graph.axes.lanes import ELEMENTWISE
 from remat.graph.derivatives import is_inexact
-from remat.graph.ir import Graph, Op, Value, flatten, free_values
+from remat.graph.ir import Graph, Op, Value, free_values
+from remat.graph.rewriting import Replacement, rewritten
 
 # The ops left out say something about the table as a whole.
 _FORMULAS = ELEMENTWISE - {"name", "pvary", "reshard", "sharding_constraint"} | {"broadcast_in_dim", "iota"}
@@ -24,25 +24,14 @@ _MOST_OPS = 32
 def without_tables(graph: Graph, min_bytes: int) -> Graph:
     """An equal graph, which evaluates such a table of at least `min_bytes` only at the rows looked up."""
     producers = {value: op for op in graph.ops for value in op.outputs}
-    avals, constants = list(graph.avals), dict(graph.constants)
-    ops: list[Op] = []
-    for op in graph.ops:
+
+    def lookup(op: Op) -> Replacement | None:
         is_large = _takes_rows(graph, op) and graph.size_bytes(op.inputs[0]) >= min_bytes
         if not is_large or not (formula := _formula(graph, producers, op.inputs[0])):
-            ops.append(op)
-            continue
-        inputs = op.inputs[1], *free_values(formula)
-        with op.context():
-            lookup = functools.partial(_looked_up, op, formula)
-            direct = flatten(jax.make_jaxpr(lookup)(*(graph.avals[value] for value in inputs)))
-        renamed = {value: len(avals) + value for value in range(len(direct.avals))}
-        renamed |= dict(zip((*direct.inputs, *direct.outputs), (*inputs, *op.outputs), strict=True))
-        avals += direct.avals
-        constants |= {renamed[value]: constant for value, constant in direct.constants.items()}
-        for step in direct.ops:
-            reads, makes = (tuple(renamed[v] for v in values) for values in (step.inputs, step.outputs))
-            ops.append(replace(step, inputs=reads, outputs=makes))
-    return replace(graph, avals=tuple(avals), constants=constants, ops=tuple(ops))
+            return None
+        return Replacement(functools.partial(_looked_up, op, formula), (op.inputs[1], *free_values(formula)))
+
+    return rewritten(graph, lookup)
 
 
 def _takes_rows(graph: Graph, op: Op) -> bool:

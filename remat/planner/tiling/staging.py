@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from remat.graph.ir import Graph, Op, flatten
+from remat.graph.ir import Graph, Op
+from remat.graph.rewriting import Replacement, rewritten
 from remat.planner.tiling.loop import wide_type
 
 _REDUCERS = {
@@ -24,22 +24,12 @@ _REDUCERS = {
 
 def with_staged_reductions(graph: Graph, min_bytes: int) -> Graph:
     """An equal graph, in which an extreme over several axes of a large value is taken over the last first."""
-    avals, constants = list(graph.avals), dict(graph.constants)
-    ops: list[Op] = []
-    for op in graph.ops:
-        if not _is_worth_staging(graph, op, min_bytes):
-            ops.append(op)
-            continue
-        with op.context():
-            stages = flatten(jax.make_jaxpr(functools.partial(_staged, op))(graph.avals[op.inputs[0]]))
-        renamed = {value: len(avals) + value for value in range(len(stages.avals))}
-        renamed |= {stages.inputs[0]: op.inputs[0], stages.outputs[0]: op.outputs[0]}
-        avals += stages.avals
-        constants |= {renamed[value]: constant for value, constant in stages.constants.items()}
-        for stage in stages.ops:
-            inputs, outputs = (tuple(renamed[v] for v in values) for values in (stage.inputs, stage.outputs))
-            ops.append(replace(stage, inputs=inputs, outputs=outputs))
-    return replace(graph, avals=tuple(avals), constants=constants, ops=tuple(ops))
+
+    def stages(op: Op) -> Replacement | None:
+        is_worth = _is_worth_staging(graph, op, min_bytes)
+        return Replacement(functools.partial(_staged, op), op.inputs) if is_worth else None
+
+    return rewritten(graph, stages)
 
 
 def _is_worth_staging(graph: Graph, op: Op, min_bytes: int) -> bool:

@@ -99,7 +99,7 @@ def _for_each(
 
 
 _COST_RULES: dict[str, Callable[[JaxprEqn], Cost]] = {
-    **_for_each(kinds.ALIASES | kinds.MOVES | {"platform_index"}, lambda eqn: Cost()),
+    **_for_each(kinds.ALIASES | kinds.MOVES | kinds.ROUTES | {"platform_index"}, lambda eqn: Cost()),
     **_for_each(kinds.ARITHMETIC | kinds.TRANSCENDENTALS, lambda eqn: Cost(_elements(eqn.outvars))),
     **_for_each(kinds.REDUCTIONS, lambda eqn: Cost(_elements(eqn.invars))),
     **_for_each(kinds.INDEXING, lambda eqn: Cost(_elements(eqn.outvars))),
@@ -107,6 +107,7 @@ _COST_RULES: dict[str, Callable[[JaxprEqn], Cost]] = {
     **_for_each(kinds.SORTS, _sort),
     **_for_each(kinds.FACTORISATIONS, lambda eqn: Cost(_elements(eqn.outvars) * _shape(eqn.invars[0])[-1])),
     **_for_each(kinds.COLLECTIVES, lambda eqn: Cost(0, 0, sum(aval_bytes(v.aval) for v in eqn.outvars))),
+    **dict.fromkeys(("dynamic_update_slice", "remat_store"), lambda eqn: Cost(_elements(eqn.invars[1:2]))),
     "dot_general": _dot,
     "ragged_dot_general": _dot,
     "conv_general_dilated": _convolution,

@@ -16,6 +16,9 @@ ALIASES = _names("""
     remat_graft remat_product remat_gate remat_evaluate_only remat_transpose_only remat_fail
     """)
 
+# They route the rows of a loop's carried arrays, and compile to nothing.
+ROUTES = _names("remat_fork remat_join remat_pick remat_read remat_readable remat_witness remat_witness_dot")
+
 # They move or generate elements without arithmetic, and fuse into their readers.
 MOVES = _names("""
     broadcast_in_dim transpose slice split concatenate stack unstack pad rev iota dynamic_slice tile empty

@@ -158,3 +158,13 @@ def test_labels_and_paths_are_escaped_and_nothing_is_printed(capsys):
         assert not re.search("<(script|img|b)[ >]|\x1b", shown._repr_html_())
         assert "\x1b" not in repr(shown)
     assert capsys.readouterr() == ("", "")
+
+
+def test_an_array_that_a_loop_carries_in_place_costs_only_its_rows():
+    def loss(w, xs, rows):
+        ys = remat.scan(lambda h, x: (jnp.tanh(h @ w + x), (h * x)[:rows]), xs[0], xs)
+        return ys[0].sum() + ys[1].sum()
+
+    args = jnp.ones((32, 32)), jnp.ones((64, 8, 32))
+    without, carried = (remat.report(functools.partial(loss, rows=rows), *args).flops for rows in (0, 8))
+    assert carried < 1.1 * without

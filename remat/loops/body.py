@@ -13,7 +13,7 @@ import numpy as np
 from remat.graph.ir import Graph, Value, flatten
 from remat.graph.respelling import run_respelled
 from remat.graph.spellings import CONVOLUTION
-from remat.regions.dissolving import is_dissolved
+from remat.regions.forms import are_plain
 
 Arrays: TypeAlias = list[Any]
 
@@ -36,7 +36,7 @@ class Body:
         env = dict(self.graph.constants)
         env.update(zip((*self.consts, *self.carry, *self.x), (*consts, *carry, *x), strict=True))
         # XLA would run a convolution slowly in a loop on CPU. A planner respells what it takes apart.
-        names = (CONVOLUTION,) if jax.default_backend() == "cpu" and not is_dissolved() else ()
+        names = (CONVOLUTION,) if jax.default_backend() == "cpu" and not are_plain() else ()
         run_respelled(self.graph.ops, env, names)
         return [env[value] for value in self.next_carry], [env[value] for value in self.y]
 

@@ -17,7 +17,7 @@ from remat.loops.body import Arrays, Body
 from remat.loops.buffers import joined, read, readable, witness, write
 from remat.loops.shardings import zeros_leave_mesh, zeros_of
 from remat.loops.slices import at, detached, graft, put
-from remat.regions.dissolving import is_dissolved
+from remat.regions.forms import are_plain
 from remat.trees.marks import is_inexact
 
 # Before 0.12, a constant cotangent (that of `ys.sum()`) is built whole if a loop carries it, which costs
@@ -83,8 +83,7 @@ def _start(consts: Arrays, init: Arrays, xs: Arrays, body: Body, nest: Nest, rev
             i: aval for i, aval in types.items() if _is_plain(aval) and not zeros_leave_mesh(aval, operands)
         }
         large = length * _bytes(types.values()) > _bytes(map(jax.typeof, init))
-        # A saved plan knows its loss by the ops that a planner traces, so those have to stay the same.
-        return types if large and nest.depth > 1 and not is_dissolved() else {}
+        return types if large and nest.depth > 1 and not are_plain() else {}
 
     return _State(
         jnp.int32(length - 1 if reverse else 0),

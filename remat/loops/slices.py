@@ -9,7 +9,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from remat.loops.shardings import on_mesh_of
-from remat.regions.dissolving import is_dissolved
+from remat.regions.forms import are_plain
 from remat.trees.marks import is_inexact
 
 
@@ -25,8 +25,7 @@ def graft(value: Any, carrier: Any) -> Any:
 
 def detached(x: Any) -> Any:
     """`lax.stop_gradient` for the route that a `graft` takes values from. Unlike that, it has a transpose."""
-    # A saved plan knows its loss by the ops that a planner traces, so those have to stay the same.
-    return graft(x, 0) if is_inexact(x) and not is_dissolved() else jax.lax.stop_gradient(x)
+    return graft(x, 0) if is_inexact(x) and not are_plain() else jax.lax.stop_gradient(x)
 
 
 def _batched_graft(axis: Any, args: Any, axes: Any) -> tuple[Any, int | None]:

@@ -19,7 +19,7 @@ from remat.planner import plan_file
 from remat.planner.identity import Identity, Setting
 from remat.planner.measure import Meter, check_measurable, check_shardings_visible
 from remat.planner.planning import Options, Planner
-from remat.planner.plans import Plan, relocated, run_planned
+from remat.planner.plans import Plan, is_applicable, relocated, run_planned
 from remat.planner.program import Argnums, Program, as_tuple
 from remat.planner.target import hidden_mesh
 
@@ -148,7 +148,7 @@ class _Plans:
             meter, setting = self._like_example(identity, program) or self._as_given(program)
             key = identity, setting
             if key not in self._known:
-                self._known[key] = self._loaded(*key) or self._saved(
+                self._known[key] = self._loaded(program, *key) or self._saved(
                     Planner(meter, self._options).within(self._budget)
                 )
             self._known.move_to_end(key)
@@ -176,14 +176,15 @@ class _Plans:
         key = plan_file.VERSION, identity.digest, setting, self._budget, self._options
         return self._folder and self._folder / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.json"
 
-    def _loaded(self, identity: Identity, setting: Setting) -> Plan | None:
+    def _loaded(self, program: Program, identity: Identity, setting: Setting) -> Plan | None:
         if (path := self._path(identity, setting)) is None:
             return None
         try:
             plan = Plan.load(path)
         except (OSError, ValueError):  # absent or damaged, and about to be replaced
             return None
-        return plan if (plan.identity, plan.setting) == (identity, setting) else None
+        matches = (plan.identity, plan.setting) == (identity, setting)
+        return plan if matches and is_applicable(plan, program) else None
 
     def _saved(self, plan: Plan) -> Plan:
         if path := self._path(plan.identity, plan.setting):

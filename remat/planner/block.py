@@ -47,7 +47,7 @@ class Block:
         residual_cache: dict[Any, Residuals] | None = None,
     ) -> None:
         self.trips, self.tile, self.loss = trips, tile, loss
-        self._revision = revision
+        self.revision = revision
         self._splits = splits(graph, given_splits)
         self.groups: dict[int, Group] = {}
         self._refusals: dict[Value, str] = {}
@@ -71,7 +71,7 @@ class Block:
             loss=loss,
             is_sharded=lambda value, axis: value < len(self._splits) and bool(self._splits[value][axis]),
             min_bytes=max(int(largest * _TILEABLE_SHARE), _LEAST_TILEABLE_BYTES),
-            revision=self._revision,
+            revision=self.revision,
         )
         self._refusals = dict(found.refusals)
         for group in found.groups:
@@ -131,7 +131,7 @@ class Block:
 
     def _body(self, op: Op, jaxpr: Any) -> Block:
         graph, musts = normalised(jaxpr)
-        graph = with_known_operands(Prover(self.graph, revision=self._revision), op, graph)
+        graph = with_known_operands(Prover(self.graph, revision=self.revision), op, graph)
         outer = dict(zip(graph.inputs, op.inputs[op.name == "cond" :], strict=True))
         varied = {inner for inner, value in outer.items() if value in self.active}
         free = {inner for inner, value in outer.items() if value in self.free}
@@ -154,7 +154,7 @@ class Block:
             trips=max(1, op.params["length"]) if op.name == "scan" else 1,
             invariant=graph.inputs[:consts],
             tile=self.tile,
-            revision=self._revision,
+            revision=self.revision,
             residual_cache=self._residuals,
         )
 

@@ -11,8 +11,9 @@ import jax
 from jax.ad_checkpoint import checkpoint_name
 
 from remat._compat import scan_arity
+from remat.graph.axes import revisions
 from remat.graph.bodies import Body, with_bodies
-from remat.graph.ir import Env, Op, Value
+from remat.graph.ir import Env, Graph, Op, Value
 from remat.graph.respelling import bind_respelled
 from remat.graph.spellings import CONVOLUTION, DOT
 from remat.loops import scan
@@ -22,8 +23,9 @@ from remat.planner.measure import Meter
 from remat.planner.model import region_inputs, region_outputs
 from remat.planner.program import Evaluate, Program
 from remat.planner.solver.steps import Choice, Layout, Nest, Span, Steps
-from remat.planner.tiling import run_group
+from remat.planner.tiling import run_group, splits_a_cotangent
 from remat.regions.fence import fenced_checkpoint
+from remat.regions.forms import plain_forms
 from remat.regions.saving import bind_saved, kept
 
 _KEEP, _OFFLOAD = "remat.plan.keep", "remat.plan.offload"
@@ -56,6 +58,8 @@ def suits(block: Block, steps: Steps) -> bool:
         for tiles in span.choice.tiles:
             group = block.groups.get(span.start + tiles.offset)
             if group is None or group.stop > span.stop or tiles.way >= len(group.ways):
+                return False
+            if block.revision == revisions.FIRST and splits_a_cotangent(block.graph, group.ways[tiles.way]):
                 return False
         if inner := span.choice.bodies:
             bodies = block.bodies(span.start)
@@ -157,8 +161,18 @@ class _Emitter:
         if choice.checkpoints is None:
             results = with_bodies(op, bodies, operands)
         else:
-            results = _nested_scan(op, bodies[0], operands, choice.checkpoints)
+            with plain_forms(self.block.revision == revisions.FIRST or _has_sliced_ys(self.block.graph, op)):
+                results = _nested_scan(op, bodies[0], operands, choice.checkpoints)
         env.update(zip(op.outputs, results, strict=True))
+
+
+def _has_sliced_ys(graph: Graph, scan: Op) -> bool:
+    """As in `ys[-1]`. The compiler can then drop blocks of `ys`, but no part of one array that is carried."""
+    for y in set(scan.outputs[scan_arity(scan.eqn)[1] :]).difference(graph.outputs):
+        readers = {op.name for op in graph.ops if y in op.inputs}
+        if readers and readers <= {"slice", "dynamic_slice"}:
+            return True
+    return False
 
 
 def _nested_scan(op: Op, body: Body, operands: list[Any], checkpoints: int) -> list[Any]:

@@ -11,6 +11,7 @@ from typing import Any, ParamSpec, TypeVar, cast
 from remat._errors import BudgetError
 from remat._units import show_bytes, show_flops
 from remat.display.tables import Column, Displayed, Table, shortened
+from remat.graph.axes import revisions
 from remat.graph.sources import Source
 from remat.planner import explain, plan_file
 from remat.planner.block import Block
@@ -21,6 +22,7 @@ from remat.planner.identity import Identity, Setting
 from remat.planner.measure import Meter, check_measurable, check_shardings_visible
 from remat.planner.program import Evaluate, Program
 from remat.planner.solver.steps import Layout
+from remat.regions.forms import plain_forms
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -68,6 +70,10 @@ class Plan(Displayed):
 
         @functools.wraps(fun, updated=())
         def planned(*args: P.args, **kwargs: P.kwargs) -> R:
+            with plain_forms(self.identity.revision == revisions.FIRST):
+                return checked(*args, **kwargs)
+
+        def checked(*args: P.args, **kwargs: P.kwargs) -> R:
             program = Program(fun, args, kwargs)
             self.identity.check(program, self.setting.jax_version)
             check_measurable(program)
@@ -125,6 +131,13 @@ def run_planned(plan: Plan, program: Program) -> Any:
     return program.call.finish(_evaluator(plan, program)(*program.operands))
 
 
+def is_applicable(plan: Plan, program: Program) -> bool:
+    """Whether a plan for this very program and setting holds. One from older rules may tile too much."""
+    if plan.layout is None or plan.identity.revision == revisions.LATEST:
+        return True
+    return suits(_block(plan, plan.layout, program), plan.layout.steps)
+
+
 def relocated(plan: Plan, program: Program) -> Plan:
     """`plan` with `program`'s source lines. A cell that is run again moves them, but needs no new plan."""
     if plan.layout is None:
@@ -150,8 +163,9 @@ def _evaluator(plan: Plan, program: Program) -> Evaluate:
         return program.unplanned
     if not suits(block := _block(plan, plan.layout, program), plan.layout.steps):
         raise ValueError(
-            f"The plan for {plan.identity.name} was made when other parts of it could be tiled, as happens "
-            "when a derivative rule or a sharding changes. Plan again with remat.plan."
+            f"The plan for {plan.identity.name} has tiles that are not proved for this function: a "
+            "derivative rule or a sharding has changed, or a custom_vjp rule would get its cotangent in "
+            "parts. Plan again with remat.plan."
         )
     return evaluator(program, block, plan.layout)
 

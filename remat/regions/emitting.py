@@ -14,9 +14,11 @@ from remat._compat import op_name, op_params
 from remat.graph.bodies import with_bodies
 from remat.graph.ir import Op, all_eqns, inner_jaxprs
 from remat.graph.kinds import MATMULS
+from remat.graph.spellings import CONVOLUTION
 from remat.regions.deciding import Decisions
 from remat.regions.dissolving import MUST_OFFLOAD_LABEL, MUST_RECOMPUTE_LABEL, MUST_SAVE_LABEL
 from remat.regions.fence import fenced, unfenced
+from remat.regions.forms import are_plain
 from remat.regions.policy import Fate, Policy, Site, Step, Verdict
 from remat.regions.saving import bind_saved, is_complex, kept, named
 
@@ -39,11 +41,11 @@ class Keeper:
     policy: Policy
     answers: frozenset[tuple[str, Any]]  # For each label in the body.
     own_prefix: str
-    judges_matmuls: bool  # False if a matmul in the body is dropped, since none can be told from it.
+    judged: frozenset[str]  # No matmuls if one in the body is dropped, since none can be told from it.
     on_use: Callable[[], None] | None = field(default=None, compare=False)
 
     @classmethod
-    def of(cls, decisions: Decisions, policy: Policy) -> Keeper:
+    def of(cls, decisions: Decisions, policy: Policy, fences: bool) -> Keeper:
         """A user's label does the keeping where all its values share a fate, and ours elsewhere."""
         judged = [(b.sites[value], v) for b in decisions.walk() for value, v in b.verdicts.items()]
         taken = labels_in(decisions.graph.ops)  # Inner regions' labels among them.
@@ -57,7 +59,11 @@ class Keeper:
             (label, found.pop() if len(found) == 1 else False) for label, found in fates.items()
         )
         dropped = {site.step.primitive.name for site, verdict in judged if not verdict.for_jax}
-        return cls(policy, answers, prefix, dropped.isdisjoint(MATMULS))
+        matmuls = MATMULS if dropped.isdisjoint(MATMULS) else frozenset()
+        # Behind a fence a convolution is respelled, and its raw result would be kept beside the named one.
+        if fences and not are_plain() and not _hides_convolution(decisions):
+            matmuls -= {CONVOLUTION}
+        return cls(policy, answers, prefix, matmuls)
 
     def __call__(self, primitive: Primitive, /, *operands: Any, **params: Any) -> Any:
         if self.on_use is not None:
@@ -68,7 +74,7 @@ class Keeper:
             if (answer := dict(self.answers).get(params["name"])) is not None:
                 return answer
             site = Site.of_name(params["name"], operands[0])
-        elif primitive.name in MATMULS and self.judges_matmuls:
+        elif primitive.name in self.judged:
             result, _ = primitive.abstract_eval(*operands, **params)
             site = Site(Step(primitive, params, operands, (result,)), result)
         else:
@@ -131,6 +137,13 @@ def labels_in(ops: Sequence[Op]) -> set[str]:
     inner = (eqn for op in ops for jaxpr in inner_jaxprs(op.eqn) for eqn in all_eqns(jaxpr))
     eqns = itertools.chain((op.eqn for op in ops), inner)
     return {op_params(eqn)["name"] for eqn in eqns if op_name(eqn) == "name"}
+
+
+def _hides_convolution(decisions: Decisions) -> bool:
+    """Whether there is one that gets no label, as within a custom rule."""
+    closed = (op for body in decisions.walk() for op in body.graph.ops if op not in body.inner)
+    inner = (eqn for op in closed for jaxpr in inner_jaxprs(op.eqn) for eqn in all_eqns(jaxpr))
+    return any(op_name(eqn) == CONVOLUTION for eqn in inner)
 
 
 def _own_label(prefix: str, verdict: Verdict) -> str:

@@ -18,6 +18,7 @@ from remat._compat import FENCE_NEEDED
 from remat.graph.ir import inner_jaxprs
 from remat.graph.respelling import respelled
 from remat.graph.spellings import CONVOLUTION
+from remat.regions.forms import are_plain
 
 __all__ = ["FENCE_NEEDED", "fence_depth", "fenced", "fenced_checkpoint", "unfenced"]
 
@@ -31,7 +32,7 @@ def fenced(flat_fun: Callable[..., Any], respell: Collection[str] = (CONVOLUTION
     The fence doubles the function's lowered code. Eager calls and other platforms do not get one.
     Behind it the `respell` ops are respelled, since XLA would run convolutions slowly there.
     """
-    branch = respelled(flat_fun, respell)
+    branch = respelled(flat_fun, () if are_plain() else respell)
 
     def on_cpu(*args: Any) -> Any:
         opaque = lax.optimization_barrier(np.True_)

@@ -101,7 +101,7 @@ def _trace(call: Call, name: str) -> Any:
 def _keeping(decisions: Decisions, policy: Policy, fences: bool) -> tuple[FlatFun, Callable[..., Any]]:
     """A body and a JAX policy that together keep what `decisions` say."""
     asked = [step for step in replayed(decisions) if step.answers]
-    keeper = Keeper.of(decisions, policy)
+    keeper = Keeper.of(decisions, policy, fences)
     body = emit(decisions, keeper.bind, fences=fences)
     if not asks_custom_policies():
         return body, _names_only(keeper, bool(asked))

@@ -208,6 +208,16 @@ def test_convolutions_in_our_control_flow_have_the_fast_form(wrap):
     assert convolution_forms(total(wrap(layer)), *layer_args()) == {"b0f_0io->b0f"}
 
 
+def test_a_region_keeps_a_convolution_once():
+    """With as many channels as pixels, the respelled result has the shape of the named one."""
+    region = remat.checkpoint(
+        lambda kernel, x: jnp.sin(lax.conv(x, kernel, (1, 1), "SAME")), policy=remat.policies.save_dots
+    )
+    args = jnp.ones((8, 8, 3, 3)), jnp.ones((2, 8, 8, 8))
+    kept = jax.tree.leaves(jax.eval_shape(lambda *args: jax.vjp(region, *args)[1], *args))
+    assert [leaf.shape for leaf in kept].count(args[1].shape) == 2  # x and the result
+
+
 def test_a_stencil_is_left_as_it_is():
     def smooth(x):
         return lax.conv(x, jnp.ones((1, 1, 3)), (1,), "SAME")

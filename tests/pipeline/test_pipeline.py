@@ -51,6 +51,16 @@ def test_stages_may_be_checkpointed(kind):
     assert_matches_whole_batch(pipe, squared_error, layer_params(2), *batch())
 
 
+@pytest.mark.parametrize("options", [{"schedule": "zb-h1"}, {"budget": "1MiB"}], ids=["split", "budget"])
+def test_stages_may_hold_nested_scans(options):
+    def stage(params, x):
+        xs = x * jnp.linspace(0, 1, 36)[:, None, None]
+        return remat.scan(lambda h, x: (jnp.tanh(layer(params, h + x)),) * 2, x, xs)[1].mean(0)
+
+    pipe = Pipeline([stage] * 2, squared_error, microbatches=2, **options)
+    assert_matches_whole_batch(pipe, squared_error, layer_params(2), *batch())
+
+
 def test_stages_may_be_nodes_and_chunks():
     first, second = layer_params(2)
     chunk = ScheduleChunk([ScheduleNode(jnp.sin), ScheduleNode(layer, params=second)])

@@ -5,6 +5,7 @@ random bits never splits.
 """
 
 from remat.graph.axes import revisions
+from remat.graph.axes.custom_rules import has_linear_rules
 from remat.graph.axes.cuts import Cut, Split, Tile
 from remat.graph.axes.folding import with_known_operands
 from remat.graph.axes.lanes import ELEMENTWISE, SCATTERS
@@ -24,6 +25,7 @@ __all__ = [
     "Separation",
     "Split",
     "Tile",
+    "has_linear_rules",
     "index_facts",
     "is_random",
     "revisions",

@@ -20,7 +20,7 @@ from remat.graph.axes.cuts import Cut, Split, Tile
 from remat.graph.axes.linearity import is_linear
 from remat.graph.axes.separation import Separation
 from remat.graph.derivatives import is_inexact
-from remat.graph.ir import Op
+from remat.graph.ir import Op, inner_jaxprs
 
 if TYPE_CHECKING:
     from remat.graph.axes.proof import Prover
@@ -76,6 +76,13 @@ def split_custom_vjp(prover: Prover, op: Op, port: int, cut: Cut) -> Split | Non
         return outs, transposed(tangents)[0]
 
     return _split_with(op, proved, pushforward)
+
+
+def has_linear_rules(prover: Prover, op: Op) -> bool:
+    """Whether each backward rule in `op` is proved linear, so that its cotangent may come in parts."""
+    if op.name == "custom_vjp_call":
+        return _vjp_body(prover, op) is not None
+    return all(has_linear_rules(prover, inner) for body in inner_jaxprs(op.eqn) for inner in opened(body).ops)
 
 
 def _split_with(op: Op, proved: _Proved, pushforward: Pushforward) -> Split:

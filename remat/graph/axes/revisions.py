@@ -6,6 +6,7 @@ those for some program starts a revision, and applies only from that revision on
 
 FIRST = 1
 # Scatters pair rows, more index arithmetic is folded, `eye(n)[y]` needs no table, and custom_vjp is proved.
+# Regions and loops leave their plain forms; see `remat.regions.forms`.
 SECOND = 2
 
 LATEST = SECOND

@@ -35,6 +35,7 @@ from remat.pipeline.splitting.summary import Summary, summarise
 from remat.pipeline.splitting.tracing import Loss
 from remat.pipeline.stages import Stage
 from remat.regions.dissolving import dissolved
+from remat.regions.forms import plain_forms
 from remat.trees.containers import reordered
 from remat.trees.marks import thaw
 from remat.trees.partition import partition
@@ -226,7 +227,8 @@ class AutoPipeline:
         keys = tuple(abstract(key, mesh) for key in key_for(self._loss.fun, key).values())
         shapes = Shapes(params, Form.of(batch, mesh), keys, sizes)
         if layout is None or (split := self._splits.pop((shapes, layout), None)) is None:
-            with contextlib.ExitStack() as context:
+            # Only a loop's plain form has axis rules, which prove that microbatches give the exact loss.
+            with plain_forms(True), contextlib.ExitStack() as context:
                 if mesh.axis_names:
                     context.enter_context(jax.sharding.use_abstract_mesh(mesh.abstract_mesh))
                 if self._replans:  # The budget's planner chooses afresh what each region keeps.

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from jax.extend.core import JaxprEqn
 
 from remat._compat import op_name
-from remat.graph.axes import SCATTERS, Cut, Mixing, Separation, Split, revisions
+from remat.graph.axes import SCATTERS, Cut, Mixing, Prover, Separation, Split, has_linear_rules, revisions
 from remat.graph.derivatives import is_inexact
-from remat.graph.ir import Op, Value, all_eqns, inner_jaxprs, needed_ops
+from remat.graph.ir import Graph, Op, Value, all_eqns, inner_jaxprs, needed_ops
 from remat.planner.tiling.draft import Draft
 from remat.planner.tiling.groups import Span, Way
 
@@ -57,6 +57,13 @@ def find_ways(draft: Draft, loop: Loop, is_sharded: Callable[[Value, int], bool]
 
 def has_custom_vjp(op: Op) -> bool:
     return bool(_named("custom_vjp_call", op.eqn))
+
+
+def splits_a_cotangent(graph: Graph, way: Way) -> bool:
+    """Whether a backward rule that is not proved linear runs once per tile, as the first revision allowed."""
+    prover = Prover(graph)
+    repeated = (op for split in way.separation.splits.values() for op in split.repeated)
+    return not all(has_linear_rules(prover, op) for op in repeated)
 
 
 def _hides_custom_vjp(op: Op, split: Split) -> bool:

@@ -16,6 +16,10 @@ def doubled_gradient(x):
 doubled_gradient.defvjp(lambda x: (x, None), lambda _, g: (2 * g,))
 
 
+def running(y):
+    return remat.scan(lambda h, x: (jnp.sin(h + x),) * 2, y[:, 0], jnp.tile(y.T, (4, 1)))[1][-WIDTH:].T
+
+
 def loss_of(tail):
     return lambda params, batch: tail(mlp(params, batch["x"]), batch["mask"])
 
@@ -34,6 +38,7 @@ EXACT = {
     "custom rule": lambda y, mask: doubled_gradient(y).mean(where=mask),
     "scatter": lambda y, mask: y.at[:, 0].set(1.0).mean(where=mask),
     "in a region": lambda y, mask: remat.recompute(lambda y: jnp.sin(y).mean(where=mask), y),
+    "after a nested scan": lambda y, mask: running(y).mean(where=mask),
 }
 
 

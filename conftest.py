@@ -1,5 +1,6 @@
 """Settings for the tests and the doctests alike."""
 
+import gc
 import os
 
 import jax
@@ -14,3 +15,9 @@ jax.config.update("jax_num_cpu_devices", 8)
 
 # The tests compile much and run little. Buffers are assigned before the passes that this skips.
 jax.config.update("jax_disable_most_optimizations", True)
+
+
+def pytest_collection_finish():
+    # Tracing makes many objects and JAX's caches keep them, so the collector's default pace wastes much time.
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 20)

@@ -1,6 +1,7 @@
 """`auto` and `plan`, as their callers see them."""
 
 import functools
+import gc
 import inspect
 import pickle
 import subprocess
@@ -165,6 +166,7 @@ def test_a_whole_donated_optax_step_needs_only_the_gradients_more(fitted, budget
 
 def test_a_50_gib_step_is_planned_without_allocating():
     ws, x = [jax.ShapeDtypeStruct((1024, 1024), "f")] * 8, jax.ShapeDtypeStruct((2**20, 1024), "f")
+    gc.collect()
     before = sum(array.nbytes for array in jax.live_arrays())
     plan = remat.plan(chain, ws, x, budget="40GiB", tile=False)
     assert temp_bytes(plan.apply(chain), ws, x) <= 40 * 2**30 < 50 * 2**30 < plan.unplanned_bytes

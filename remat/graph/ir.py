@@ -200,8 +200,13 @@ def all_eqns(jaxpr: Any) -> Iterator[JaxprEqn]:
     """Every equation of a jaxpr, at any depth."""
     for eqn in jaxpr.eqns:
         yield eqn
-        for inner in inner_jaxprs(eqn):
-            yield from all_eqns(inner)
+        yield from inner_eqns(eqn)
+
+
+def inner_eqns(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
+    """Every equation within an equation's bodies, at any depth."""
+    for body in inner_jaxprs(eqn):
+        yield from all_eqns(body)
 
 
 def aval_bytes(aval: Any) -> int:

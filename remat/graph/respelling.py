@@ -17,7 +17,16 @@ from jax.interpreters import ad, batching, mlir
 
 from remat._compat import op_name
 from remat.graph.bodies import with_bodies
-from remat.graph.ir import PRODUCT_MARK, Env, Graph, Op, all_eqns, flatten, inner_jaxprs, needed_ops
+from remat.graph.ir import (
+    PRODUCT_MARK,
+    Env,
+    Graph,
+    Op,
+    flatten,
+    inner_eqns,
+    inner_jaxprs,
+    needed_ops,
+)
 from remat.graph.spellings import bind_fast, gains
 
 _OPENED = frozenset({"checkpoint", "cond", "jit", "scan", "shard_map"})
@@ -50,10 +59,9 @@ def bind_respelled(op: Op, operands: Sequence[Any], names: Collection[str]) -> l
         (result,) = bind_fast(op, operands)
         with op.context():
             return [_product_p.bind(result, *operands, product=lambda a, b: op.bind(a, b)[0])]
-    bodies = list(inner_jaxprs(op.eqn)) if names and op.name in _OPENED else []
-    if not any(op_name(eqn) in names for body in bodies for eqn in all_eqns(body)):
+    if not (names and op.name in _OPENED and any(op_name(eqn) in names for eqn in inner_eqns(op.eqn))):
         return op.bind(*operands)
-    graphs = (flatten(body, opens=lambda _: False) for body in bodies)
+    graphs = (flatten(body, opens=lambda _: False) for body in inner_jaxprs(op.eqn))
     return with_bodies(op, [functools.partial(_evaluate, graph, names) for graph in graphs], operands)
 
 

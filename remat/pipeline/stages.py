@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from remat.graph.ir import Value, all_eqns, inner_jaxprs
+from remat.graph.ir import Value, inner_eqns
 from remat.pipeline.batches import rows_of, with_whole_rows
 from remat.pipeline.devices import replicated
 from remat.pipeline.executables import Executable
@@ -200,7 +200,7 @@ class CompiledStage:
         """Whether the stage runs Python, or checks of its own, and so may fail after it was dispatched."""
         programs = (self.passes.forward, self.passes.prepare, self.passes.backward["B"].program)
         outer = [op.eqn for program in programs for op in program.ops]
-        inner = [eqn for each in outer for jaxpr in inner_jaxprs(each) for eqn in all_eqns(jaxpr)]
+        inner = [eqn for each in outer for eqn in inner_eqns(each)]
         return any(
             "callback" in eqn.primitive.name or eqn.primitive.name == "ffi_call" for eqn in outer + inner
         )

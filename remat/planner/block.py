@@ -11,7 +11,7 @@ from remat.graph import kinds
 from remat.graph.axes import Prover, revisions, with_known_operands
 from remat.graph.derivatives import Residuals, active_values, residuals_of
 from remat.graph.digests import signature
-from remat.graph.ir import Graph, Op, Value, all_eqns, inner_jaxprs
+from remat.graph.ir import Graph, Op, Value, inner_eqns, inner_jaxprs
 from remat.graph.shards import Split, op_shards, shard_count, splits
 from remat.planner.normalise import MUSTS, normalised
 from remat.planner.solver.segment import Must
@@ -168,6 +168,5 @@ def _with_views(graph: Graph, values: set[Value]) -> frozenset[Value]:
 
 def inner_musts(op: Op) -> set[Must]:
     """The MUST_ choices made anywhere inside an op."""
-    eqns = (eqn for body in inner_jaxprs(op.eqn) for eqn in all_eqns(body))
-    labels = {op_params(eqn)["name"] for eqn in eqns if op_name(eqn) == "name"}
+    labels = {op_params(eqn)["name"] for eqn in inner_eqns(op.eqn) if op_name(eqn) == "name"}
     return {must for label, must in MUSTS.items() if label in labels}

@@ -12,7 +12,7 @@ from jax.sharding import AxisType
 from remat._compat import FATAL_ELEMENTS_ON_CPU
 from remat.graph.costs import eqn_cost
 from remat.graph.digests import type_text
-from remat.graph.ir import all_eqns, flatten, inner_jaxprs, is_call_or_checkpoint, needed_ops
+from remat.graph.ir import flatten, inner_eqns, is_call_or_checkpoint, needed_ops
 from remat.graph.shards import Split, op_shards, split_of, splits
 from remat.graph.sources import warn
 from remat.planner.program import Argnums, Evaluate, Program
@@ -82,7 +82,7 @@ class Meter:
     def _refuse_multiples_of(self, elements: int) -> None:
         graph = self.program.normal_form[0]
         for op in graph.ops:
-            eqns = (op.eqn, *(eqn for body in inner_jaxprs(op.eqn) for eqn in all_eqns(body)))
+            eqns = (op.eqn, *inner_eqns(op.eqn))
             for aval in (var.aval for eqn in eqns for var in eqn.outvars):
                 if not (size := math.prod(getattr(aval, "shape", ()))) or size % elements:
                     continue

@@ -12,7 +12,7 @@ from jax.extend.core import Primitive, primitives
 
 from remat._compat import op_name, op_params
 from remat.graph.bodies import with_bodies
-from remat.graph.ir import Op, all_eqns, inner_jaxprs
+from remat.graph.ir import Op, inner_eqns
 from remat.graph.kinds import MATMULS
 from remat.graph.spellings import CONVOLUTION
 from remat.regions.deciding import Decisions
@@ -134,16 +134,14 @@ def emit(decisions: Decisions, bind: Binder, *, fences: bool = True) -> Callable
 
 def labels_in(ops: Sequence[Op]) -> set[str]:
     """The label of every name among `ops`, at any depth."""
-    inner = (eqn for op in ops for jaxpr in inner_jaxprs(op.eqn) for eqn in all_eqns(jaxpr))
-    eqns = itertools.chain((op.eqn for op in ops), inner)
+    eqns = (eqn for op in ops for eqn in (op.eqn, *inner_eqns(op.eqn)))
     return {op_params(eqn)["name"] for eqn in eqns if op_name(eqn) == "name"}
 
 
 def _hides_convolution(decisions: Decisions) -> bool:
     """Whether there is one that gets no label, as within a custom rule."""
     closed = (op for body in decisions.walk() for op in body.graph.ops if op not in body.inner)
-    inner = (eqn for op in closed for jaxpr in inner_jaxprs(op.eqn) for eqn in all_eqns(jaxpr))
-    return any(op_name(eqn) == CONVOLUTION for eqn in inner)
+    return any(op_name(eqn) == CONVOLUTION for op in closed for eqn in inner_eqns(op.eqn))
 
 
 def _own_label(prefix: str, verdict: Verdict) -> str:

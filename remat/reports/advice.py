@@ -11,7 +11,7 @@ from jax.extend.core import JaxprEqn, primitives
 from remat._compat import op_name, op_params
 from remat._units import show_bytes
 from remat.graph.costs import eqn_cost, jaxpr_cost
-from remat.graph.ir import all_eqns, inner_jaxprs
+from remat.graph.ir import inner_eqns, inner_jaxprs
 from remat.graph.sources import source_of
 from remat.planner.emit import POLICIES
 from remat.planner.measure import Meter
@@ -80,12 +80,12 @@ def _place(region: Nested) -> str:
     """A region that is the whole function was not called from any line, so its first one stands in."""
     if (source := source_of(region)).line:
         return f"at {source}"
-    inside = (source_of((*region, eqn)) for body in inner_jaxprs(region[-1]) for eqn in all_eqns(body))
+    inside = (source_of((*region, eqn)) for eqn in inner_eqns(region[-1]))
     return f"that starts at {next((found for found in inside if found.line), source)}"
 
 
 def _saved_ops(region: JaxprEqn) -> list[JaxprEqn]:
-    return [eqn for body in inner_jaxprs(region) for eqn in all_eqns(body) if _keeps(region, eqn)]
+    return [eqn for eqn in inner_eqns(region) if _keeps(region, eqn)]
 
 
 def _keeps(region: JaxprEqn, eqn: JaxprEqn) -> bool:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from remat.graph.ir import all_eqns, flatten, inner_jaxprs
+from remat.graph.ir import flatten, inner_eqns
 from remat.loops.carries import as_arrays
 from remat.trees import nnx
 from remat.trees.callables import as_tree
@@ -75,9 +75,7 @@ class Run:
         graph = flatten(self._jaxpr)
         coarsest = [_epsilon(aval) for aval in graph.avals]
         for op in graph.ops:
-            inside = (
-                v.aval for inner in inner_jaxprs(op.eqn) for eqn in all_eqns(inner) for v in eqn.outvars
-            )
+            inside = (v.aval for eqn in inner_eqns(op.eqn) for v in eqn.outvars)
             step = max([0.0, *(coarsest[value] for value in op.inputs), *map(_epsilon, inside)])
             for value in op.outputs:
                 coarsest[value] = max(coarsest[value], step)

@@ -22,7 +22,7 @@ from jax.extend.core import Literal
 
 from remat.graph.axes.cuts import port_shapes
 from remat.graph.derivatives import is_inexact
-from remat.graph.ir import Graph, Op, Value, all_eqns, free_values, inner_jaxprs
+from remat.graph.ir import Graph, Op, Value, free_values, inner_eqns
 from remat.pipeline.splitting.editing import Builder, makers
 from remat.pipeline.splitting.metrics import exact_metrics
 from remat.pipeline.splitting.proof import Proof, Roles, first_nonlinear, is_scalar, position_reader
@@ -201,7 +201,7 @@ def _twins(whole: Graph, small: Graph) -> dict[Op, Op]:
 
 def _inner_numbers(op: Op) -> set[str]:
     """The floats written in an op's bodies, where they cannot be replaced."""
-    atoms = (atom for body in inner_jaxprs(op.eqn) for eqn in all_eqns(body) for atom in eqn.invars)
+    atoms = (atom for eqn in inner_eqns(op.eqn) for atom in eqn.invars)
     return {str(atom.val) for atom in atoms if isinstance(atom, Literal) and is_inexact(atom.aval)}
 
 

@@ -12,7 +12,7 @@ from jax.extend.core import JaxprEqn
 from remat._compat import op_name
 from remat.graph.axes import SCATTERS, Cut, Mixing, Prover, Separation, Split, has_linear_rules, revisions
 from remat.graph.derivatives import is_inexact
-from remat.graph.ir import Graph, Op, Value, all_eqns, inner_jaxprs, needed_ops
+from remat.graph.ir import Graph, Op, Value, inner_eqns, needed_ops
 from remat.planner.tiling.draft import Draft
 from remat.planner.tiling.groups import Span, Way
 
@@ -76,8 +76,7 @@ def _hides_custom_vjp(op: Op, split: Split) -> bool:
 
 
 def _named(name: str, eqn: JaxprEqn) -> list[JaxprEqn]:
-    inner = (found for body in inner_jaxprs(eqn) for found in all_eqns(body))
-    return [found for found in (eqn, *inner) if op_name(found) == name]
+    return [found for found in (eqn, *inner_eqns(eqn)) if op_name(found) == name]
 
 
 def _axes(draft: Draft, loop: Loop) -> Iterator[tuple[Value, int]]:

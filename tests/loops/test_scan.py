@@ -246,7 +246,7 @@ def test_ys_keep_their_types():
     jax.eval_shape(lambda: np.testing.assert_equal(types(remat.scan), types(lax.scan)))
 
 
-@pytest.mark.parametrize(("length", "checkpoints"), [(97, 2), (300, 5)])
+@pytest.mark.parametrize(("length", "checkpoints"), [(97, 2), (300, 5), (4096, 12)])
 def test_the_binomial_schedule_takes_the_optimal_number_of_steps(length, checkpoints):
     steps = []
 

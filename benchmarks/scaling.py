@@ -21,7 +21,7 @@ SHARE = 0.25
 
 def plan_timed(blocks: int) -> float:
     model = Gpt(blocks=blocks, width=768, heads=12, vocab=50257, batch=4, tokens=1024)
-    compiles, measure = [], Meter.peak_bytes
+    compiles, measure = [], Meter.measure
 
     def timed(*args):
         start = time.perf_counter()
@@ -31,7 +31,7 @@ def plan_timed(blocks: int) -> float:
 
     args = jax.eval_shape(model.args)
     start = time.perf_counter()
-    with mock.patch.object(Meter, "peak_bytes", timed):
+    with mock.patch.object(Meter, "measure", timed):
         plan = remat.plan(model.loss(), *args, budget=SHARE)
     seconds = time.perf_counter() - start
     rss_mib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024

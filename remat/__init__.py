@@ -36,6 +36,7 @@ if typing.TYPE_CHECKING:
     from remat.placement import DistAttr, ProcessMesh, Replicate, Shard, dist_attr, jit, shard_tensor
     from remat.planner import Plan, auto, plan
     from remat.reports import Report, frontier, report
+    from remat.targets import devices
 
 __all__ = [
     "BudgetError",
@@ -62,6 +63,7 @@ __all__ = [
     "detach",
     "detach_and_requires_grad",
     "detach_variable",
+    "devices",
     "dist_attr",
     "frontier",
     "frozen",
@@ -82,7 +84,7 @@ __all__ = [
 ]
 
 # These load on first use, which keeps `import remat` quick. Each comes after the packages that it imports.
-_DEFERRED = ("placement", "loops", "planner", "reports", "pipeline")
+_DEFERRED = ("placement", "loops", "targets", "planner", "reports", "pipeline")
 
 if not typing.TYPE_CHECKING:  # or type checkers would accept any name
 

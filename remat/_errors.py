@@ -6,14 +6,17 @@ from typing import Any
 
 
 class BudgetError(ValueError):
-    """No plan fits the budget. `minimum_bytes` is a budget that one was measured to fit."""
+    """No plan fits the budget. `minimum_bytes` is a budget that one was measured to fit.
 
-    def __init__(self, message: str, minimum_bytes: int) -> None:
+    If no plan fits the device itself, none can be measured, and `minimum_is_estimate` is true.
+    """
+
+    def __init__(self, message: str, minimum_bytes: int, minimum_is_estimate: bool = False) -> None:
         super().__init__(message)
-        self.minimum_bytes = minimum_bytes
+        self.minimum_bytes, self.minimum_is_estimate = minimum_bytes, minimum_is_estimate
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.args[0], self.minimum_bytes)
+        return type(self), (self.args[0], self.minimum_bytes, self.minimum_is_estimate)
 
 
 class RematWarning(UserWarning):

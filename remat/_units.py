@@ -80,13 +80,15 @@ def _bytes(size: object, what: str, forms: str) -> int:
     return int(count)
 
 
-def show_bytes(count: float) -> str:
+def show_bytes(count: float, *, estimated: bool = False) -> str:
     """A size in binary units.
 
     >>> show_bytes(512), show_bytes(1536), show_bytes(200 * 2**20)
     ('512 B', '1.50 KiB', '200 MiB')
+    >>> show_bytes(2**40, estimated=True)
+    'an estimated 1.00 TiB'
     """
-    return _scaled(count, 1024, ("B", "KiB", "MiB", "GiB", "TiB"))
+    return "an estimated " * estimated + _scaled(count, 1024, ("B", "KiB", "MiB", "GiB", "TiB"))
 
 
 def show_flops(count: float) -> str:

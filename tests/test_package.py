@@ -13,7 +13,7 @@ PUBLIC = {
         detach clone frozen thaw requires_grad
         detach_variable detach_and_requires_grad clone_and_clear_dataptr
         scan while_loop chunked
-        auto plan Plan BudgetError RematWarning report Report frontier testing
+        auto plan Plan BudgetError RematWarning report Report frontier devices testing
         ProcessMesh Shard Replicate DistAttr shard_tensor dist_attr jit
         ScheduleNode ScheduleChunk Schedule Pipeline auto_pipeline
     """,

@@ -32,6 +32,18 @@ def split_of(sharding: Any, rank: int) -> Split:
     return tuple(tuple((name, sizes[name]) for name in entry if sizes.get(name, 1) > 1) for entry in names)
 
 
+def spec_of(split: Split, shape: Sequence[int]) -> jax.P:
+    """The nearest valid spec: each mesh axis splits the first dimension that claims it, if it divides it."""
+    used: set[str] = set()
+    entries = []
+    for axes, length in zip(split, shape, strict=True):
+        free = [(name, size) for name, size in axes if name not in used]
+        names = () if length % math.prod(size for _, size in free) else tuple(name for name, _ in free)
+        used.update(names)
+        entries.append(names or None)
+    return jax.P(*entries)
+
+
 def shard_count(split: Split) -> int:
     return math.prod(size for _, size in set(itertools.chain(*split)))
 

@@ -37,7 +37,7 @@ class Source:
         return linecache.getline(self.file, self.line).strip()
 
     def __str__(self) -> str:
-        return f"{_short_name(self.file)}:{self.line}" if self.line else "unknown line"
+        return f"{short_name(self.file)}:{self.line}" if self.line else "unknown line"
 
 
 UNKNOWN = Source("", 0)
@@ -116,9 +116,12 @@ def _rank(file: str) -> int:
     return _MACHINERY if file.startswith(_STANDARD_LIBRARY) else _USER
 
 
-def _short_name(file: str) -> str:
+def short_name(file: str) -> str:
+    """A notebook's cell, a path within the working folder, or else a bare name: never an absolute path."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     if shell is not None and (cell := shell.compile.format_code_name(file)):
         return " ".join(cell)
-    path = Path(file)
-    return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else path.name
+    path, here = Path(file), Path.cwd()
+    if not path.is_absolute():
+        return file
+    return str(path.relative_to(here)) if path.is_relative_to(here) and here != here.parent else path.name

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import bisect
 import functools
 import itertools
 import warnings
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import jax
 from jax.sharding import Mesh
@@ -20,16 +20,19 @@ from remat.pipeline.memory import Footprint, PipelinePlan, most_held, peak_bytes
 from remat.pipeline.stages import CompiledStage, blamed
 from remat.pipeline.steps import Step
 from remat.planner.ladder import Rung, ladder
+from remat.planner.search import Proposals, Search
+from remat.targets.measuring import Measurement
 
 
 def fit(step: Step, budget: int | Share) -> None:
     """Swap the step's stages for ones that recompute, until each device was measured to fit."""
-    peak = max(plan_of(step).peak_bytes)
+    plan = plan_of(step)
+    peak, refused = max(plan.peak_bytes), any(plan.peak_is_estimate)
     limit = int(budget.fraction * peak) if isinstance(budget, Share) else budget
-    if peak <= limit:
+    if peak <= limit and not refused:
         return
     if not step.signature.trains:
-        if not isinstance(budget, Share):
+        if not isinstance(budget, Share) and not refused:
             warnings.warn(
                 f"A forward pass alone needs {show_bytes(peak)}, above the budget of {show_bytes(limit)}, "
                 "and it keeps nothing that could be recomputed. Evaluate a smaller batch.",
@@ -41,37 +44,52 @@ def fit(step: Step, budget: int | Share) -> None:
     # Processes that do not run a mesh of several devices still plan it, to learn its shardings.
     devices = {mesh: _Device(step, mesh) for mesh in meshes if is_local(mesh) or mesh.size > 1}
     with progress("Planning the stages"):
-        needs = hosts.agreed(lambda: [devices[m].need(limit) if m in devices else 0 for m in meshes])
-        _check(step, hosts.maximum(needs), limit)
-        choices = hosts.agreed(lambda: [device.choose(limit) for device in devices.values()])
-    for plain, planned in itertools.chain(*choices):
-        step.substitute(plain, planned)
+        chosen = hosts.agreed(lambda: {mesh: device.choose(limit) for mesh, device in devices.items()})
+    _check(step, [chosen[mesh][1] if mesh in chosen else Measurement(0) for mesh in meshes], limit)
+    for mesh, (rungs, _) in chosen.items():
+        for stage, rung in zip(devices[mesh].stages, rungs, strict=True):
+            step.substitute(stage.plain, stage.at(rung))
 
 
 def plan_of(step: Step) -> PipelinePlan:
     """The step's memory, as compiled. Every process must make this call."""
-    first = step.stages[0]
-    peaks = {mesh: _Device(step, mesh).plain_peak for mesh in filter(is_local, set(step.layout.meshes))}
+    first, meshes = step.stages[0], step.layout.meshes
+    local = {mesh: _Device(step, mesh).plain for mesh in filter(is_local, set(meshes))}
+    peaks, refused = _in_any_process([local.get(mesh, Measurement(0)) for mesh in meshes])
     return PipelinePlan(
         microbatches_held=tuple(most_held(step.order, index) for index in range(len(first))),
         kept_bytes=hosts.maximum([Footprint.of(stage).held["F"] for stage in first]),
         extra_flops=hosts.maximum([stage.extra_flops for stage in first]),
-        peak_bytes=hosts.maximum([peaks.get(mesh, 0) for mesh in step.layout.meshes]),
+        peak_bytes=peaks,
+        peak_is_estimate=refused,
     )
 
 
-def _check(step: Step, needs: Sequence[int], limit: int) -> None:
-    if (floor := max(needs)) <= limit:
+def _in_any_process(measurements: Sequence[Measurement]) -> tuple[tuple[int, ...], tuple[bool, ...]]:
+    """The largest of each peak, and whether it is only an estimate."""
+    peaks, refused = hosts.maximum(
+        [[m.temp_bytes for m in measurements], [bool(m.refusal) for m in measurements]]
+    )
+    return tuple(peaks), tuple(map(bool, refused))
+
+
+def _check(step: Step, needs: Sequence[Measurement], limit: int) -> None:
+    peaks, refusals = _in_any_process(needs)
+    refused, floor = max(sizes := list(zip(refusals, peaks, strict=True)))
+    if floor <= limit and not refused:
         return
-    layout = step.layout
-    sharing = [index for index, mesh in enumerate(layout.meshes) if mesh == layout.meshes[needs.index(floor)]]
+    layout, worst = step.layout, sizes.index((refused, floor))
+    sharing = [index for index, mesh in enumerate(layout.meshes) if mesh == layout.meshes[worst]]
     names = " and ".join(layout.stages[index].label(index) for index in sharing)
     held = " and ".join(str(most_held(step.order, index)) for index in sharing)
+    problem = "No plan fits the device:" if refused else f"The budget is {show_bytes(limit)} per device, but"
     raise BudgetError(
-        f"The budget is {show_bytes(limit)} per device, but the smallest plan for {names} needs "
-        f"{show_bytes(floor)}, with {held} microbatch(es) of {step.signature.sizes[0]} rows in flight. "
-        "Raise the budget, use more microbatches, or choose a schedule that holds fewer of them.",
+        f"{problem} the smallest plan for {names} needs {show_bytes(floor, estimated=refused)}, with {held} "
+        f"microbatch(es) of {step.signature.sizes[0]} rows in flight. "
+        f"{'Use more stages' if refused else 'Raise the budget'}, use more microbatches, or choose a "
+        f"schedule that holds fewer of them. {needs[worst].refusal}".rstrip(),
         minimum_bytes=floor,
+        minimum_is_estimate=refused,
     )
 
 
@@ -95,66 +113,70 @@ class _Candidates:
             self._compiled[rung] = self.plain.planned(self.rungs[rung])
         return self._compiled[rung]
 
+    def estimate(self, rung: int) -> tuple[int, int, int]:
+        """The cost, the bytes kept for all its microbatches, and the working bytes."""
+        if not self.rungs:
+            return 0, 0, 0
+        at = self.rungs[rung]
+        return at.cost, self._copies * at.estimated_kept_bytes, at.estimated_working_bytes
+
     def price(self, rung: int) -> float:
         """The FLOPs per byte saved of stepping down to `rung`, as estimated."""
+        saved = sum(self.estimate(rung - 1)[1:]) - sum(self.estimate(rung)[1:])
+        return (self.rungs[rung].extra_flops - self.rungs[rung - 1].extra_flops) / max(saved, 1)
 
-        def estimate(rung: Rung) -> int:
-            return self._copies * rung.estimated_kept_bytes + rung.estimated_working_bytes
 
-        above, below = self.rungs[rung - 1 : rung + 1]
-        return (below.extra_flops - above.extra_flops) / max(estimate(above) - estimate(below), 1)
+@dataclass(frozen=True)
+class _Choice:
+    """A candidate of the budget search: one rung for each stage on a device."""
+
+    steps: tuple[int, ...]
+    cost: int
+    peak_bytes: int
 
 
 class _Device:
-    """The stages that share a mesh, and so share the budget. A choice is one rung for each."""
+    """The stages that share a mesh, and so share the budget."""
 
     def __init__(self, step: Step, mesh: Mesh) -> None:
         self._step, self._mesh = step, mesh
         stages = [stage for chain in step.variants for stage in chain if stage.job.mesh == mesh]
-        self._stages = [_Candidates(stage, most_held(step.order, stage.job.index)) for stage in stages]
-        self.plain_peak = self._peak([0] * len(stages))
+        self.stages = [_Candidates(stage, most_held(step.order, stage.job.index)) for stage in stages]
+        self._untouched = (0,) * len(stages)
+        self.plain = self._measure(self._untouched)
 
-    def need(self, limit: int) -> int:
-        """The peak of a choice within `limit`, or else the lowest peak that a budget can ask for."""
-        if self.plain_peak <= limit:
-            return self.plain_peak
-        peaks = [self.plain_peak]
-        for choice in self._deepest:
-            peaks.append(self._peak(choice))
-            if peaks[-1] <= limit:
-                break
-        return min(peaks)
+    def choose(self, limit: int) -> tuple[tuple[int, ...], Measurement]:
+        """The cheapest rungs found to fit, or else the lowest peak that a budget can ask for."""
+        if self.plain.fits(limit):
+            return self._untouched, self.plain
+        path = self._path()
+        # As compiled, the last choice is not always the smallest.
+        deepest = [path[(len(path) - 1) * quarters // 4] for quarters in range(5)]
+        peaks = [choice.peak_bytes for choice in path]
+        proposals = Proposals(
+            lambda most: next(c for c in path if c.peak_bytes <= most), min(peaks), peaks[0]
+        )
+        search = Search(lambda choice, _: self._measure(choice.steps), lambda: proposals, lambda: deepest)
+        trial = search.within(limit) or search.floor
+        return trial.candidate.steps, trial.measurement
 
-    def choose(self, limit: int) -> list[tuple[CompiledStage, CompiledStage]]:
-        """Each stage, and its cheapest plan that a bisection finds to fit. `need` showed that one does."""
-        if self.plain_peak <= limit:
-            return []
-
-        def fits(choice: Sequence[int]) -> bool:
-            return self._peak(choice) <= limit
-
-        last = self._path.index(next(filter(fits, self._deepest)))
-        choice = self._path[bisect.bisect_left(self._path, True, lo=1, hi=last, key=fits)]
-        return [(stage.plain, stage.at(rung)) for stage, rung in zip(self._stages, choice, strict=True)]
-
-    @functools.cached_property
-    def _path(self) -> list[list[int]]:
+    def _path(self) -> list[_Choice]:
         """Choices from no plan to the floor, each taking the cheapest step that is left."""
-        path = [[0] * len(self._stages)]
+        path = [self._untouched]
         while steps := [
             (stage.price(rung + 1), index)
-            for index, (stage, rung) in enumerate(zip(self._stages, path[-1], strict=True))
+            for index, (stage, rung) in enumerate(zip(self.stages, path[-1], strict=True))
             if rung + 1 < len(stage.rungs)
         ]:
-            path.append([rung + (index == min(steps)[1]) for index, rung in enumerate(path[-1])])
-        return path
+            path.append(tuple(rung + (index == min(steps)[1]) for index, rung in enumerate(path[-1])))
+        return list(map(self._choice, path))
 
-    @property
-    def _deepest(self) -> list[list[int]]:
-        """Where to look for the floor: as compiled, the last choice is not always the smallest."""
-        last = len(self._path) - 1
-        return [self._path[index] for index in dict.fromkeys(last * share // 4 for share in (4, 3, 2, 1))]
+    def _choice(self, rungs: tuple[int, ...]) -> _Choice:
+        costs, kept, working = zip(*map(_Candidates.estimate, self.stages, rungs), strict=True)
+        return _Choice(rungs, sum(costs), sum(kept) + max(working))
 
-    def _peak(self, choice: Sequence[int]) -> int:
-        footprints = {s.plain: Footprint.of(s.at(rung)) for s, rung in zip(self._stages, choice, strict=True)}
-        return peak_bytes(self._mesh, self._step.order, self._step.stages, footprints)
+    def _measure(self, rungs: Sequence[int]) -> Measurement:
+        compiled = {stage.plain: stage.at(rung) for stage, rung in zip(self.stages, rungs, strict=True)}
+        footprints = {plain: Footprint.of(stage) for plain, stage in compiled.items()}
+        peak = peak_bytes(self._mesh, self._step.order, self._step.stages, footprints)
+        return Measurement(peak, refusal=max(stage.refusal for stage in compiled.values()))

@@ -122,11 +122,6 @@ def ways(mesh: Mesh, axes: Any) -> int:
     return math.prod(mesh.shape[name] for name in jax.tree.leaves(axes))
 
 
-def device_bytes(shape: Any) -> int:
-    """How much of an array of this type each of its devices holds."""
-    return int(math.prod(shape.sharding.shard_shape(shape.shape)) * shape.dtype.itemsize)
-
-
 def put(array: Any, sharding: Any) -> Any:
     """`jax.device_put`, for random keys too. Every host must make these calls, in the same order."""
     if getattr(array, "sharding", None) == sharding:

@@ -7,15 +7,20 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
 
-from remat.graph.ir import Env, Value
+from remat.graph.ir import Env, Value, flatten, is_call_or_checkpoint
+from remat.graph.shards import spec_of, split_of, splits
 from remat.pipeline.devices import is_local, replicated
 from remat.pipeline.programs import Program
+from remat.targets.measuring import Measurement, measure
+from remat.targets.target import Target
 
 
 class Executable:
     """A process that will never run the program only traces it, unless there are shardings to choose.
+
+    If the program does not fit the devices, `measurement` says so, and it cannot be called.
 
     Args:
         types: The type and the sharding of each value that the program reads.
@@ -47,20 +52,20 @@ class Executable:
         whole = replicated(mesh)
         pinned = [shape.sharding for _, shape in sends], [total.sharding for total in totals], whole
         jitted = jax.jit(run, donate_argnums=1, out_shardings=(None if mesh.size > 1 else whole, *pinned))
-        traced = jitted.trace([types[value] for value in program.reads], totals)
+        read = [types[value] for value in program.reads]
+        traced = jitted.trace(read, totals)
         shapes = traced.out_info[0]
         shardings = jax.tree.map(lambda _: whole, shapes)
-        self.compiled: Any = None
+        self.measurement = Measurement(0)
         if (program.ops or writes or sends or gradients) and (is_local(mesh) or mesh.size > 1):
-            self.compiled = traced.lower().compile()
+            self.measurement = measure(traced, [*read, *totals], Target.of([*mesh.devices.flat]), to_run=True)
+        self.compiled: Any = self.measurement.compiled
+        if self.compiled is not None:
             shardings = self.compiled.output_shardings[0]
+        elif mesh.size > 1:
+            shardings = _likely_shardings(traced.jaxpr, [*read, *totals], mesh)[: len(writes)]
         placed = jax.tree.map(lambda shape, sharding: shape.update(sharding=sharding), shapes, shardings)
         self.types = dict(zip(writes, placed, strict=True))
-
-    @property
-    def temp_bytes(self) -> int:
-        """The compiler's scratch memory, per device."""
-        return 0 if self.compiled is None else int(self.compiled.memory_analysis().temp_size_in_bytes)
 
     def __call__(self, env: Env, totals: Env) -> tuple[list[Any], Any]:
         """Update `env` and `totals`. Returns what is sent, and a tiny array that is ready when all are."""
@@ -71,6 +76,13 @@ class Executable:
         env.update(zip(self.writes, results, strict=True))
         totals.update(zip(self._sources, sums, strict=True))
         return sent, done
+
+
+def _likely_shardings(jaxpr: Any, args: Sequence[Any], mesh: Mesh) -> list[NamedSharding]:
+    """Those of the results of a program that could not be compiled, so that later ones can be traced."""
+    graph = flatten(jaxpr, is_call_or_checkpoint)
+    found = splits(graph, {v: split_of(x.sharding, x.ndim) for v, x in zip(graph.inputs, args, strict=True)})
+    return [NamedSharding(mesh, spec_of(found[value], graph.avals[value].shape)) for value in graph.outputs]
 
 
 def total_type(shape: Any) -> Any:

@@ -37,6 +37,7 @@ from remat.pipeline.runs import Run
 from remat.pipeline.schedules import Schedule
 from remat.pipeline.stages import Inputs, Stage, Tree
 from remat.pipeline.steps import Layout, Signature, Step
+from remat.placement.hosts import several
 from remat.placement.signature import context
 from remat.trees.marks import is_array
 from remat.trees.partition import partition
@@ -212,11 +213,13 @@ class Executor:
         """`number`, where it can meet the loss and its slopes."""
         if not isinstance(number, jax.Array):
             return number
-        return np.asarray(number) if hosts.several() else put(number, replicated(self.layout.meshes[-1]))
+        return np.asarray(number) if several() else put(number, replicated(self.layout.meshes[-1]))
 
     def _run(
         self, step: Step, fixed: list[list[Any]], seeds: Sequence[Any], trace: str | os.PathLike[str] | None
     ) -> tuple[Run, Any]:
+        if step.refusal:
+            raise jax.errors.JaxRuntimeError(step.refusal)
         recorder = None if trace is None else Recorder(step)
         run = Run(step, fixed, seeds, recorder)
         try:
@@ -226,7 +229,7 @@ class Executor:
                 recorder.close()
         last = self.layout.meshes[-1]
         summary = step.summary.run(run.outputs()) if is_local(last) and not run.error else step.summary.shapes
-        if hosts.several():
+        if several():
             leaves, tree = jax.tree.flatten(summary)
             summary = jax.tree.unflatten(tree, hosts.conclude(leaves, processes_of(last)[0], run.error))
         if recorder and trace is not None:

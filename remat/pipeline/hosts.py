@@ -6,7 +6,6 @@ differs. So nothing is transferred until every process is known to be about to d
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -17,7 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from remat.pipeline.devices import processes_of, replicated
+from remat.pipeline.devices import processes_of
+from remat.placement.hosts import all_gathered, several
 
 T = TypeVar("T")
 
@@ -32,10 +32,6 @@ _TOPICS = (
 _ADDRESS_FLAG = "jax_cross_host_transfer_socket_address"
 _TEXT_BYTES = 320
 _DIGEST_CHARACTERS = 16
-
-
-def several() -> bool:
-    return bool(jax.process_count() > 1)
 
 
 def agreed(work: Callable[[], T], describe: Callable[[T], Sequence[str]] = lambda _: ()) -> T:
@@ -66,7 +62,7 @@ def _exchange(texts: Sequence[str], error: BaseException | None) -> list[list[st
     """Every process's texts and error. The message has one size, so this works whatever they disagree on."""
     padded = [*texts, *[""] * (len(_TOPICS) - len(texts))]
     signed = [hashlib.sha256(text.encode()).hexdigest()[:_DIGEST_CHARACTERS] + text for text in padded]
-    rows = _all_gathered(np.stack([*map(_encoded, signed), _encoded(_summary(error))]))
+    rows = all_gathered(np.stack([*map(_encoded, signed), _encoded(_summary(error))]))
     return [[_decoded(row) for row in report] for report in rows]
 
 
@@ -74,7 +70,7 @@ def conclude(values: Sequence[Any], source: int, error: BaseException | None) ->
     """Give every process the small `values` of process `source`, or raise if any process has an error."""
     mine = error is None and source == jax.process_index()
     arrays = [_local_copy(value) if mine else np.zeros(value.shape, value.dtype) for value in values]
-    rows = _all_gathered(np.concatenate([_encoded(_summary(error)), *map(_as_bytes, arrays)]))
+    rows = all_gathered(np.concatenate([_encoded(_summary(error)), *map(_as_bytes, arrays)]))
     if error is not None:
         raise error
     _raise_others([_decoded(row[:_TEXT_BYTES]) for row in rows])
@@ -100,7 +96,7 @@ def maximum(counts: Any) -> Any:
     """The largest of each whole number over all processes."""
     array = np.array(counts, np.int64)
     if several():  # As bytes, because JAX would narrow them to 32 bits.
-        array = _all_gathered(_as_bytes(array)).view(np.int64).max(axis=0).reshape(array.shape)
+        array = all_gathered(_as_bytes(array)).view(np.int64).max(axis=0).reshape(array.shape)
     return tuple(array.tolist())
 
 
@@ -121,24 +117,6 @@ def check_transfers(meshes: Sequence[Mesh]) -> None:
                 'where no peer can connect. Set it to "HOST:PORT", with a free port other than 0, before '
                 "jax.distributed.initialize."
             )
-
-
-def _all_gathered(row: Any) -> Any:
-    """The `row` of every process, stacked. Each step waits for two of these, so they are compiled ahead."""
-    shape, gather = _gatherer(row.shape)
-    shard = jax.device_put(row[None], jax.local_devices()[0])
-    return _local_copy(gather(jax.make_array_from_single_device_arrays(shape.shape, shape.sharding, [shard])))
-
-
-@functools.lru_cache(maxsize=64)
-def _gatherer(row_shape: tuple[int, ...]) -> tuple[Any, Any]:
-    firsts = [jax.local_devices(process)[0] for process in range(jax.process_count())]
-    mesh = Mesh(np.array(firsts), ("processes",))
-    shape = jax.ShapeDtypeStruct(
-        (len(firsts), *row_shape), np.uint8, sharding=NamedSharding(mesh, jax.P("processes"))
-    )
-    with jax.set_mesh(mesh):
-        return shape, jax.jit(lambda rows: rows, out_shardings=replicated(mesh)).lower(shape).compile()
 
 
 def describe(arrays: Mapping[str, Any]) -> str:

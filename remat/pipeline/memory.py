@@ -12,10 +12,10 @@ from jax.sharding import Mesh
 from remat._units import show_bytes, show_flops
 from remat.display.tables import Column, Displayed, Table
 from remat.graph.ir import Value
-from remat.pipeline.devices import device_bytes
 from remat.pipeline.schedules import Action
 from remat.pipeline.schedules.actions import peak_held
 from remat.pipeline.stages import CompiledStage
+from remat.targets.measuring import device_bytes
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,10 @@ class Footprint:
         return cls(
             prepared=size(stage.prepare.writes),
             received=Counter(F=_bytes(stage.job.x.shapes), B=seeds, I=seeds),
-            working={k: e.temp_bytes + size(e.writes) + sent.get(k, 0) for k, e in stage.actions.items()},
+            working={
+                k: e.measurement.temp_bytes + size(e.writes) + sent.get(k, 0)
+                for k, e in stage.actions.items()
+            },
             held=Counter(held),
         )
 
@@ -99,18 +102,23 @@ class PipelinePlan(Displayed):
         kept_bytes: What it keeps of each, per device.
         extra_flops: What the budget makes it recompute for each.
         peak_bytes: The most that its device holds, other stages there included. This is what a budget bounds.
+        peak_is_estimate: Whether a program there does not fit the device, so that it could not be measured.
     """
 
     microbatches_held: tuple[int, ...]
     kept_bytes: tuple[int, ...]
     extra_flops: tuple[int, ...]
     peak_bytes: tuple[int, ...]
+    peak_is_estimate: tuple[bool, ...]
 
     def tables(self) -> list[Table]:
         headings = ("Stage", "Microbatches held", "Kept of each", "Recomputed for each", "Device's peak")
-        columns = zip(self.microbatches_held, self.kept_bytes, self.extra_flops, self.peak_bytes, strict=True)
+        peaks = (
+            show_bytes(n, estimated=e) for n, e in zip(self.peak_bytes, self.peak_is_estimate, strict=True)
+        )
+        columns = zip(self.microbatches_held, self.kept_bytes, self.extra_flops, peaks, strict=True)
         rows = [
-            [str(index), str(held), show_bytes(kept), show_flops(flops), show_bytes(peak)]
+            [str(index), str(held), show_bytes(kept), show_flops(flops), peak]
             for index, (held, kept, flops, peak) in enumerate(columns)
         ]
         note = "The peak is activations and working memory, without parameters, gradients and the batch."

@@ -9,12 +9,12 @@ import jax
 from jax.sharding import Mesh
 
 from remat.graph.ir import Env
-from remat.pipeline import hosts
 from remat.pipeline.devices import is_local, put, stand_in
 from remat.pipeline.recording import Recorder
 from remat.pipeline.schedules import Action
 from remat.pipeline.stages import CompiledStage, located
 from remat.pipeline.steps import Step
+from remat.placement.hosts import several
 
 
 class Run:
@@ -28,7 +28,7 @@ class Run:
         self, step: Step, fixed: Sequence[Sequence[Any]], seeds: Sequence[Any], recorder: Recorder | None
     ) -> None:
         self._step, self._fixed, self._seeds, self._recorder = step, fixed, seeds, recorder
-        self._several = hosts.several()
+        self._several = several()
         self._local = [is_local(mesh) for mesh in step.layout.meshes]
         self._watches = any(stage.calls_back for stage in step.stages[0])
         self._shared: dict[CompiledStage, Env] = {}

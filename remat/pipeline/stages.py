@@ -164,6 +164,11 @@ class CompiledStage:
         zeros = known_zeros(whole.program)
         return [v in whole.gradients and whole.gradients[v] not in zeros for v in self.passes.varying[:-1]]
 
+    @property
+    def refusal(self) -> str:
+        """Why one of its programs does not fit the devices, or nothing if all do."""
+        return max(each.measurement.refusal for each in (self.prepare, *self.actions.values()))
+
     def planned(self, rung: Rung) -> CompiledStage:
         """This stage, recomputing as `rung` says. Its neighbours see no difference."""
         return CompiledStage(self.job, rung, self.seeded)

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from remat.pipeline import hosts
 from remat.pipeline.devices import is_local, replicated, type_on
 from remat.pipeline.executables import total_type
 from remat.pipeline.objectives import Objective, Summary, metrics_of
@@ -65,6 +66,19 @@ class Step:
         tickets = np.array(list(enumerate(starts)), np.int32)
         meshes = filter(is_local, dict.fromkeys(self.layout.meshes))
         return {mesh: [_on_each_device(ticket, mesh) for ticket in tickets] for mesh in meshes}
+
+    @functools.cached_property
+    def refusal(self) -> str:
+        """Why the step cannot run, if a program does not fit its devices. Every process must ask."""
+        refusals = [max(stage.refusal for stage in sizes) for sizes in zip(*self.variants, strict=True)]
+        if not any(anywhere := hosts.maximum(list(map(bool, refusals)))):
+            return ""
+        index = anywhere.index(True)
+        way_out = "Give the pipeline a budget=, or use" if self.signature.trains else "Use"
+        return (
+            f"RESOURCE_EXHAUSTED: {self.layout.stages[index].label(index)} does not fit its device. "
+            f"{way_out} more microbatches or stages. {refusals[index]}"
+        ).rstrip()
 
     def substitute(self, old: CompiledStage, new: CompiledStage) -> None:
         for chain in self.variants:

@@ -8,7 +8,7 @@ from typing import Any
 
 from remat._compat import op_name, op_params, scan_arity
 from remat.graph import kinds
-from remat.graph.axes import Prover, revisions, with_known_operands
+from remat.graph.axes import Prover, with_known_operands
 from remat.graph.derivatives import Residuals, active_values, residuals_of
 from remat.graph.digests import signature
 from remat.graph.ir import Graph, Op, Value, inner_eqns, inner_jaxprs
@@ -43,11 +43,9 @@ class Block:
         trips: int = 1,
         invariant: Collection[Value] = (),
         tile: bool = True,
-        revision: int = revisions.LATEST,
         residual_cache: dict[Any, Residuals] | None = None,
     ) -> None:
         self.trips, self.tile, self.loss = trips, tile, loss
-        self.revision = revision
         self._splits = splits(graph, given_splits)
         self.groups: dict[int, Group] = {}
         self._refusals: dict[Value, str] = {}
@@ -71,7 +69,6 @@ class Block:
             loss=loss,
             is_sharded=lambda value, axis: value < len(self._splits) and bool(self._splits[value][axis]),
             min_bytes=max(int(largest * _TILEABLE_SHARE), _LEAST_TILEABLE_BYTES),
-            revision=self.revision,
         )
         self._refusals = dict(found.refusals)
         for group in found.groups:
@@ -131,7 +128,7 @@ class Block:
 
     def _body(self, op: Op, jaxpr: Any) -> Block:
         graph, musts = normalised(jaxpr)
-        graph = with_known_operands(Prover(self.graph, revision=self.revision), op, graph)
+        graph = with_known_operands(Prover(self.graph), op, graph)
         outer = dict(zip(graph.inputs, op.inputs[op.name == "cond" :], strict=True))
         varied = {inner for inner, value in outer.items() if value in self.active}
         free = {inner for inner, value in outer.items() if value in self.free}
@@ -154,7 +151,6 @@ class Block:
             trips=max(1, op.params["length"]) if op.name == "scan" else 1,
             invariant=graph.inputs[:consts],
             tile=self.tile,
-            revision=self.revision,
             residual_cache=self._residuals,
         )
 

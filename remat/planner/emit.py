@@ -11,7 +11,6 @@ import jax
 from jax.ad_checkpoint import checkpoint_name
 
 from remat._compat import scan_arity
-from remat.graph.axes import revisions
 from remat.graph.bodies import Body, with_bodies
 from remat.graph.ir import Env, Graph, Op, Value
 from remat.graph.respelling import bind_respelled
@@ -23,7 +22,7 @@ from remat.planner.measure import Meter
 from remat.planner.model import region_inputs, region_outputs
 from remat.planner.program import Evaluate, Program
 from remat.planner.solver.steps import Choice, Layout, Nest, Span, Steps
-from remat.planner.tiling import run_group, splits_a_cotangent
+from remat.planner.tiling import run_group
 from remat.regions.fence import fenced_checkpoint
 from remat.regions.forms import plain_forms
 from remat.regions.saving import bind_saved, kept
@@ -39,9 +38,9 @@ _OFFLOADING = jax.checkpoint_policies.save_and_offload_only_these_names(
 POLICIES = (_KEEPING, _OFFLOADING)
 
 
-def evaluator(program: Program, block: Block, layout: Layout) -> Evaluate:
-    """The planned program, as a function of its operands."""
-    emitter = _Emitter(block, fence=layout.fence, respelled=layout.respelled, needed=loss_ancestors(block))
+def evaluator(program: Program, block: Block, layout: Layout, respelled: tuple[str, ...] = ()) -> Evaluate:
+    """The planned program, as a function of its operands. The `respelled` ops get fast CPU spellings."""
+    emitter = _Emitter(block, fence=layout.fence, respelled=respelled, needed=loss_ancestors(block))
 
     def evaluate(*operands: Any) -> list[Any]:
         results = emitter.results(layout.steps, env := program.environment(block.graph, operands))
@@ -50,27 +49,9 @@ def evaluator(program: Program, block: Block, layout: Layout) -> Evaluate:
     return evaluate
 
 
-def suits(block: Block, steps: Steps) -> bool:
-    """Whether `block` has the ops, groups and ways that `steps` count, which depend on derivative rules."""
-    if (steps[-1].stop if steps else 0) != len(block.graph.ops):
-        return False
-    for span in (span for step in steps for span in (step.spans if isinstance(step, Nest) else (step,))):
-        for tiles in span.choice.tiles:
-            group = block.groups.get(span.start + tiles.offset)
-            if group is None or group.stop > span.stop or tiles.way >= len(group.ways):
-                return False
-            if block.revision == revisions.FIRST and splits_a_cotangent(block.graph, group.ways[tiles.way]):
-                return False
-        if inner := span.choice.bodies:
-            bodies = block.bodies(span.start)
-            if span.stop != span.start + 1 or len(bodies) != len(inner) or not all(map(suits, bodies, inner)):
-                return False
-    return True
-
-
 def worth_respelling(meter: Meter) -> tuple[str, ...]:
     """The ops to respell for the meter's devices. Merging a matmul's axes could move data between them."""
-    if meter.device_kind != "cpu":
+    if not meter.target.is_cpu:
         return ()
     return (CONVOLUTION,) if any(map(any, meter.splits)) else (CONVOLUTION, DOT)
 
@@ -161,7 +142,7 @@ class _Emitter:
         if choice.checkpoints is None:
             results = with_bodies(op, bodies, operands)
         else:
-            with plain_forms(self.block.revision == revisions.FIRST or _has_sliced_ys(self.block.graph, op)):
+            with plain_forms(_has_sliced_ys(self.block.graph, op)):
                 results = _nested_scan(op, bodies[0], operands, choice.checkpoints)
         env.update(zip(op.outputs, results, strict=True))
 

@@ -13,13 +13,13 @@ from remat.graph import kinds
 from remat.graph.costs import eqn_cost
 from remat.graph.digests import type_text
 from remat.graph.ir import Graph, Op, Value
-from remat.graph.sources import Source
+from remat.graph.sources import Source, short_name
 from remat.loops.arithmetic import loop_options
 from remat.planner.block import Block
-from remat.planner.hardware import Hardware
 from remat.planner.model import Model, model_of
 from remat.planner.solver.options import plain_kept
-from remat.planner.solver.steps import Nest, Span, Steps
+from remat.planner.solver.steps import Nest, Span, Steps, spans_of
+from remat.targets.chips import Hardware
 
 KEEP, OFFLOAD, RECOMPUTE, TILE, NEST_LOOP = "keep", "offload", "recompute", "tile", "nest loop"
 _VIEWS = kinds.VIEWS | {"broadcast_in_dim", "iota"}
@@ -101,7 +101,7 @@ class _Made:
 
 
 def _values(block: Block, steps: Steps) -> Iterator[_Made]:
-    for span in (s for step in steps for s in (step.spans if isinstance(step, Nest) else (step,))):
+    for span in (s for step in steps for s in spans_of(step)):
         for number, inner in enumerate(span.choice.bodies):
             yield from _values(block.bodies(span.start)[number], inner)
         counts: dict[Value, int] = {}
@@ -223,7 +223,8 @@ class _Walk:
     def _row(self, action: str, op: Op, size_bytes: int, flops: int = 0) -> Decision:
         source = op.source
         shapes: Sequence[str] = [type_text(self._block.graph.avals[value]) for value in op.outputs[:1]]
-        return Decision(action, source.file, source.line, source.code, "".join(shapes), size_bytes, flops)
+        file = short_name(source.file)
+        return Decision(action, file, source.line, source.code, "".join(shapes), size_bytes, flops)
 
     def _flops(self, op: Op) -> int:
         return eqn_cost(op.eqn).flops // self._block.shards(op)

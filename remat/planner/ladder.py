@@ -9,11 +9,11 @@ from typing import Any
 
 from remat.planner import explain
 from remat.planner.emit import evaluator, worth_respelling
-from remat.planner.hardware import hardware_of
-from remat.planner.identity import Identity, Setting
+from remat.planner.identity import Identity
 from remat.planner.measure import Meter
 from remat.planner.menus import Menus
 from remat.planner.program import Argnums, Program
+from remat.planner.setting import Setting
 from remat.planner.solver.chain import Chain
 from remat.planner.solver.steps import Layout
 from remat.planner.solver.sweeps import solutions
@@ -28,10 +28,12 @@ class Rung:
 
     estimated_kept_bytes: int
     estimated_working_bytes: int
+    cost: int
     extra_flops: int
+    layout: Layout | None
     identity: Identity
     setting: Setting
-    layout: Layout | None
+    respelled: tuple[str, ...]
 
     def apply(self, fun: Callable[..., Any]) -> Callable[..., Any]:
         if (layout := self.layout) is None:
@@ -42,7 +44,7 @@ class Rung:
             program = Program(fun, args, kwargs)
             self.identity.check(program, self.setting.jax_version)
             block = program.block(self.setting.varied, self.setting.splits, is_loss=False, tile=layout.tile)
-            return program.call.finish(evaluator(program, block, layout)(*program.operands))
+            return program.call.finish(evaluator(program, block, layout, self.respelled)(*program.operands))
 
         return planned
 
@@ -57,20 +59,20 @@ def ladder(
     """Candidates from `fun` unchanged down to the floor, when `copies` sets of residuals are held."""
     program = Program(fun, args, kwargs)
     meter = Meter.of(program, argnums)
-    hardware = hardware_of(meter.device_kind)
+    hardware = meter.target.hardware
     block = program.block(meter.varied, meter.splits, is_loss=False, tile=True)
     found = solutions(Chain(Menus(hardware).chain(block).links, trips=copies), _RUNGS)
-    same = Identity.of(program), Setting.of(meter, argnums)
+    same = Identity.of(program), Setting.of(meter), worth_respelling(meter)
 
     def sizes(index: int) -> tuple[int, int]:
         solution = found[index]
         working = solution.working_bytes if copies > 1 else solution.peak_bytes - solution.kept_bytes
         return solution.kept_bytes // copies, working
 
-    fence = FENCE_NEEDED and meter.device_kind == "cpu"
-    rungs = [Rung(*sizes(0), 0, *same, None)]
+    fence = FENCE_NEEDED and meter.target.is_cpu
+    rungs = [Rung(*sizes(0), 0, 0, None, *same)]
     for index, solution in enumerate(found[1:], start=1):
         flops = sum(row.flops for row in explain.decisions(block, solution.steps, hardware))
-        layout = Layout(solution.steps, fence, tile=True, respelled=worth_respelling(meter))
-        rungs.append(Rung(*sizes(index), flops, *same, layout))
+        layout = Layout(solution.steps, fence, tile=True)
+        rungs.append(Rung(*sizes(index), solution.cost, flops, layout, *same))
     return rungs

@@ -1,9 +1,10 @@
-"""Asking the compiler how much memory a gradient needs, and refusing where its answer would mislead."""
+"""Measuring a loss's gradient, and refusing where the compiler's answer would mislead."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -15,47 +16,56 @@ from remat.graph.digests import type_text
 from remat.graph.ir import flatten, inner_eqns, is_call_or_checkpoint, needed_ops
 from remat.graph.shards import Split, op_shards, split_of, splits
 from remat.graph.sources import warn
+from remat.planner.operands import compilable, hidden_mesh, is_batched, is_on_host, struct_of, target_of
 from remat.planner.program import Argnums, Evaluate, Program
-from remat.planner.target import (
-    compilable,
-    default_device_kind,
-    device_kind,
-    hidden_mesh,
-    is_batched,
-    struct_of,
-)
-
-# Buffers are assigned before LLVM runs, so its optimisations change the time to compile and nothing else.
-_QUICK_ON_CPU = {"xla_backend_optimization_level": 0}
+from remat.targets.measuring import Measurement, device_bytes, digest_of, measure
+from remat.targets.target import CompilerOptions, Target
 
 
 @dataclass(frozen=True)
 class Meter:
-    """Compiles `jit(value_and_grad(...))` of a program for its operands' devices. It allocates nothing."""
+    """Compiles `jit(value_and_grad(...))` of a program for its operands' devices.
+
+    `examples` are devices on which the program was seen before, for when a trace does not show its own.
+    """
 
     program: Program
     varied: tuple[int, ...]
     structs: tuple[jax.ShapeDtypeStruct, ...]
+    compiler_options: CompilerOptions = ()
+    examples: tuple[jax.Device, ...] = ()
 
     @classmethod
-    def of(cls, program: Program, argnums: Argnums) -> Meter:
-        return cls(program, program.varied(argnums), tuple(map(struct_of, program.operands)))
+    def of(cls, program: Program, argnums: Argnums, compiler_options: CompilerOptions = ()) -> Meter:
+        return cls(
+            program, program.varied(argnums), tuple(map(struct_of, program.operands)), compiler_options
+        )
 
     @classmethod
-    def checked(cls, program: Program, argnums: Argnums, has_aux: bool) -> Meter:
+    def checked(
+        cls, program: Program, argnums: Argnums, has_aux: bool, compiler_options: CompilerOptions
+    ) -> Meter:
         """A meter for a scalar loss whose memory can be measured, or an error that says why not."""
         program.check_loss(has_aux)
         check_measurable(program)
         check_shardings_visible(program)
-        return cls.of(program, argnums)
+        return cls.of(program, argnums, compiler_options)
 
-    @property
-    def device_kind(self) -> str:
-        return device_kind(self.structs) or default_device_kind()
+    @cached_property
+    def target(self) -> Target:
+        return target_of(self.structs, self.program.jaxpr, self.examples, self.compiler_options)
 
     @property
     def splits(self) -> tuple[Split, ...]:
         return tuple(split_of(struct.sharding, struct.ndim) for struct in self.structs)
+
+    @property
+    def room_bytes(self) -> int | None:
+        """What the arguments and their gradients leave of a device's memory, if its size is known."""
+        if (memory := self.target.memory_bytes) is None:
+            return None
+        held = (*self.structs, *(self.structs[index] for index in self.varied))
+        return memory - sum(device_bytes(x) for x in held if not is_on_host(x))
 
     def flops(self, evaluate: Evaluate) -> int:
         """The FLOPs of the step on one device, counted from its jaxpr."""
@@ -67,17 +77,18 @@ class Meter:
             eqn_cost(op.eqn).flops // op_shards(op, found) for op in needed_ops(graph.ops, graph.outputs)
         )
 
-    def peak_bytes(self, evaluate: Evaluate) -> int:
-        if FATAL_ELEMENTS_ON_CPU and self.device_kind == "cpu":
+    def measure(self, evaluate: Evaluate) -> Measurement:
+        if FATAL_ELEMENTS_ON_CPU and self.target.is_cpu:
             self._refuse_multiples_of(FATAL_ELEMENTS_ON_CPU)
-        lowered = jax.jit(self.program.gradient(evaluate, self.varied)).lower(*compilable(self.structs))
-        analysis = lowered.compile(_QUICK_ON_CPU if self.device_kind == "cpu" else None).memory_analysis()
-        if analysis is None:
-            raise NotImplementedError(
-                f"The compiler for {self.device_kind} reports no memory figures, so no budget can be "
-                "confirmed. Mark regions with remat.checkpoint instead."
-            )
-        return int(analysis.temp_size_in_bytes)
+        return measure(self._traced(evaluate), self.structs, self.target)
+
+    def digest(self, evaluate: Evaluate) -> str:
+        """The digest that a measurement would have. This only lowers."""
+        return digest_of(self._traced(evaluate), self.target)
+
+    def _traced(self, evaluate: Evaluate) -> jax.stages.Traced:
+        step = jax.jit(self.program.gradient(evaluate, self.varied))
+        return step.trace(*compilable(self.structs, self.target))
 
     def _refuse_multiples_of(self, elements: int) -> None:
         graph = self.program.normal_form[0]

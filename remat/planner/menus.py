@@ -13,7 +13,6 @@ from remat.graph.ir import Value
 from remat.loops.arithmetic import loop_options
 from remat.planner.block import HAS_BODIES, Block, inner_musts
 from remat.planner.cuts import segment_bounds, stands_alone
-from remat.planner.hardware import Hardware
 from remat.planner.model import model_of, op_cost, region_inputs, region_outputs
 from remat.planner.solver.chain import Chain, Link
 from remat.planner.solver.options import Option, plain_option, segment_options, undominated
@@ -21,6 +20,7 @@ from remat.planner.solver.segment import Must, Segment
 from remat.planner.solver.steps import Choice, Tiles
 from remat.planner.solver.sweeps import body_solutions
 from remat.planner.tiling import Group
+from remat.targets.chips import Hardware
 
 _FINEST_TILING = 256
 

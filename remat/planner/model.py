@@ -11,10 +11,10 @@ from remat.graph.costs import eqn_cost
 from remat.graph.ir import Op, Value, free_values
 from remat.graph.shards import shard_count
 from remat.planner.block import Block
-from remat.planner.hardware import Hardware
 from remat.planner.solver.segment import Fusion, Node, Segment, Slot
 from remat.planner.solver.steps import Tiles
 from remat.planner.tiling import Group, Way
+from remat.targets.chips import Hardware
 
 _FLOPS_PER_TRANSCENDENTAL = 8
 _TILE_SLOWDOWN = 0.25  # of a group's forward time: slices are copied, and small matmuls fill a device less

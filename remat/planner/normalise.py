@@ -1,7 +1,4 @@
-"""A traced function in the form that plans refer to.
-
-Saved plans count ops in this order, so a change here needs a new version of the plan file.
-"""
+"""A traced function in the form that the planner works on."""
 
 from __future__ import annotations
 
@@ -18,9 +15,18 @@ _SINKABLE = kinds.FUSIBLE | kinds.RANDOM | {"all_gather", "all_gather_invariant"
 
 
 def normalised(jaxpr: Any) -> tuple[Graph, dict[Value, Must]]:
-    """The graph with calls and checkpoints opened and dead ops dropped, and the user's MUST_ choices."""
+    """`opened(jaxpr)`, with its ops in the order that suits a plan."""
+    graph, musts = opened(jaxpr)
+    return dataclasses.replace(graph, ops=_sunk(graph, graph.ops)), musts
+
+
+def opened(jaxpr: Any) -> tuple[Graph, dict[Value, Must]]:
+    """The graph with calls and checkpoints opened and dead ops dropped, and the user's MUST_ choices.
+
+    Saved plans know their program by this form, so it must not change.
+    """
     graph, musts = _without_marks(flatten(jaxpr, is_call_or_checkpoint))
-    return dataclasses.replace(graph, ops=_sunk(graph, needed_ops(graph.ops, graph.outputs))), musts
+    return dataclasses.replace(graph, ops=needed_ops(graph.ops, graph.outputs)), musts
 
 
 def _without_marks(graph: Graph) -> tuple[Graph, dict[Value, Must]]:

@@ -1,70 +1,30 @@
-"""`plan`: from a loss and a budget to a `Plan`."""
+"""From a program and a budget to the record of a plan."""
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import Any
 
 from remat._errors import BudgetError
-from remat._units import Share, Size, parse_budget, show_bytes
+from remat._units import Share, show_bytes
 from remat.display.progress import progress
 from remat.planner import explain
-from remat.planner.block import Block
 from remat.planner.emit import evaluator, worth_respelling
-from remat.planner.hardware import hardware_of
-from remat.planner.identity import Identity, Setting
+from remat.planner.hints import block_of, proved
+from remat.planner.identity import Identity
 from remat.planner.measure import Meter
 from remat.planner.menus import Menus
-from remat.planner.plans import Plan
-from remat.planner.program import Argnums, Program
+from remat.planner.proposals import chain_search
+from remat.planner.records import Options, Record
 from remat.planner.search import Search, Trial
-from remat.planner.solver.chain import Chain
-from remat.planner.solver.steps import Layout, Steps
+from remat.planner.setting import Setting
+from remat.planner.solver.chain import Chain, Solution
+from remat.planner.solver.steps import Layout
 from remat.planner.solver.sweeps import solutions
 from remat.regions.fence import FENCE_NEEDED
-
-
-def plan(
-    fun: Callable[..., Any],
-    *args: Any,
-    budget: Size,
-    argnums: Argnums = 0,
-    has_aux: bool = False,
-    kwargs: Mapping[str, Any] | None = None,
-    tile: bool = True,
-    offload: bool = False,
-) -> Plan:
-    """Find the cheapest way for the gradient of `fun(*args, **kwargs)` to fit in `budget`.
-
-    It compiles the gradient a few times and runs nothing, so the arguments may be `ShapeDtypeStruct`s of any
-    size, placed on any devices. See `auto` for the options.
-
-    >>> import jax, jax.numpy as jnp
-    >>> def loss(ws, x):
-    ...     for w in ws:
-    ...         x = jnp.tanh(x @ w)
-    ...     return x.sum()
-    >>> ws, x = [jax.ShapeDtypeStruct((64, 64), "f")] * 16, jax.ShapeDtypeStruct((4096, 64), "f")
-    >>> plan(loss, ws, x, budget="12MiB").peak_bytes <= 12 * 2**20
-    True
-
-    Raises:
-        BudgetError: If no plan fits. Its `minimum_bytes` is a budget that does.
-    """
-    wanted = parse_budget(budget)
-    program = Program(fun, args, kwargs)
-    return Planner.of(program, Options(argnums, has_aux, tile, offload)).within(wanted)
-
-
-@dataclass(frozen=True)
-class Options:
-    argnums: Argnums
-    has_aux: bool
-    tile: bool
-    offload: bool
+from remat.targets.measuring import Measurement
 
 
 class Planner:
@@ -72,111 +32,180 @@ class Planner:
 
     def __init__(self, meter: Meter, options: Options) -> None:
         self._meter, self._program, self._options = meter, meter.program, options
-        self._hardware = hardware_of(meter.device_kind)
+        self._hardware = meter.target.hardware
         self._say: Callable[[str], None] = lambda text: None
         self._compiles = itertools.count(1)
         if options.offload and self._hardware.flops_per_host_byte is None:
             raise ValueError(
                 "offload=True needs a device with memory apart from the host's, but this is for "
-                f"{meter.device_kind}. Leave it out, or place the arguments on a GPU or TPU."
+                f"{meter.target.kind}. Leave it out, place the arguments on a GPU or TPU, or give device=."
             )
 
-    @classmethod
-    def of(cls, program: Program, options: Options) -> Planner:
-        return cls(Meter.checked(program, options.argnums, options.has_aux), options)
-
     @cached_property
-    def unplanned_bytes(self) -> int:
-        return self._meter.peak_bytes(self._program.unplanned)
+    def unplanned(self) -> Measurement:
+        return self._meter.measure(self._program.unplanned)
 
-    def within(self, budget: int | Share) -> Plan:
+    def within(self, budget: int | Share, hint: Layout | None = None) -> Record:
+        """The function as it is if that fits, or else `hint` if that does, or else a new plan."""
         with progress(f"Planning {self._program.name}") as self._say:
             self._say("compiling it as it is")
-            budget_bytes = (
-                int(budget.fraction * self.unplanned_bytes) if isinstance(budget, Share) else budget
-            )
-            if self.unplanned_bytes <= budget_bytes:
-                return self._plan(None, budget_bytes)
-            if trials := [trial for search in self._searches if (trial := search.within(budget_bytes))]:
-                return self._plan(min(trials, key=lambda trial: trial.solution.cost), budget_bytes)
+            whole = self.unplanned.temp_bytes
+            budget_bytes = int(budget.fraction * whole) if isinstance(budget, Share) else budget
+            for limit in _limits(self._meter, budget_bytes):
+                if self.unplanned.fits(limit):
+                    return self._record(None, self.unplanned, budget_bytes)
+                if hint and (measurement := confirmed(self._meter, hint, limit)):
+                    return self._record(hint, measurement, budget_bytes)
+                if trial := self._cheapest(limit):
+                    return self._record_of(trial, budget_bytes)
             raise self._refusal(budget_bytes)
 
-    def survey(self, count: int) -> list[Plan]:
-        """About `count` measured plans, the floor and the function as it is among them."""
+    def survey(self, count: int) -> list[Record]:
+        """About `count` plans. All fit the device but perhaps the last, which is the function as it is."""
         with progress(f"Surveying {self._program.name}") as self._say:
-            found = solutions(self.chain, 4 * count)
+            trials, chain = [self._floor], self._chain
+            found = solutions(chain, 4 * count)
+            limit = next(_limits(self._meter, max(self.unplanned.temp_bytes, chain.unplanned().peak_bytes)))
+            if not self.unplanned.fits(limit) and (largest := self._cheapest(limit)):
+                top = largest.candidate
+                found = [top, *(s for s in solutions(chain, 16 * count) if s.peak_bytes < top.peak_bytes)]
+                trials.append(largest)
+                count -= 1
             places = {round(step * (len(found) - 1) / (count - 1)) for step in range(1, count - 1)} - {0}
-            between = [self._searches[0].measured(found[place]) for place in sorted(places)]
-            plans = [self._plan(trial, trial.peak_bytes) for trial in (self._floor, *between)]
-            return [*plans, self._plan(None, self.unplanned_bytes)]
-
-    def floor_bytes(self) -> int:
-        """The lowest budget that is sure to succeed."""
-        return max(2, min(self.unplanned_bytes, self._floor.peak_bytes))  # a budget of 1 is refused
-
-    @cached_property
-    def _block(self) -> Block:
-        return self._program.block(
-            self._meter.varied, self._meter.splits, is_loss=True, tile=self._options.tile
-        )
+            trials += [self._searches[0].measured(found[place]) for place in sorted(places)]
+            fitting = [trial for trial in trials if not trial.measurement.refusal]
+            if self.unplanned.refusal and not fitting:
+                raise self._refusal(limit)
+            plans = [self._record_of(trial, trial.measurement.temp_bytes) for trial in fitting]
+            return [*plans, self._record(None, self.unplanned, self.unplanned.temp_bytes)]
 
     @cached_property
-    def chain(self) -> Chain:
-        return Menus(self._hardware, offload=self._options.offload).chain(self._block)
+    def _chain(self) -> Chain:
+        return self._chain_of(Menus(self._hardware, offload=self._options.offload))
+
+    def _chain_of(self, menus: Menus) -> Chain:
+        return menus.chain(block_of(self._meter, self._options.tile))
 
     @cached_property
-    def _searches(self) -> list[Search]:
+    def _searches(self) -> list[Search[Solution]]:
         """The compiler may time transfers so that they cost memory, so a search without any runs too."""
-        staying = [Menus(self._hardware).chain(self._block)] if self._options.offload else []
-        return list(map(self._search, (self.chain, *staying), (self._options.offload, False)))
+        staying = [self._chain_of(Menus(self._hardware))] if self._options.offload else []
+        return list(map(self._search, (self._chain, *staying), (self._options.offload, False)))
+
+    def _search(self, chain: Chain, offload: bool) -> Search[Solution]:
+        fences = (False,) if not self._meter.target.is_cpu else (True,) if FENCE_NEEDED else (False, True)
+        matmuls_only = Menus(self._hardware, offload=offload, keep_fused=False)
+        return chain_search(chain, lambda: self._chain_of(matmuls_only), self._measure, fences)
+
+    def _cheapest(self, limit_bytes: int) -> Trial[Solution] | None:
+        trials = (trial for search in self._searches if (trial := search.within(limit_bytes)))
+        return min(trials, key=lambda trial: trial.candidate.cost, default=None)
 
     @property
-    def _floor(self) -> Trial:
-        return min((search.floor for search in self._searches), key=lambda trial: trial.peak_bytes)
+    def _floor(self) -> Trial[Solution]:
+        return min((search.floor for search in self._searches), key=lambda trial: trial.size)
 
-    def _search(self, chain: Chain, offload: bool) -> Search:
-        fences = (False,) if self._meter.device_kind != "cpu" else (True,) if FENCE_NEEDED else (False, True)
-        matmuls_only = Menus(self._hardware, offload=offload, keep_fused=False)
-        return Search(chain, lambda: matmuls_only.chain(self._block), self._measure, fences)
-
-    def _measure(self, steps: Steps, fence: bool) -> int:
+    def _measure(self, solution: Solution, fence: bool) -> Measurement:
         self._say(f"compiling candidate {next(self._compiles)}")
-        return self._meter.peak_bytes(evaluator(self._program, self._block, self._layout(steps, fence)))
-
-    def _layout(self, steps: Steps, fence: bool) -> Layout:
-        return Layout(steps, fence, self._options.tile, worth_respelling(self._meter))
+        meter, layout = self._meter, Layout(solution.steps, fence, self._options.tile)
+        block = block_of(meter, layout.tile)
+        return meter.measure(evaluator(self._program, block, layout, worth_respelling(meter)))
 
     @cached_property
     def _unplanned_flops(self) -> int:
         return self._meter.flops(self._program.unannotated)
 
-    def _plan(self, trial: Trial | None, budget_bytes: int) -> Plan:
-        rows: tuple[explain.Decision, ...] = ()
-        notes: tuple[str, ...] = ("The function fits as it is, so the plan changes nothing.",)
-        if trial is not None:
-            rows = explain.decisions(self._block, trial.solution.steps, self._hardware)
-            notes = explain.notes(self._block, trial.solution.steps)
-        return Plan(
-            peak_bytes=trial.peak_bytes if trial else self.unplanned_bytes,
-            budget_bytes=budget_bytes,
-            unplanned_bytes=self.unplanned_bytes,
-            extra_flops=sum(row.flops for row in rows),
-            unplanned_flops=self._unplanned_flops,
-            rows=rows,
-            notes=(*notes, *explain.guesses(self._program.normal_form[0])),
+    def _record_of(self, trial: Trial[Solution], budget_bytes: int) -> Record:
+        layout = Layout(trial.candidate.steps, trial.fence, self._options.tile)
+        return self._record(layout, trial.measurement, budget_bytes)
+
+    def _record(self, layout: Layout | None, measurement: Measurement, budget_bytes: int) -> Record:
+        bare = Record(
             identity=Identity.of(self._program),
-            setting=Setting.of(self._meter, self._options.argnums),
-            layout=self._layout(trial.solution.steps, trial.fence) if trial else None,
-            _made_here=True,
+            budget_bytes=budget_bytes,
+            options=self._options,
+            setting=Setting.of(self._meter),
+            digest=measurement.digest,
+            peak_bytes=measurement.temp_bytes,
+            host_bytes=measurement.host_bytes,
+            unplanned_bytes=self.unplanned.temp_bytes,
+            unplanned_is_estimate=bool(self.unplanned.refusal),
+            extra_flops=0,
+            unplanned_flops=self._unplanned_flops,
+            rows=(),
+            notes=(),
+            layout=layout,
+            # `device=` says where to plan, and not that arguments with no sharding will be there.
+            examples=() if self._program.device else self._meter.target.devices,
         )
+        return explained(bare, self._meter)
 
     def _refusal(self, budget_bytes: int) -> BudgetError:
-        floor = self.floor_bytes()
-        causes = explain.floor_causes(self._block, self._floor.solution.steps, self._hardware)
+        least = min(self.unplanned, self._floor.measurement, key=lambda m: (bool(m.refusal), m.temp_bytes))
+        floor = max(2, least.temp_bytes)  # a budget of 1 is refused
+        block = block_of(self._meter, self._options.tile)
+        causes = explain.floor_causes(block, self._floor.candidate.steps, self._hardware)
+        if least.refusal:
+            problem = (
+                f"No plan for {self._program.name} fits the device. The smallest needs "
+                f"{show_bytes(floor, estimated=True)} beside the arguments. {least.refusal.rstrip('.')}."
+            )
+        else:
+            problem = (
+                f"The budget is {show_bytes(budget_bytes)}, but the smallest plan for {self._program.name} "
+                f"needs {show_bytes(floor)} ({floor} bytes)."
+            )
         return BudgetError(
-            f"The budget is {show_bytes(budget_bytes)}, but the smallest plan for {self._program.name} needs "
-            f"{show_bytes(floor)} ({floor} bytes). These lines set that floor:\n"
+            f"{problem} These lines set that floor:\n"
             + "".join(f"  {cause}\n" for cause in causes)
-            + "Raise the budget, or shrink the batch or those values.",
+            + ("Use more devices" if least.refusal else "Raise the budget")
+            + ", or shrink the batch or those values.",
             minimum_bytes=floor,
+            minimum_is_estimate=bool(least.refusal),
         )
+
+
+def measured_again(record: Record, meter: Meter) -> Record | None:
+    """`record` with a new measurement, if its decisions are still sound and still fit."""
+    measurement = confirmed(meter, record.layout, next(_limits(meter, record.budget_bytes)))
+    if measurement is None:
+        return None
+    return dataclasses.replace(
+        record,
+        digest=measurement.digest,
+        peak_bytes=measurement.temp_bytes,
+        host_bytes=measurement.host_bytes,
+    )
+
+
+def confirmed(meter: Meter, layout: Layout | None, limit_bytes: int) -> Measurement | None:
+    measurement = (evaluate := proved(meter, layout)) and meter.measure(evaluate)
+    return measurement if measurement and measurement.fits(limit_bytes) else None
+
+
+def explained(record: Record, meter: Meter) -> Record:
+    """`record` with rows and notes at the program's own lines, which move when a cell is run again."""
+    rows: tuple[explain.Decision, ...] = ()
+    notes: tuple[str, ...] = ("The function fits as it is, so the plan changes nothing.",)
+    if (layout := record.layout) is not None:
+        block = block_of(meter, layout.tile)
+        rows = explain.decisions(block, layout.steps, meter.target.hardware)
+        notes = explain.notes(block, layout.steps)
+    elif record.unplanned_is_estimate:
+        notes = ("This is the function as it is, which does not fit the device.",)
+    if (room := meter.room_bytes) is not None and room < record.budget_bytes:
+        outcome = (
+            "the plan keeps within that" if record.peak_bytes <= room else "this step will not run on it"
+        )
+        notes += (
+            f"The arguments and gradients leave {show_bytes(max(room, 0))} of the device, so {outcome}.",
+        )
+    notes += explain.guesses(meter.program.normal_form[0])
+    return dataclasses.replace(record, rows=rows, notes=notes, extra_flops=sum(row.flops for row in rows))
+
+
+def _limits(meter: Meter, budget_bytes: int) -> Iterator[int]:
+    """What to aim at, in turn. A plan that also fits the device beats one that only meets a larger budget."""
+    if (room := meter.room_bytes) is not None and 0 < room < budget_bytes:
+        yield room
+    yield budget_bytes

@@ -1,28 +1,26 @@
-"""A plan: what was decided for one traced function, and what the compiler measured."""
+"""`plan`, and the `Plan` that it returns."""
 
 from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, ParamSpec, TypeVar, cast
 
-from remat._errors import BudgetError
-from remat._units import show_bytes, show_flops
+import jax
+
+from remat._units import Size, parse_budget, show_bytes, show_flops
 from remat.display.tables import Column, Displayed, Table, shortened
-from remat.graph.axes import revisions
 from remat.graph.sources import Source
-from remat.planner import explain, plan_file
-from remat.planner.block import Block
-from remat.planner.emit import evaluator, suits
 from remat.planner.explain import Decision
-from remat.planner.hardware import hardware_of
-from remat.planner.identity import Identity, Setting
-from remat.planner.measure import Meter, check_measurable, check_shardings_visible
-from remat.planner.program import Evaluate, Program
-from remat.planner.solver.steps import Layout
-from remat.regions.forms import plain_forms
+from remat.planner.measure import Meter
+from remat.planner.planning import Planner
+from remat.planner.program import Argnums, Program
+from remat.planner.records import Options, Record
+from remat.planner.reuse import AppliedPlans
+from remat.planner.storage import files
+from remat.targets.target import parse_compiler_options
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -31,85 +29,75 @@ _ROWS_PER_ACTION = 12
 
 
 @dataclass(frozen=True, repr=False)
-class Plan(Displayed):
+class Plan(Displayed, Record):
     """How one loss, at one set of shapes, fits one budget. Made by `remat.plan`, and printable.
 
     Attributes:
         peak_bytes: The compiled temp memory of `jit(value_and_grad(...))` under this plan, per device.
+        host_bytes: What it offloads to the host's memory, as compiled. None if its file does not say.
         budget_bytes: The budget that it was made for.
-        unplanned_bytes: The same measurement for the function as it was given.
+        unplanned_bytes: The same measurement as `peak_bytes` for the function as it was given.
+        unplanned_is_estimate: Whether that did not fit the device, and so could only be estimated.
         extra_flops: An estimate of the FLOPs per device that the plan recomputes.
         unplanned_flops: An estimate of the FLOPs per device of the step with nothing recomputed.
         rows: What is kept, recomputed, offloaded and tiled, by source line.
     """
 
-    peak_bytes: int
-    budget_bytes: int
-    unplanned_bytes: int
-    extra_flops: int
-    unplanned_flops: int
-    rows: tuple[Decision, ...]
-    notes: tuple[str, ...]
-    identity: Identity
-    setting: Setting
-    layout: Layout | None  # None if the function fits as it is
-    _made_here: bool = field(default=False, compare=False)
+    @classmethod
+    def of(cls, record: Record) -> Plan:
+        return cls(**vars(record))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"examples": ()}  # devices cannot be pickled
 
     @property
     def extra_share(self) -> float:
         """`extra_flops` as a share of `unplanned_flops`."""
         return self.extra_flops / max(self.unplanned_flops, 1)
 
-    def apply(self, fun: Callable[P, R]) -> Callable[P, R]:
-        """`fun`, evaluated as planned. This solves nothing.
+    @property
+    def peak_is_estimate(self) -> bool:
+        """True only for a frontier's last point, if the function as it is does not fit the device."""
+        return self.layout is None and self.unplanned_is_estimate
 
-        A call raises `ValueError` if it traces to another program than the one planned. Under another JAX
-        version, device or sharding it compiles once to measure again, and raises `BudgetError` if over.
+    def apply(
+        self, fun: Callable[P, R], *, compiler_options: Mapping[str, Any] | None = None
+    ) -> Callable[P, R]:
+        """`fun`, evaluated as planned, and never over the plan's budget.
+
+        If the compiler would be given anything but what was measured, a call compiles once to measure again.
+        If the plan then no longer fits, it plans again at the same budget. `compiler_options` replaces those
+        that the plan was made with.
+
+        Raises:
+            ValueError: On a call that traces to another program than the one planned.
+            BudgetError: On a call for which no plan fits the budget.
         """
-        confirmed = {self.setting}
+        options = self.options
+        if compiler_options is not None:
+            options = replace(options, compiler_options=parse_compiler_options(compiler_options))
+        plans = AppliedPlans(self, options)
 
         @functools.wraps(fun, updated=())
         def planned(*args: P.args, **kwargs: P.kwargs) -> R:
-            with plain_forms(self.identity.revision == revisions.FIRST):
-                return checked(*args, **kwargs)
-
-        def checked(*args: P.args, **kwargs: P.kwargs) -> R:
-            program = Program(fun, args, kwargs)
-            self.identity.check(program, self.setting.jax_version)
-            check_measurable(program)
-            meter, setting = self.setting.as_seen_by(program, trust_device=self._made_here)
-            if setting not in confirmed:
-                if setting.mesh != self.setting.mesh:  # then the plan has no shardings to lend to the trace
-                    check_shardings_visible(program)
-                self._measure_again(meter, setting)
-                confirmed.add(setting)
-            return cast(R, run_planned(self, program))
+            return cast(R, plans.run(Program(fun, args, kwargs)))
 
         return planned
 
-    def _measure_again(self, meter: Meter, setting: Setting) -> None:
-        peak = meter.peak_bytes(_evaluator(self, meter.program))
-        if peak > self.budget_bytes:
-            raise BudgetError(
-                f"The plan for {self.identity.name} needs {show_bytes(peak)} here, but its budget is "
-                f"{show_bytes(self.budget_bytes)}: {self.setting.contrast(setting)}. Plan again with "
-                "remat.plan.",
-                minimum_bytes=peak,
-            )
-
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the plan as versioned JSON. An interruption leaves any earlier file as it was."""
-        plan_file.save(self, path)
+        files.save(self, path)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Plan:
         """Read a saved plan, or raise `ValueError` saying what is wrong with the file."""
-        return plan_file.load(cls, path)
+        return cls.of(files.load(path))
 
     def tables(self) -> list[Table]:
         title = (
-            f"Plan for {self.identity.name}: {show_bytes(self.peak_bytes)} of a "
-            f"{show_bytes(self.budget_bytes)} budget, from {show_bytes(self.unplanned_bytes)}, for "
+            f"Plan for {self.identity.name}: {show_bytes(self.peak_bytes, estimated=self.peak_is_estimate)} "
+            f"of a {show_bytes(self.budget_bytes)} budget, from "
+            f"{show_bytes(self.unplanned_bytes, estimated=self.unplanned_is_estimate)}, for "
             f"{self.extra_share:+.1%} FLOPs"
         )
         columns: list[str | Column] = [
@@ -120,54 +108,49 @@ class Plan(Displayed):
             "Largest value",
             Column("Code", is_code=True),
         ]
-        measured = (
-            f"The peak was measured by compiling for {self.setting.device_kind}; the rows are estimates."
-        )
-        return [Table(title, columns if self.rows else [], list(_cells(self.rows)), [measured, *self.notes])]
+        notes = list(self.notes)
+        if self.host_bytes:
+            notes.insert(0, f"It also holds {show_bytes(self.host_bytes)} in the host's memory, as compiled.")
+        if not self.peak_is_estimate:
+            kind = self.setting.device_kind
+            notes.insert(0, f"The peak was measured by compiling for {kind}; the rows are estimates.")
+        return [Table(title, columns if self.rows else [], list(_cells(self.rows)), notes)]
 
 
-def run_planned(plan: Plan, program: Program) -> Any:
-    """The result of a call that is known to match `plan`."""
-    return program.call.finish(_evaluator(plan, program)(*program.operands))
+def plan(
+    fun: Callable[..., Any],
+    *args: Any,
+    budget: Size,
+    argnums: Argnums = 0,
+    has_aux: bool = False,
+    kwargs: Mapping[str, Any] | None = None,
+    tile: bool = True,
+    offload: bool = False,
+    device: str | jax.Device | None = None,
+    compiler_options: Mapping[str, Any] | None = None,
+) -> Plan:
+    """Find the cheapest way for the gradient of `fun(*args, **kwargs)` to fit in `budget`.
 
+    It compiles the gradient a few times and never runs it, so the arguments may be `ShapeDtypeStruct`s of any
+    size, placed on any devices. With `device`, a name that `remat.devices` knows, it plans for one such
+    device, which need not be present. See `auto` for the other options.
 
-def is_applicable(plan: Plan, program: Program) -> bool:
-    """Whether a plan for this very program and setting holds. One from older rules may tile too much."""
-    if plan.layout is None or plan.identity.revision == revisions.LATEST:
-        return True
-    return suits(_block(plan, plan.layout, program), plan.layout.steps)
+    >>> import jax.numpy as jnp
+    >>> def loss(ws, x):
+    ...     for w in ws:
+    ...         x = jnp.tanh(x @ w)
+    ...     return x.sum()
+    >>> ws, x = [jax.ShapeDtypeStruct((64, 64), "f")] * 16, jax.ShapeDtypeStruct((4096, 64), "f")
+    >>> plan(loss, ws, x, budget="12MiB").peak_bytes <= 12 * 2**20
+    True
 
-
-def relocated(plan: Plan, program: Program) -> Plan:
-    """`plan` with `program`'s source lines. A cell that is run again moves them, but needs no new plan."""
-    if plan.layout is None:
-        return plan
-    block, steps = _block(plan, plan.layout, program), plan.layout.steps
-    rows = explain.decisions(block, steps, hardware_of(plan.setting.device_kind))
-    notes = (*explain.notes(block, steps), *explain.guesses(block.graph))
-    return plan if rows == plan.rows else replace(plan, rows=rows, notes=notes)
-
-
-def _block(plan: Plan, layout: Layout, program: Program) -> Block:
-    return program.block(
-        plan.setting.varied,
-        plan.setting.splits,
-        is_loss=True,
-        tile=layout.tile,
-        revision=plan.identity.revision,
-    )
-
-
-def _evaluator(plan: Plan, program: Program) -> Evaluate:
-    if plan.layout is None:
-        return program.unplanned
-    if not suits(block := _block(plan, plan.layout, program), plan.layout.steps):
-        raise ValueError(
-            f"The plan for {plan.identity.name} has tiles that are not proved for this function: a "
-            "derivative rule or a sharding has changed, or a custom_vjp rule would get its cotangent in "
-            "parts. Plan again with remat.plan."
-        )
-    return evaluator(program, block, plan.layout)
+    Raises:
+        BudgetError: If no plan fits. Its `minimum_bytes` is a budget that does.
+    """
+    wanted, options = parse_budget(budget), Options.parse(argnums, tile, offload, compiler_options)
+    program = Program(fun, args, kwargs, device=device)
+    meter = Meter.checked(program, argnums, has_aux, options.compiler_options)
+    return Plan.of(Planner(meter, options).within(wanted))
 
 
 def _cells(rows: tuple[Decision, ...]) -> Iterator[list[str]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -11,17 +11,16 @@ import jax
 import jax.numpy as jnp
 
 from remat._compat import op_name
-from remat.graph import kinds
-from remat.graph.axes import revisions
 from remat.graph.derivatives import is_inexact
-from remat.graph.digests import digest, type_text
+from remat.graph.digests import type_text
 from remat.graph.ir import Env, Graph, Value, all_eqns, flatten
 from remat.graph.shards import Split
 from remat.planner.block import Block
 from remat.planner.normalise import normalised
+from remat.planner.operands import is_differentiated, is_ref, placed_on
 from remat.planner.solver.segment import Must
-from remat.planner.target import is_differentiated, is_ref
 from remat.regions.dissolving import dissolved
+from remat.targets.target import parse_device
 from remat.trees.calls import Call, lift
 
 Argnums: TypeAlias = int | Sequence[int]
@@ -40,16 +39,21 @@ class Program:
         kwargs: Mapping[str, Any] | None,
         *,
         floats_of: Argnums | None = None,
+        device: str | jax.Device | None = None,
     ) -> None:
-        """Python floats are traced, as by `jax.jit`; with `floats_of`, only those of these arguments."""
+        """Python floats are traced, as by `jax.jit`; with `floats_of`, only those of these arguments.
+
+        With a `device`, the operands are types on that device, so the program can be compiled but not run.
+        """
         if not callable(fun):
             raise TypeError(f"Expected a function that returns the loss, but got a {type(fun).__name__}.")
         self.name: str = getattr(fun, "__name__", type(fun).__name__)
-        self._argument_count = len(args)
-        self.call, self.jaxpr = _traced(fun, tuple(args), dict(kwargs or {}), floats_of)
+        self._argument_count, self.device = len(args), parse_device(device)
+        self.call, self.jaxpr = _traced(fun, tuple(args), dict(kwargs or {}), floats_of, self.device)
         self._names = _op_names(self.jaxpr)
         self._closed_over = [const for const in self.jaxpr.consts if isinstance(const, jax.core.Tracer)]
         self.operands = [*self.call.arrays, *self._closed_over]
+        self._blocks: dict[Hashable, Block] = {}
 
     @property
     def arguments(self) -> tuple[tuple[str, str], ...]:
@@ -57,21 +61,23 @@ class Program:
         return tuple(zip(self.call.paths, map(type_text, self.jaxpr.in_avals), strict=True))
 
     @cached_property
-    def normal_form(self) -> tuple[Graph, dict[Value, Must]]:
+    def bare_jaxpr(self) -> Any:
+        """The trace with remat's regions dissolved, so that it shows only what the user wrote."""
         if "checkpoint" not in self._names:
-            return normalised(self.jaxpr)
+            return self.jaxpr
         with dissolved():
-            return normalised(_jaxpr(self.call))
+            return _jaxpr(self.call)
 
-    def block(
-        self,
-        varied: Iterable[int],
-        splits: Sequence[Split],
-        *,
-        is_loss: bool,
-        tile: bool,
-        revision: int = revisions.LATEST,
-    ) -> Block:
+    @cached_property
+    def normal_form(self) -> tuple[Graph, dict[Value, Must]]:
+        return normalised(self.bare_jaxpr)
+
+    def block(self, varied: Sequence[int], splits: Sequence[Split], *, is_loss: bool, tile: bool) -> Block:
+        if (key := (tuple(varied), tuple(splits), is_loss, tile)) not in self._blocks:
+            self._blocks[key] = self._block(*key)
+        return self._blocks[key]
+
+    def _block(self, varied: Sequence[int], splits: Sequence[Split], is_loss: bool, tile: bool) -> Block:
         graph, musts = self.normal_form
         hoisted = {id(const): value for value, const in graph.constants.items()}
         values = [*graph.inputs, *(hoisted.get(id(tracer), -1) for tracer in self._closed_over)]
@@ -83,7 +89,6 @@ class Program:
             given_splits=dict(zip(graph.inputs, splits, strict=False)),
             loss=graph.outputs[0] if is_loss else None,
             tile=tile,
-            revision=revision,
         )
 
     def environment(self, graph: Graph, operands: Sequence[Any]) -> Env:
@@ -167,13 +172,6 @@ class Program:
 
         return loss
 
-    def rules_digest(self, varied: Sequence[int]) -> str:
-        """A digest of what the forward graph does not show: custom derivative rules and users' policies."""
-        if self._names.isdisjoint(kinds.CUSTOM_RULES | {"checkpoint"}):
-            return ""
-        avals = [*self.jaxpr.in_avals, *map(jax.typeof, self._closed_over)]
-        return digest(flatten(jax.make_jaxpr(self.gradient(self.unplanned, varied))(*avals)))
-
 
 def as_tuple(argnums: Argnums) -> tuple[int, ...]:
     listed = tuple(argnums) if isinstance(argnums, Sequence) else (argnums,)
@@ -183,8 +181,19 @@ def as_tuple(argnums: Argnums) -> tuple[int, ...]:
 
 
 def _traced(
-    fun: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], floats_of: Argnums | None
+    fun: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    floats_of: Argnums | None,
+    device: jax.Device | None,
 ) -> tuple[Call, Any]:
+    def traced(call: Call) -> tuple[Call, Any]:
+        if device is not None:
+            call.arrays = [
+                placed_on(device, x, path) for x, path in zip(call.arrays, call.paths, strict=True)
+            ]
+        return call, _jaxpr(call)
+
     if floats_of is None:
         as_arrays = _with_traced_floats((args, kwargs))
     else:
@@ -193,10 +202,10 @@ def _traced(
         as_arrays = changed and ([changed.get(n, arg) for n, arg in enumerate(args)], kwargs)
     if as_arrays is not None:
         try:
-            return (call := lift(fun, *as_arrays)), _jaxpr(call)
+            return traced(lift(fun, *as_arrays))
         except (TypeError, ValueError):  # the function needs a float's value; any other fault recurs below
             pass
-    return (call := lift(fun, args, kwargs)), _jaxpr(call)
+    return traced(lift(fun, args, kwargs))
 
 
 def _with_traced_floats(tree: Any) -> Any | None:

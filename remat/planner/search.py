@@ -1,142 +1,186 @@
-"""From the model's solutions to one that the compiler confirms."""
+"""The budget search: from a model's candidates to one that the compiler confirms.
+
+A model ranks candidates well but misjudges their peaks, since the compiler fuses, reorders and packs. So the
+search asks for the cheapest candidate under a limit, measures it, and moves the limit by the error. For a
+budget of 100:
+
+    limit 100   estimate 98   measured 120   over: lower the limit by 20
+    limit 78    estimate 75   measured 91    fits: raise it by 9
+    limit 84    estimate 83   measured 99    fits, and close enough
+
+It knows nothing of what a candidate is. A loss's is a solution of its chain, and a pipeline's is a plan for
+each stage on a device.
+"""
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Generic, Protocol, TypeVar
 
-from remat.planner.solver.chain import Chain, Solution, Solver
-from remat.planner.solver.steps import Steps
+from remat.targets.measuring import Measurement
 
 _MOST_PROBES = 7
 _SUSPICIOUS = 1.04  # times the model's peak
 _CLOSE_ENOUGH = 0.98  # of the budget
 _LEAST_GAIN = 0.02  # of the best cost so far
-_LEAST_GAIN_OF_FORWARD = 0.004
 _WORTH_A_SEARCH = 0.85  # of the best cost so far
 _NUDGE = 1.005
+_RETREAT = 0.25  # of the model's peak, from a candidate that the device cannot hold
+
+
+class Candidate(Protocol):
+    @property
+    def steps(self) -> Hashable:
+        """Its decisions."""
+
+    @property
+    def cost(self) -> int: ...
+
+    @property
+    def peak_bytes(self) -> int:
+        """The model's estimate."""
+
+
+C = TypeVar("C", bound=Candidate)
 
 
 @dataclass(frozen=True)
-class Trial:
-    solution: Solution
+class Proposals(Generic[C]):
+    """A family of candidates. `cheapest` gives one for any limit from `lowest_bytes` to `highest_bytes`."""
+
+    cheapest: Callable[[int], C]
+    lowest_bytes: int
+    highest_bytes: int
+    negligible_cost: float = 0
+
+
+@dataclass(frozen=True)
+class Trial(Generic[C]):
+    candidate: C
     fence: bool
-    peak_bytes: int
+    measurement: Measurement
+
+    @property
+    def size(self) -> tuple[bool, int]:
+        """A key under which whatever fits the device comes first."""
+        return bool(self.measurement.refusal), self.measurement.temp_bytes
 
 
-class Search:
-    """Finds a solution that `measure` confirms. `fences` are the settings worth trying, the likeliest first.
+class Search(Generic[C]):
+    """Finds the cheapest candidate that `measure` confirms, and measures none twice.
 
-    The model ranks solutions well but misjudges their peaks, since the compiler fuses, reorders and packs.
-    So a search moves the model's limit by each measured error, until the measured peak meets the budget.
-    `second_opinion` builds a chain whose options differ in ways that only the compiler can judge.
+    Args:
+        last_resorts: A few of the smallest candidates. The smallest of them as measured is the floor.
+        second_opinion: Candidates that differ from `proposals` in ways that only the compiler can judge.
+        near_the_floor: Candidates for a budget that the floor meets and none of `proposals` did.
+        fences: The settings of the fence that are worth trying, the likeliest first.
     """
 
     def __init__(
         self,
-        chain: Chain,
-        second_opinion: Callable[[], Chain],
-        measure: Callable[[Steps, bool], int],
-        fences: tuple[bool, ...],
+        measure: Callable[[C, bool], Measurement],
+        proposals: Callable[[], Proposals[C]],
+        last_resorts: Callable[[], Iterable[C]],
+        *,
+        second_opinion: Callable[[], Proposals[C]] | None = None,
+        near_the_floor: Callable[[], Proposals[C]] | None = None,
+        fences: tuple[bool, ...] = (False,),
     ) -> None:
-        self._chain, self._levelled = chain, _levelled(chain)
-        self._second_opinion = functools.cache(second_opinion)
-        self._measure, self._fences = functools.cache(measure), fences
+        self._measure, self._proposals, self._last_resorts = measure, proposals, last_resorts
+        self._second_opinion, self._near_the_floor = second_opinion, near_the_floor or proposals
+        self._fences = fences
+        self._measured: dict[tuple[Hashable, bool], Measurement] = {}
 
-    def within(self, budget_bytes: int) -> Trial | None:
-        """The cheapest solution found to fit. There is one for any budget of `floor.peak_bytes` or more."""
-        bracket = self._probed(_Bracket(self._chain, budget_bytes))
-        if bracket.missed_a_bargain:
+    def within(self, budget_bytes: int) -> Trial[C] | None:
+        """The cheapest candidate found to fit. There is one for any budget that the floor fits."""
+        bracket = self._probed(_Bracket(self._proposals(), budget_bytes))
+        if self._second_opinion and bracket.missed_a_bargain:
             bracket = self._probed(_Bracket(self._second_opinion(), budget_bytes, bracket.best))
-        if bracket.best is None and self.floor.peak_bytes <= budget_bytes:
-            bracket = self._probed(_Bracket(self._levelled, budget_bytes, self.floor))
+        if bracket.best is None and self.floor.measurement.fits(budget_bytes):
+            bracket = self._probed(_Bracket(self._near_the_floor(), budget_bytes, self.floor))
         return bracket.best
 
     @functools.cached_property
-    def floor(self) -> Trial:
-        """The smallest of a few last resorts, which do not depend on any budget."""
-        lowest = map(_lowest, (self._chain, self._levelled))
-        return min((self._trial(s, f) for s in lowest for f in self._fences), key=lambda t: t.peak_bytes)
+    def floor(self) -> Trial[C]:
+        """It does not depend on any budget."""
+        trials = (self._trial(each, fence) for each in self._last_resorts() for fence in self._fences)
+        return min(trials, key=lambda trial: trial.size)
 
-    def measured(self, solution: Solution, fences: Sequence[bool] = ()) -> Trial:
+    def measured(self, candidate: C, fences: Sequence[bool] = ()) -> Trial[C]:
         first, *others = fences or self._fences
-        trial = self._trial(solution, first)
+        trial = self._trial(candidate, first)
         # A peak far above the model's may come from the compiler's ordering, which a fence changes.
-        if others and trial.peak_bytes > _SUSPICIOUS * solution.peak_bytes:
-            other = self._trial(solution, others[0])
-            return other if _SUSPICIOUS * other.peak_bytes < trial.peak_bytes else trial
+        if others and not trial.measurement.fits(_SUSPICIOUS * candidate.peak_bytes):
+            refused, size_bytes = (other := self._trial(candidate, others[0])).size
+            return other if not refused and (False, _SUSPICIOUS * size_bytes) < trial.size else trial
         return trial
 
-    def _trial(self, solution: Solution, fence: bool) -> Trial:
-        return Trial(solution, fence, self._measure(solution.steps, fence))
+    def _trial(self, candidate: C, fence: bool) -> Trial[C]:
+        if (key := (candidate.steps, fence)) not in self._measured:
+            self._measured[key] = self._measure(candidate, fence)
+        return Trial(candidate, fence, self._measured[key])
 
-    def _probed(self, bracket: _Bracket) -> _Bracket:
+    def _probed(self, bracket: _Bracket[C]) -> _Bracket[C]:
         fences = self._fences
         for _ in range(_MOST_PROBES):
-            if (solution := bracket.next_solution()) is None:
+            if (candidate := bracket.next_candidate()) is None:
                 break
-            bracket.record(trial := self.measured(solution, fences))
+            bracket.record(trial := self.measured(candidate, fences))
             fences = fences[fences.index(trial.fence) :]
         return bracket
 
 
-class _Bracket:
+class _Bracket(Generic[C]):
     """The limits on the model's peak that are still worth trying for a budget."""
 
-    def __init__(self, chain: Chain, budget: int, best: Trial | None = None) -> None:
+    def __init__(self, proposals: Proposals[C], budget: int, best: Trial[C] | None = None) -> None:
         self.best = best
-        self._chain, self._budget = chain, budget
-        self._low, self._high = chain.floor_bytes(), chain.unplanned().peak_bytes
+        self._proposals, self._budget = proposals, budget
+        self._low, self._high = proposals.lowest_bytes, proposals.highest_bytes
         self._limit = min(max(budget, self._low), self._high)
-        self._solver = Solver(chain, min(self._high, 2 * self._limit))
-        self._misses: list[Trial] = []
+        self._misses: list[C] = []
         self._has_fitted = False
-        self._forward_cost = sum(link.options[0].forward_cost or 0 for link in chain.links)
 
     @property
     def missed_a_bargain(self) -> bool:
         """Whether the closest miss was much cheaper than the best fit."""
         if self.best is None or not self._misses:
             return False
-        return self._misses[-1].solution.cost < _WORTH_A_SEARCH * self.best.solution.cost
+        return self._misses[-1].cost < _WORTH_A_SEARCH * self.best.candidate.cost
 
-    def next_solution(self) -> Solution | None:
+    def next_candidate(self) -> C | None:
         while self._low <= self._high:
-            if self._limit > self._solver.top_bytes:
-                self._solver = Solver(self._chain, min(self._high, 2 * self._limit))
-            solution = self._solver.best(self._limit)
-            assert solution is not None, "a limit at or above the floor has a solution"
-            if any(solution.steps == miss.solution.steps for miss in self._misses):  # the solver rounds
+            candidate = self._proposals.cheapest(self._limit)
+            if any(candidate.steps == miss.steps for miss in self._misses):  # the solver rounds
                 lower = max(self._low, math.floor(self._limit / _NUDGE))
                 self._high = self._limit = min(lower, self._limit - 1)
-            elif self._is_worth_a_compile(solution):
-                return solution
+            elif self._is_worth_a_compile(candidate):
+                return candidate
             else:
                 self._low = self._limit + 1
                 self._limit = min(self._high, math.ceil(_NUDGE * self._low))
         return None
 
-    def _is_worth_a_compile(self, solution: Solution) -> bool:
+    def _is_worth_a_compile(self, candidate: C) -> bool:
         if self.best is None:
             return True
-        saving = self.best.solution.cost - solution.cost
-        return saving > max(
-            _LEAST_GAIN * self.best.solution.cost, _LEAST_GAIN_OF_FORWARD * self._forward_cost
-        )
+        cost = self.best.candidate.cost
+        return cost - candidate.cost > max(_LEAST_GAIN * cost, self._proposals.negligible_cost)
 
-    def record(self, trial: Trial) -> None:
-        estimate = trial.solution.peak_bytes
-        if trial.peak_bytes > self._budget:
-            self._misses.append(trial)
-            self._high = min(self._limit, estimate) - 1
-        else:
+    def record(self, trial: Trial[C]) -> None:
+        estimate, peak = trial.candidate.peak_bytes, trial.measurement.temp_bytes
+        if trial.measurement.fits(self._budget):
             self.best, self._has_fitted = trial, True
-            full = trial.peak_bytes >= _CLOSE_ENOUGH * self._budget
-            self._low = (self._high if full else self._limit) + 1
-        step = (self._budget - trial.peak_bytes) * max(1, estimate / max(trial.peak_bytes, 1))
+            self._low = (self._high if peak >= _CLOSE_ENOUGH * self._budget else self._limit) + 1
+        else:
+            self._misses.append(trial.candidate)
+            self._high = min(self._limit, estimate) - 1
+        step = (self._budget - peak) * max(1, estimate / max(peak, 1))
+        if trial.measurement.refusal:  # then nothing says by how much it missed
+            step = -_RETREAT * estimate
         step = math.copysign(max(abs(step), (_NUDGE - 1) * estimate), step)
         guess = estimate + step
         if not self._has_fitted:  # press on harder each time, and reach the floor before the probes run out
@@ -145,24 +189,3 @@ class _Bracket:
         elif self._misses and not self._low <= guess <= self._high:
             guess = (self._low + self._high) / 2
         self._limit = min(max(int(guess), self._low), self._high)
-
-
-def _lowest(chain: Chain) -> Solution:
-    floor = chain.floor_bytes()
-    solution = Solver(chain, floor).best(floor)
-    assert solution is not None, "the floor has a solution"
-    return solution
-
-
-def _levelled(chain: Chain) -> Chain:
-    """`chain` as if every segment's least need were the same.
-
-    At the floor, one segment's working set hides all the others. If the model has overrated that one, the
-    others are left too large, and this chain squeezes them all.
-    """
-    needs = [min(o.kept_bytes + o.working_bytes for o in link.options) for link in chain.links]
-    links = (
-        dataclasses.replace(link, passing_bytes=link.passing_bytes + max(needs) - need)
-        for link, need in zip(chain.links, needs, strict=True)
-    )
-    return Chain(tuple(links), chain.trips)

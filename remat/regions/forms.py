@@ -1,7 +1,7 @@
 """Regions and loops in their plain forms: no op respelled, and no array carried in place.
 
-A saved plan knows its loss by the ops that it traces to, and promises the bytes that those compile to.
-So the plain forms have to stay as they are, and a better form applies only outside this context.
+A saved plan knows its loss by the ops that it traces to with regions dissolved. So the plain forms have to
+stay as they are, and a better form applies only outside this context.
 """
 
 from __future__ import annotations

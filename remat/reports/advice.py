@@ -16,6 +16,7 @@ from remat.graph.sources import source_of
 from remat.planner.emit import POLICIES
 from remat.planner.measure import Meter
 from remat.regions.fence import FENCE_NEEDED, unfenced
+from remat.targets.measuring import Measurement
 
 _WHOLE = 0.95  # of the forward FLOPs
 _NO_SAVING = 0.95  # of the peak without checkpoints
@@ -23,14 +24,14 @@ _NO_SAVING = 0.95  # of the peak without checkpoints
 Nested = tuple[JaxprEqn, ...]
 
 
-def advice(meter: Meter, peak_bytes: int, saved_bytes: int) -> list[str]:
+def advice(meter: Meter, peak: Measurement, saved_bytes: int) -> list[str]:
     regions = list(_regions(meter.program.jaxpr, ()))
     if not regions:
         return []
     if any(op_params(region[-1])["policy"] in POLICIES for region in regions):
         return []  # a plan nests on purpose, and its saving was measured
     overrides = dict.fromkeys(filter(None, map(_override, regions)))
-    return [*_no_saving(meter, regions, peak_bytes, saved_bytes), *overrides]
+    return [*_no_saving(meter, regions, peak, saved_bytes), *overrides]
 
 
 def _regions(jaxpr: Any, outer: Nested) -> Iterator[Nested]:
@@ -43,8 +44,8 @@ def _regions(jaxpr: Any, outer: Nested) -> Iterator[Nested]:
             yield from _regions(body, (*outer, eqn))
 
 
-def _no_saving(meter: Meter, regions: list[Nested], peak_bytes: int, saved_bytes: int) -> Iterator[str]:
-    program, first = meter.program, regions[0]
+def _no_saving(meter: Meter, regions: list[Nested], peak: Measurement, saved_bytes: int) -> Iterator[str]:
+    program, first, peak_bytes = meter.program, regions[0], peak.temp_bytes
     covers_all = eqn_cost(first[-1]).flops >= _WHOLE * jaxpr_cost(program.jaxpr).flops
     if covers_all and not _saved_ops(first[-1]):
         yield (
@@ -52,14 +53,21 @@ def _no_saving(meter: Meter, regions: list[Nested], peak_bytes: int, saved_bytes
             "the backward pass rebuilds all of it at once. Checkpoint each block instead, or use "
             "remat.auto."
         )
-    elif peak_bytes >= _NO_SAVING * (plain := meter.peak_bytes(program.unannotated)) > 0:
-        undone = FENCE_NEEDED and meter.device_kind == "cpu" and all(unfenced(e) is None for e in first)
+    elif (
+        not peak.refusal and (plain := _peak_without_checkpoints(meter)) and peak_bytes >= _NO_SAVING * plain
+    ):
+        undone = FENCE_NEEDED and meter.target.is_cpu and all(unfenced(e) is None for e in first)
         cause = (
             f"On CPU, jax {jax.__version__} undoes an unrolled jax.checkpoint. Use remat.checkpoint."
             if undone and len(first) == 1 and saved_bytes < peak_bytes / 2
             else "The peak lies elsewhere, or the policy keeps everything; remat.auto can place the regions."
         )
         yield f"Checkpointing saves nothing here: without it, the peak is {show_bytes(plain)}. {cause}"
+
+
+def _peak_without_checkpoints(meter: Meter) -> int | None:
+    measurement = meter.measure(meter.program.unannotated)
+    return None if measurement.refusal else measurement.temp_bytes
 
 
 def _override(region: Nested) -> str | None:

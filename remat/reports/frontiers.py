@@ -6,12 +6,16 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import jax
+
 from remat._units import show_bytes, show_flops
 from remat.display import plots
 from remat.display.tables import Column, Displayed, Table
-from remat.planner.planning import Options, Planner
+from remat.planner.measure import Meter
+from remat.planner.planning import Planner
 from remat.planner.plans import Plan
 from remat.planner.program import Argnums, Program
+from remat.planner.records import Options
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -38,7 +42,7 @@ class Frontier(Displayed):
         points = [plots.Point(plan.peak_bytes / 2**20, 100 * plan.extra_share) for plan in self]
         return plots.curves(
             [plots.Curve("remat.auto", points)],
-            x_label="compiled peak (MiB)",
+            x_label="compiled peak (MiB)" + "; the largest is an estimate" * self[-1].peak_is_estimate,
             y_label="extra FLOPs (%)",
             title=self.name,
             ax=ax,
@@ -50,7 +54,7 @@ class Frontier(Displayed):
         ]
         rows = [
             [
-                show_bytes(plan.peak_bytes),
+                show_bytes(plan.peak_bytes, estimated=plan.peak_is_estimate),
                 f"{plan.peak_bytes / max(plan.unplanned_bytes, 1):.0%}",
                 show_flops(plan.extra_flops),
                 f"{plan.extra_share:+.1%}",
@@ -60,7 +64,12 @@ class Frontier(Displayed):
         note = (
             "Peaks are measured by compiling; FLOPs are estimates. Each row is a Plan, which can be applied."
         )
-        return [Table(f"Memory against recomputation for {self.name}", columns, rows, [note])]
+        notes = [note]
+        if self[-1].peak_is_estimate:
+            notes.append(
+                "The function as it is does not fit the device, so its peak and the shares are estimates."
+            )
+        return [Table(f"Memory against recomputation for {self.name}", columns, rows, notes)]
 
 
 def frontier(
@@ -72,10 +81,12 @@ def frontier(
     points: int = 10,
     tile: bool = True,
     offload: bool = False,
+    device: str | jax.Device | None = None,
+    compiler_options: Mapping[str, Any] | None = None,
 ) -> Frontier:
     """About `points` plans for the gradient of `fun(*args, **kwargs)`, from the floor to `fun` as it is.
 
-    It compiles once or twice per point and runs nothing. The other options are those of `auto`.
+    It compiles once or twice per point and never runs `fun`. The other options are those of `plan`.
 
     >>> import jax.numpy as jnp
     >>> def loss(ws, x):
@@ -88,8 +99,10 @@ def frontier(
     """
     if isinstance(points, bool) or not isinstance(points, int) or points < 2:
         raise ValueError(f"points must be an integer of at least 2, for the two ends, not {points!r}.")
-    program = Program(fun, args, kwargs)
-    plans = Planner.of(program, Options(argnums, has_aux, tile, offload)).survey(points)
+    options = Options.parse(argnums, tile, offload, compiler_options)
+    program = Program(fun, args, kwargs, device=device)
+    meter = Meter.checked(program, argnums, has_aux, options.compiler_options)
+    plans = list(map(Plan.of, Planner(meter, options).survey(points)))
     return Frontier(program.name, tuple(_efficient(plans)))
 
 
@@ -98,7 +111,8 @@ def _efficient(plans: list[Plan]) -> Iterator[Plan]:
     (unplanned,) = (plan for plan in plans if plan.layout is None)
     least = float("inf")
     for plan in sorted(plans, key=lambda plan: (plan.peak_bytes, plan.extra_flops)):
-        if plan.peak_bytes < unplanned.peak_bytes and plan.extra_flops < least:
+        smaller = plan.peak_bytes < unplanned.peak_bytes or unplanned.peak_is_estimate
+        if plan is not unplanned and smaller and plan.extra_flops < least:
             least = plan.extra_flops
             yield plan
     yield unplanned

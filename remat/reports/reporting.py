@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax
+
 from remat._units import show_bytes, show_flops
 from remat.display.progress import progress
 from remat.display.tables import Column, Displayed, Table, shortened
@@ -17,6 +19,7 @@ from remat.planner.measure import Meter
 from remat.planner.program import Argnums, Program
 from remat.reports.advice import advice
 from remat.reports.residuals import Residual, residuals
+from remat.targets.target import parse_compiler_options
 
 _ROWS_SHOWN = 20
 _NUMBER = re.compile(r"\d+")
@@ -50,6 +53,7 @@ class Report(Displayed):
 
     Attributes:
         peak_bytes: The compiled temp memory of `jit(value_and_grad(fun))`, per device.
+        peak_is_estimate: Whether the step does not fit the device, so that its peak could only be estimated.
         saved_bytes: What the forward pass keeps for the backward pass, apart from the arguments. This is an
             estimate: the compiler fuses some of it away, so it can exceed the peak.
         flops: The FLOPs of the forward and backward passes per device, with loops counted per trip.
@@ -63,10 +67,12 @@ class Report(Displayed):
     flops: int
     rows: tuple[Row, ...]
     notes: tuple[str, ...]
+    peak_is_estimate: bool = False
 
     def tables(self) -> list[Table]:
+        how = "estimated" if self.peak_is_estimate else "compiled"
         title = (
-            f"{self.name}: compiled peak {show_bytes(self.peak_bytes)}, {show_flops(self.flops)}, "
+            f"{self.name}: {how} peak {show_bytes(self.peak_bytes)}, {show_flops(self.flops)}, "
             f"an estimated {show_bytes(self.saved_bytes)} kept for the backward pass"
         )
         shown, rest = self.rows[:_ROWS_SHOWN], self.rows[_ROWS_SHOWN:]
@@ -95,25 +101,33 @@ def report(
     argnums: Argnums = 0,
     has_aux: bool = False,
     kwargs: Mapping[str, Any] | None = None,
+    device: str | jax.Device | None = None,
+    compiler_options: Mapping[str, Any] | None = None,
 ) -> Report:
     """Where the memory of the gradient of `fun(*args, **kwargs)` goes.
 
-    It compiles the gradient once, or twice if `fun` has checkpoints, and runs nothing. The arguments may be
-    `ShapeDtypeStruct`s. `argnums` and `has_aux` are as for `jax.grad`.
+    It compiles the gradient once, or twice if `fun` has checkpoints, and never runs it. The arguments may be
+    `ShapeDtypeStruct`s. `argnums` and `has_aux` are as for `jax.grad`, and the other options as for `plan`.
 
     >>> import jax.numpy as jnp
     >>> found = report(lambda w, x: jnp.exp(x @ w).sum(), jnp.ones((8, 64)), jnp.ones((128, 8)))
     >>> found.saved_bytes, found.rows[0].shapes
     (32768, ('float32[128,64]',))
     """
-    program = Program(fun, args, kwargs)
-    meter = Meter.checked(program, argnums, has_aux)
+    program = Program(fun, args, kwargs, device=device)
+    meter = Meter.checked(program, argnums, has_aux, parse_compiler_options(compiler_options))
     with progress(f"Measuring {program.name}"):
-        peak = meter.peak_bytes(program.unplanned)
+        peak = meter.measure(program.unplanned)
         rows = _rows(residuals(meter))
         saved = sum(row.size_bytes for row in rows)
-        notes = (*advice(meter, peak, saved), *guesses(program.normal_form[0]))
-        return Report(program.name, peak, saved, meter.flops(program.unplanned), rows, notes)
+        refusal = [f"The step does not fit the device, so it was not measured. {peak.refusal}"]
+        notes = (
+            *(refusal if peak.refusal else ()),
+            *advice(meter, peak, saved),
+            *guesses(program.normal_form[0]),
+        )
+        flops = meter.flops(program.unplanned)
+        return Report(program.name, peak.temp_bytes, saved, flops, rows, notes, bool(peak.refusal))
 
 
 def _rows(kept: Iterable[Residual]) -> tuple[Row, ...]:

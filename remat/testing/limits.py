@@ -33,6 +33,8 @@ def assert_memory(
     __tracebackhide__ = True
     limit = parse_size(at_most, what="at_most")
     found = report(fun, *args, kwargs=kwargs, argnums=argnums, has_aux=has_aux)
+    if found.peak_is_estimate:
+        raise AssertionError(f"The gradient does not fit its device, so no limit can be confirmed.\n{found}")
     if found.peak_bytes > limit:
         raise AssertionError(
             f"The gradient needs {show_bytes(found.peak_bytes)} per device, which is "

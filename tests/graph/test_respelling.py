@@ -1,6 +1,5 @@
 """Respelled matmuls and convolutions: the same numbers, in the forms that XLA runs fast on CPU."""
 
-import dataclasses
 import functools
 import re
 
@@ -234,16 +233,14 @@ def test_the_gradient_of_a_weight_takes_no_transposed_copy():
     assert temp_bytes(loss, args) - temp_bytes(fast(loss), args) >= 0.9 * 4 * 64 * 512 * 4
 
 
-def test_a_plan_for_cpu_respells_and_an_older_one_does_not():
+def test_a_plan_for_cpu_respells():
     def loss(w, x):
         return jnp.sum(jnp.sin(x @ w))
 
     args = jnp.ones((8, 512)) / 8, jnp.ones((4, 64, 8))
-    plan = remat.plan(loss, *args, budget=0.5)
-    older = dataclasses.replace(plan, layout=dataclasses.replace(plan.layout, respelled=()))
 
-    def summed_axes(plan):
-        eqns = all_eqns(jax.make_jaxpr(jax.grad(plan.apply(loss)))(*args))
+    def summed_axes(fun):
+        eqns = all_eqns(jax.make_jaxpr(jax.grad(fun))(*args))
         return max(len(eqn.params["dimension_numbers"][0][0]) for eqn in eqns if eqn.primitive.name == DOT)
 
-    assert (summed_axes(plan), summed_axes(older)) == (1, 2)
+    assert (summed_axes(remat.auto(loss, budget=0.5)), summed_axes(loss)) == (1, 2)

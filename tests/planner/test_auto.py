@@ -75,7 +75,7 @@ def test_a_decorated_function_keeps_its_signature_and_its_aux():
     (expected, _), expected_grads = plain(X, WS, scale=3)
     assert aux["unit"] == "km"
     assert_trees_close((value, aux["mean"], grads), (expected, X.mean(), expected_grads))
-    assert loss.plan_for(X, WS, unit="km") is loss.plan_for(X, WS, kwargs={"unit": "km"})
+    assert loss.plan_for(X, WS, unit="km") == loss.plan_for(X, WS, kwargs={"unit": "km"})
 
 
 def test_a_method_does_not_count_self():
@@ -96,12 +96,22 @@ def test_a_changed_closed_over_value_is_never_stale():
         return held["scale"] * chain(ws[: held["layers"]], x + held["offset"])
 
     planned = auto(loss)
-    for change, plans in [({}, 1), ({"scale": 5.0, "offset": normal(8)}, 0), ({"layers": 7}, 1)]:
+    compiles = []
+    for change in ({}, {}, {"scale": 5.0, "offset": normal(8)}, {"layers": 7}):
         held.update(change)
         with work() as done:
             ours, plain = (jax.jit(jax.grad(f))(*ARGS) for f in (planned, loss))
         assert_trees_close(ours, plain)
-        assert done()[0] == plans
+        compiles.append(done()[1])
+    assert compiles[1:3] == [0, 2]  # other constants: the function as it is and the known plan, but no search
+
+
+def test_a_constant_that_changes_costs_no_compilation_outside_jit():
+    planned = auto(lambda ws, x, step: chain(ws, x) / step)
+    planned(*ARGS, 1)
+    with work() as done:
+        assert_trees_close(jax.grad(planned)(*ARGS, 2), jax.grad(lambda ws: chain(ws, X) / 2)(WS))
+    assert done() == (0, 0)
 
 
 def test_a_python_float_keeps_its_precision_and_can_be_differentiated():
@@ -182,7 +192,7 @@ def test_a_plan_prints_what_is_kept_and_recomputed_by_line(fitted):
 def test_cache_dir_saves_planning_after_a_restart(tmp_path, fitted):
     folder = tmp_path / "new" / "plans"
     script = (
-        "import sys, remat; from tests.planner.toys import chain, chain_args;"
+        "import sys, conftest, remat; from tests.planner.toys import chain, chain_args;"
         "remat.auto(chain, budget=0.7, tile=False, cache_dir=sys.argv[1]).plan_for(*chain_args())"
     )
     run = subprocess.run(
@@ -218,14 +228,14 @@ def test_a_cache_dir_that_cannot_be_written_only_warns(tmp_path):
 def test_threads_plan_once_and_an_interruption_leaves_it_usable():
     planned = auto(chain, budget=1.0)
     with (
-        mock.patch.object(Meter, "peak_bytes", side_effect=KeyboardInterrupt),
+        mock.patch.object(Meter, "measure", side_effect=KeyboardInterrupt),
         pytest.raises(KeyboardInterrupt),
     ):
         planned(WS[:1], X)
     with work() as done, ThreadPoolExecutor(3) as pool:
         plans = list(pool.map(lambda _: planned.plan_for(*structs((WS[:1], X))), range(3)))
     assert done()[0] == 1
-    assert plans[0] is plans[1] is plans[2]
+    assert plans[0] == plans[1] == plans[2]
 
 
 @pytest.mark.parametrize(

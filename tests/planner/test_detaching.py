@@ -4,11 +4,11 @@ import pytest
 from jax import lax
 
 from remat.planner.emit import evaluator
-from remat.planner.hardware import hardware_of
 from remat.planner.menus import Menus
 from remat.planner.program import Program
 from remat.planner.solver.steps import Layout
 from remat.planner.solver.sweeps import solutions
+from remat.targets.chips import hardware_of
 from tests.helpers import assert_trees_close
 from tests.planner.tiling.harness import compiled, normal
 

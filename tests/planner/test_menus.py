@@ -6,8 +6,8 @@ import pytest
 from benchmarks.models import Gpt
 from remat.planner import menus
 from remat.planner.cuts import segment_bounds
-from remat.planner.hardware import hardware_of
 from remat.planner.program import Program
+from remat.targets.chips import hardware_of
 
 
 def block_of(model):

@@ -8,10 +8,10 @@ import pytest
 
 import remat
 from remat.planner.emit import evaluator
-from remat.planner.hardware import hardware_of
 from remat.planner.menus import Menus
 from remat.planner.program import Program
 from remat.planner.solver.steps import Layout, Span
+from remat.targets.chips import hardware_of
 from tests.helpers import assert_trees_close
 
 ARGS = jax.random.normal(jax.random.key(0), (3, 8, 8)), jax.random.normal(jax.random.key(1), (64, 8))

@@ -11,10 +11,10 @@ from jax import P
 from jax.sharding import AxisType
 
 import remat
-from remat.planner.hardware import hardware_of
 from remat.planner.measure import Meter
 from remat.planner.model import op_cost
 from remat.planner.program import Program
+from remat.targets.chips import hardware_of
 from tests.helpers import assert_trees_close, compiled_gradient, temp_bytes
 from tests.planner.toys import chain, chain_args, normal
 

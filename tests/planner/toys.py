@@ -49,6 +49,6 @@ def work():
     """Yields a function that gives how many plans have been made, and how many candidates compiled."""
     with (
         mock.patch.object(Planner, "within", autospec=True, side_effect=Planner.within) as plans,
-        mock.patch.object(Meter, "peak_bytes", autospec=True, side_effect=Meter.peak_bytes) as compiles,
+        mock.patch.object(Meter, "measure", autospec=True, side_effect=Meter.measure) as compiles,
     ):
         yield lambda: (plans.call_count, compiles.call_count)

@@ -4,13 +4,11 @@ Each primitive has a rule that says how it splits, if it does. What has no rule,
 random bits never splits.
 """
 
-from remat.graph.axes import revisions
-from remat.graph.axes.custom_rules import has_linear_rules
 from remat.graph.axes.cuts import Cut, Split, Tile
 from remat.graph.axes.folding import with_known_operands
 from remat.graph.axes.lanes import ELEMENTWISE, SCATTERS
 from remat.graph.axes.linearity import LINEAR, WIDE_RANGED
-from remat.graph.axes.proof import Prover, index_facts, is_random, separate_batch
+from remat.graph.axes.proof import Prover, is_random, separate_batch
 from remat.graph.axes.separation import Mixing, Separation
 from remat.graph.axes.tables import without_tables
 
@@ -25,10 +23,7 @@ __all__ = [
     "Separation",
     "Split",
     "Tile",
-    "has_linear_rules",
-    "index_facts",
     "is_random",
-    "revisions",
     "separate_batch",
     "with_known_operands",
     "without_tables",

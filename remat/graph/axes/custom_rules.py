@@ -14,13 +14,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from remat.graph.axes import revisions
 from remat.graph.axes.bodies import Body, Cuts, agree, only_body, opened, ports_of, repeated_ops, split_of
 from remat.graph.axes.cuts import Cut, Split, Tile
 from remat.graph.axes.linearity import is_linear
 from remat.graph.axes.separation import Separation
 from remat.graph.derivatives import is_inexact
-from remat.graph.ir import Op, inner_jaxprs
+from remat.graph.ir import Op
 
 if TYPE_CHECKING:
     from remat.graph.axes.proof import Prover
@@ -60,7 +59,7 @@ def split_custom_jvp(prover: Prover, op: Op, port: int, cut: Cut) -> Split | Non
 
 def split_custom_vjp(prover: Prover, op: Op, port: int, cut: Cut) -> Split | None:
     """The backward rule is linear, so its transpose is a jvp rule, which unlike itself can be batched."""
-    if prover.revision < revisions.SECOND or not (proved := _prove(prover, op, {port: cut}, _vjp_body)):
+    if not (proved := _prove(prover, op, {port: cut}, _vjp_body)):
         return None
     # A tile has only its own term of the cotangent of a whole result.
     if any(port not in proved.cuts for port in _float_ports(op)[1]):
@@ -76,13 +75,6 @@ def split_custom_vjp(prover: Prover, op: Op, port: int, cut: Cut) -> Split | Non
         return outs, transposed(tangents)[0]
 
     return _split_with(op, proved, pushforward)
-
-
-def has_linear_rules(prover: Prover, op: Op) -> bool:
-    """Whether each backward rule in `op` is proved linear, so that its cotangent may come in parts."""
-    if op.name == "custom_vjp_call":
-        return _vjp_body(prover, op) is not None
-    return all(has_linear_rules(prover, inner) for body in inner_jaxprs(op.eqn) for inner in opened(body).ops)
 
 
 def _split_with(op: Op, proved: _Proved, pushforward: Pushforward) -> Split:

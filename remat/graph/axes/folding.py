@@ -10,7 +10,6 @@ import jax
 import numpy as np
 
 from remat._compat import scan_arity
-from remat.graph.axes import revisions
 from remat.graph.axes.cuts import Shape
 from remat.graph.ir import Graph, Op, Value
 
@@ -36,15 +35,14 @@ def known(prover: Prover, value: Value, steps: int = _MOST_STEPS) -> Any:
         constant = prover.graph.constants[value]
         return None if isinstance(constant, jax.core.Tracer) else np.asarray(constant, aval.dtype)
     op = prover.producers.get(value)
-    evaluators = _EVALUATORS if prover.revision >= revisions.SECOND else _FIRST_EVALUATORS
-    if not steps or op is None or op.name not in evaluators:
+    if not steps or op is None or op.name not in _EVALUATORS:
         return None
     operands = []
     for operand in op.inputs:
         if (entries := known(prover, operand, steps - 1)) is None:
             return None
         operands.append(entries)
-    result = evaluators[op.name](op.params, *operands)
+    result = _EVALUATORS[op.name](op.params, *operands)
     if op.eqn.primitive.multiple_results:
         result = result[op.outputs.index(value)]
     return np.asarray(result).astype(aval.dtype)
@@ -73,19 +71,16 @@ def _sliced(params: dict[str, Any], entries: Any) -> Any:
     return entries[tuple(map(slice, params["start_indices"], params["limit_indices"], strides))]
 
 
-_FIRST_EVALUATORS: dict[str, Callable[..., Any]] = {
+_EVALUATORS: dict[str, Callable[..., Any]] = {
     "add": lambda p, x, y: np.add(x, y),
     "broadcast_in_dim": lambda p, x: _spread(x, p["shape"], p["broadcast_dimensions"]),
+    "concatenate": lambda p, *xs: np.concatenate(xs, p["dimension"]),
     "convert_element_type": lambda p, x: x,
     "iota": lambda p: _spread(np.arange(p["shape"][p["dimension"]]), p["shape"], (p["dimension"],)),
     "lt": lambda p, x, y: x < y,
     "pvary": lambda p, x: x,
     "reshape": lambda p, x: x.transpose(p["dimensions"] or range(x.ndim)).reshape(p["new_sizes"]),
     "select_n": lambda p, which, *cases: np.choose(which.astype(int), cases, mode="clip"),
-}
-_EVALUATORS: dict[str, Callable[..., Any]] = {
-    **_FIRST_EVALUATORS,
-    "concatenate": lambda p, *xs: np.concatenate(xs, p["dimension"]),
     "slice": _sliced,
     "squeeze": lambda p, x: x.squeeze(p["dimensions"]),
     "stack": lambda p, *xs: np.stack(xs, p["axis"]),

@@ -11,10 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from remat.graph.axes import revisions
 from remat.graph.axes.cuts import Cut, Shape, Split, Tile, port_shapes
 from remat.graph.axes.folding import known
-from remat.graph.axes.lanes import SCATTERS, split_along_lane
+from remat.graph.axes.lanes import split_along_lane
 from remat.graph.ir import Op, Value
 
 if TYPE_CHECKING:
@@ -143,7 +142,7 @@ def split_scatter(prover: Prover, op: Op, port: int, cut: Cut) -> Split | None:
 def _pairings(prover: Prover, op: Op) -> Iterator[_Pairing]:
     numbers, (operand, indices, updates, _) = op.params["dimension_numbers"], port_shapes(op)
     targets = numbers.scatter_dims_to_operand_dims
-    if prover.revision < revisions.SECOND or len(targets) < 2:  # A lone index holds ids, as in a gather.
+    if len(targets) < 2:  # A lone index holds ids, as in a gather.
         return
     points = [axis for axis in range(len(updates)) if axis not in numbers.update_window_dims]
     for column, target in enumerate(map(int, targets)):
@@ -160,14 +159,6 @@ def _recounted(indices: Any, column: int, axis: int) -> Any:
     """A tile's index vectors, in which `column` counts from the tile's first row."""
     is_column = lax.broadcasted_iota(jnp.int32, indices.shape, indices.ndim - 1) == column
     return jnp.where(is_column, lax.broadcasted_iota(indices.dtype, indices.shape, axis), indices)
-
-
-def paired_rows(prover: Prover, op: Op) -> list[tuple[int, ...]]:
-    """The lanes of an op that hold only because of the entries of its indices."""
-    if op.name in SCATTERS:
-        return [(pairing.indices, pairing.column) for pairing in _pairings(prover, op)]
-    lanes = _gather_lanes(prover, op, port_shapes(op)) if op.name == "gather" else ()
-    return [(int(lane.out), lane.column, lane.first) for lane in lanes if lane.column is not None]
 
 
 def _gather_lanes(prover: Prover, op: Op, shapes: list[Shape]) -> Iterator[_GatherLane]:

@@ -9,12 +9,11 @@ from typing import TypeAlias, cast
 
 import jax.numpy as jnp
 
-from remat.graph.axes import bodies, custom_rules, indexing, revisions
+from remat.graph.axes import bodies, custom_rules, indexing
 from remat.graph.axes.cuts import SUMMED, Cut, Split, Summed
-from remat.graph.axes.folding import with_known_operands
 from remat.graph.axes.lanes import LANES, SCATTERS, split_along_lane
 from remat.graph.axes.separation import Mixing, Separation
-from remat.graph.ir import Graph, Op, Value, flatten, inner_jaxprs, is_call_or_checkpoint
+from remat.graph.ir import Graph, Op, Value
 
 Rule: TypeAlias = Callable[["Prover", Op, int, Cut], Split | None]
 Seeds: TypeAlias = Iterable[tuple[Value, Cut]]
@@ -42,8 +41,8 @@ def is_random(op: Op) -> bool:
 class Prover:
     """Proves parts of one graph separable. `order` counts the derivative rules that it lies within."""
 
-    def __init__(self, graph: Graph, order: int = 0, revision: int = revisions.LATEST) -> None:
-        self.graph, self.order, self.revision = graph, order, revision
+    def __init__(self, graph: Graph, order: int = 0) -> None:
+        self.graph, self.order = graph, order
         self.producers = {value: op for op in graph.ops for value in op.outputs}
         self._inner: dict[Hashable, Prover] = {}
         self._splits: dict[tuple[Op, int, Cut], Split | None] = {}
@@ -51,7 +50,7 @@ class Prover:
     def inner(self, key: Hashable, graph: Callable[[], Graph], orders: int = 0) -> Prover:
         """The prover of a body, made once."""
         if key not in self._inner:
-            self._inner[key] = Prover(graph(), self.order + orders, self.revision)
+            self._inner[key] = Prover(graph(), self.order + orders)
         return self._inner[key]
 
     def split(self, op: Op, port: int, cut: Cut) -> Split | None:
@@ -163,18 +162,6 @@ def separate_batch(graph: Graph, axes: Mapping[Value, int]) -> Separation | Mixi
     if isinstance(found, Separation) and (op := found.narrowing_op()):
         return Mixing(op, "picks some positions along the axis")
     return found
-
-
-def index_facts(graph: Graph, revision: int) -> list[tuple[int, ...]]:
-    """What proofs may take from the entries of constants. Graphs that differ here may tile differently."""
-    prover, facts = Prover(graph, revision=revision), []
-    for number, op in enumerate(graph.ops):
-        found = indexing.paired_rows(prover, op)
-        for body in inner_jaxprs(op.eqn):
-            inner = with_known_operands(prover, op, flatten(body, is_call_or_checkpoint))
-            found += index_facts(inner, revision)
-        facts += [(number, *fact) for fact in found]
-    return facts
 
 
 def _independent(ops: Iterable[Op], sources: Iterable[Value], passes: Callable[[Op], bool]) -> set[Op]:

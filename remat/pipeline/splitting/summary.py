@@ -10,7 +10,6 @@ from remat._units import show_bytes, show_flops
 from remat.display.tables import Column, Table
 from remat.graph.costs import eqn_cost
 from remat.pipeline.budgets import plan_of
-from remat.pipeline.devices import device_bytes
 from remat.pipeline.executables import total_type
 from remat.pipeline.memory import PipelinePlan
 from remat.pipeline.schedules import Schedule
@@ -18,6 +17,7 @@ from remat.pipeline.splitting.chain import Work
 from remat.pipeline.splitting.split import Split
 from remat.pipeline.stages import CompiledStage
 from remat.pipeline.steps import Step
+from remat.targets.measuring import device_bytes
 
 
 @dataclass(frozen=True)
@@ -40,10 +40,12 @@ class DeviceSummary:
     parameter_bytes: int
     gradient_bytes: int
     peak_bytes: int
+    peak_is_estimate: bool
 
     def cells(self) -> list[str]:
         sizes = (self.parameter_bytes, self.gradient_bytes, self.peak_bytes)
-        return [self.name, ", ".join(map(str, self.stages)), *map(show_bytes, (*sizes, sum(sizes)))]
+        peaks = (show_bytes(size, estimated=self.peak_is_estimate) for size in (sizes[-1], sum(sizes)))
+        return [self.name, ", ".join(map(str, self.stages)), *map(show_bytes, sizes[:-1]), *peaks]
 
 
 @dataclass(frozen=True, repr=False)
@@ -123,6 +125,7 @@ def _device(stages: Sequence[CompiledStage], plan: PipelinePlan) -> DeviceSummar
         parameter_bytes=_bytes(trained) + sum(_bytes(each.fixed.values()) for each in extras),
         gradient_bytes=_bytes(map(total_type, trained)),
         peak_bytes=plan.peak_bytes[jobs[0].index],
+        peak_is_estimate=plan.peak_is_estimate[jobs[0].index],
     )
 
 

@@ -57,15 +57,14 @@ class Nest:
 Steps: TypeAlias = tuple[Span | Nest, ...]
 
 
+def spans_of(step: Span | Nest) -> tuple[Span, ...]:
+    return step.spans if isinstance(step, Nest) else (step,)
+
+
 @dataclass(frozen=True)
 class Layout:
-    """The steps for a whole loss.
-
-    `tile` says whether its ops were put in order for tiling first. The ops named in `respelled` are applied
-    in their fast CPU spellings.
-    """
+    """The steps for a whole loss. `tile` says whether its ops were put in order for tiling first."""
 
     steps: Steps
     fence: bool
     tile: bool = False
-    respelled: tuple[str, ...] = ()

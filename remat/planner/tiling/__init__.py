@@ -7,6 +7,5 @@ and `run_group` emits the loop.
 from remat.planner.tiling.emit import run_group
 from remat.planner.tiling.groups import Group, Refusal, Tilings, Way
 from remat.planner.tiling.search import find_groups
-from remat.planner.tiling.ways import splits_a_cotangent
 
-__all__ = ["Group", "Refusal", "Tilings", "Way", "find_groups", "run_group", "splits_a_cotangent"]
+__all__ = ["Group", "Refusal", "Tilings", "Way", "find_groups", "run_group"]

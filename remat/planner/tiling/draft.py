@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
-from remat.graph.axes import ELEMENTWISE, SCATTERS, Prover, is_random, revisions
+from remat.graph.axes import ELEMENTWISE, SCATTERS, Prover, is_random
 from remat.graph.derivatives import is_inexact
 from remat.graph.ir import Graph, Op, Value, free_values, needed_ops
 from remat.graph.kinds import MATMULS
@@ -26,11 +26,11 @@ class Draft:
     at most half its size. A *passive* value comes from integers, random bits and scalars alone.
     """
 
-    def __init__(self, graph: Graph, wanted: Iterable[Value], revision: int) -> None:
+    def __init__(self, graph: Graph, wanted: Iterable[Value]) -> None:
         self.avals = list(graph.avals)
         self.wanted = frozenset(wanted)
         self.graph = replace(graph, avals=self.avals, ops=needed_ops(graph.ops, self.wanted))
-        self.prover = Prover(self.graph, revision=revision)
+        self.prover = Prover(self.graph)
         self.producers = self.prover.producers
         self.position = {op: number for number, op in enumerate(self.graph.ops)}
         self.readers: dict[Value, list[Op]] = defaultdict(list)
@@ -117,7 +117,7 @@ class Draft:
         if passive and (is_random(op) or not self.random.isdisjoint(op.inputs)):
             self.random.update(op.outputs)
         # Any other scatter can join a cluster, which a passive value never does.
-        is_one_hot = passive and op.name in SCATTERS and self.prover.revision >= revisions.SECOND
+        is_one_hot = passive and op.name in SCATTERS
         if (op.name in _CHEAP or is_one_hot) and len(op.outputs) == 1:
             count = self.count(made := op.outputs[0])
             source = max((self.generated.get(value, self.count(value)) for value in op.inputs), default=0)

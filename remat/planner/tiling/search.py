@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from remat.graph.axes import WIDE_RANGED, revisions, without_tables
+from remat.graph.axes import WIDE_RANGED, without_tables
 from remat.graph.derivatives import is_inexact
 from remat.graph.ir import Graph, Op, Value, free_values, needed_ops
 from remat.graph.kinds import MATMULS
@@ -47,17 +47,14 @@ def find_groups(
     loss: Value | None,
     is_sharded: Callable[[Value, int], bool],
     min_bytes: int,
-    revision: int = revisions.LATEST,
 ) -> Tilings:
     """The groups around values of at least `min_bytes`, and why the other such values stay whole.
 
     `loss` is the scalar that will be differentiated, if the graph has one. Dead ops are dropped, and a
     group's copies of cheap ops make new values.
     """
-    if revision >= revisions.SECOND:
-        graph = without_tables(graph, min_bytes)
-    graph = with_staged_reductions(graph, min_bytes)
-    draft = Draft(graph, graph.outputs if loss is None else (*graph.outputs, loss), revision)
+    graph = with_staged_reductions(without_tables(graph, min_bytes), min_bytes)
+    draft = Draft(graph, graph.outputs if loss is None else (*graph.outputs, loss))
     search = _Search(draft, is_sharded)
     # A generated value is a seed only if some reader is left once the groups have taken their copies.
     for generated in (False, True):
@@ -66,8 +63,7 @@ def find_groups(
                 search.try_seed(seed)
     if loss is not None:
         search.reach_loss(loss)
-    if revision >= revisions.SECOND:
-        search.drop_recomputed_vjps()
+    search.drop_recomputed_vjps()
 
     ops, groups = search.arrange()
     tiled = {value for group in groups for op in ops[group.start : group.stop] for value in op.outputs}

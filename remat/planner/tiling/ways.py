@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from jax.extend.core import JaxprEqn
 
 from remat._compat import op_name
-from remat.graph.axes import SCATTERS, Cut, Mixing, Prover, Separation, Split, has_linear_rules, revisions
+from remat.graph.axes import SCATTERS, Cut, Mixing, Separation, Split
 from remat.graph.derivatives import is_inexact
-from remat.graph.ir import Graph, Op, Value, inner_eqns, needed_ops
+from remat.graph.ir import Op, Value, inner_eqns, needed_ops
 from remat.planner.tiling.draft import Draft
 from remat.planner.tiling.groups import Span, Way
 
@@ -59,13 +59,6 @@ def has_custom_vjp(op: Op) -> bool:
     return bool(_named("custom_vjp_call", op.eqn))
 
 
-def splits_a_cotangent(graph: Graph, way: Way) -> bool:
-    """Whether a backward rule that is not proved linear runs once per tile, as the first revision allowed."""
-    prover = Prover(graph)
-    repeated = (op for split in way.separation.splits.values() for op in split.repeated)
-    return not all(has_linear_rules(prover, op) for op in repeated)
-
-
 def _hides_custom_vjp(op: Op, split: Split) -> bool:
     """Whether a backward rule that is not proved linear would get its cotangent tile by tile.
 
@@ -99,7 +92,7 @@ def _obstacle(
     for op, split in found.splits.items():
         if None in split.outputs:
             return f"only some results of {_show(op)} have the axis"
-        if draft.prover.revision >= revisions.SECOND and _hides_custom_vjp(op, split):
+        if _hides_custom_vjp(op, split):
             return f"{_show(op)} has a custom_vjp rule inside, in a scan or on a value without the axis"
         for value, cut in zip((*op.inputs, *op.outputs), (*split.inputs, *split.outputs), strict=True):
             if isinstance(cut, Cut) and is_sharded(draft.originals.get(value, value), cut.axis):

@@ -1,0 +1,150 @@
+"""The devices that a call's arrays are on, as far as a trace can see them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, cast
+
+import jax
+import numpy as np
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
+
+from remat.graph.ir import all_eqns
+from remat.graph.shards import Split, spec_of
+from remat.targets.target import CompilerOptions, Target, default_device, find_devices
+
+
+def innermost(array: Any) -> Any:
+    """The value under any derivative tracers, which in eager code is a concrete array."""
+    while isinstance(array, jax.core.Tracer) and hasattr(array, "primal"):
+        array = array.primal
+    return array
+
+
+def is_differentiated(array: Any) -> bool:
+    return innermost(array) is not array
+
+
+def is_ref(array: Any) -> bool:
+    return isinstance(jax.typeof(array), jax.ref.AbstractRef)
+
+
+def is_batched(array: Any) -> bool:
+    inner = innermost(array)
+    return isinstance(inner, jax.core.Tracer) and getattr(inner, "batch_dim", None) is not None
+
+
+def is_hidden(array: Any) -> bool:
+    """Whether `array` is a tracer whose type may not show all of its sharding."""
+    inner = innermost(array)
+    return isinstance(inner, jax.core.Tracer) and not jax.typeof(inner).sharding.mesh.are_all_axes_explicit
+
+
+def hidden_mesh(arrays: Sequence[Any]) -> Any | None:
+    """The mesh of a traced array whose split over Auto axes only the compiler knows."""
+    for array in map(innermost, arrays):
+        if isinstance(array, jax.core.Tracer):
+            mesh = jax.typeof(array).sharding.mesh
+            if any(
+                kind == AxisType.Auto and n > 1
+                for kind, n in zip(mesh.axis_types, mesh.axis_sizes, strict=True)
+            ):
+                return mesh
+    return None
+
+
+def is_staged(arrays: Sequence[Any]) -> bool:
+    """Whether a call is being traced to be compiled, and not run op by op."""
+    return any(isinstance(innermost(array), jax.core.Tracer) for array in arrays)
+
+
+def struct_of(array: Any) -> jax.ShapeDtypeStruct:
+    """`array` as the compiler would get it. For a tracer, the mesh is abstract."""
+    array = innermost(array)
+    if isinstance(array, jax.ShapeDtypeStruct):
+        return array
+    aval = jax.typeof(array)
+    if not isinstance(array, jax.core.Tracer):
+        sharding = array.sharding if getattr(array, "committed", False) else None
+    elif aval.sharding.mesh.empty:
+        sharding = None
+    else:
+        on_host = getattr(aval, "memory_space", None) == jax.memory.Space.Host
+        sharding = aval.sharding.with_memory_kind("pinned_host") if on_host else aval.sharding
+    return jax.ShapeDtypeStruct(
+        aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type, is_ref=is_ref(array)
+    )
+
+
+def placed_on(device: jax.Device, array: Any, path: str) -> jax.ShapeDtypeStruct:
+    """`array`'s type on one device, in a mesh, so that even a trace shows which kind of device that is."""
+    struct = struct_of(array)
+    if struct.sharding is None or struct.sharding.num_devices == 1:
+        return _placed(struct, NamedSharding(Mesh(np.array([device]), ("device",)), jax.P()))
+    raise ValueError(
+        f"device= is for one device, but {path} is sharded over {struct.sharding.num_devices}. Leave it out, "
+        "and make the arguments' Mesh from remat.devices(name, count)."
+    )
+
+
+def mesh_of(structs: Sequence[jax.ShapeDtypeStruct]) -> Any | None:
+    return next((s.sharding.mesh for s in structs if isinstance(s.sharding, NamedSharding)), None)
+
+
+def with_split(struct: jax.ShapeDtypeStruct, mesh: Any, split: Split) -> jax.ShapeDtypeStruct:
+    sharding = NamedSharding(mesh, spec_of(split, struct.shape))
+    return _placed(struct, sharding.with_memory_kind("pinned_host") if is_on_host(struct) else sharding)
+
+
+def is_on_host(struct: jax.ShapeDtypeStruct) -> bool:
+    return struct.sharding is not None and struct.sharding.memory_kind == "pinned_host"
+
+
+def target_of(
+    structs: Sequence[jax.ShapeDtypeStruct],
+    jaxpr: Any,
+    examples: Sequence[jax.Device],
+    options: CompilerOptions,
+) -> Target:
+    """The devices of the arrays. A trace shows at most their kind and number, so then others stand in."""
+    for sharding in (struct.sharding for struct in structs if struct.sharding is not None):
+        if not isinstance(mesh := getattr(sharding, "mesh", None), AbstractMesh):
+            return Target.of(tuple(sharding.device_set if mesh is None else mesh.devices.flat), options)
+    if (mesh := mesh_of(structs) or jax.sharding.get_abstract_mesh()).empty:
+        return Target.of(examples[:1] or [default_device()], options)
+    kind = str((mesh.abstract_device or (*examples, default_device())[0]).device_kind)
+    # JAX refuses arguments on other devices, or in another order, than a mesh that the function names.
+    named = (tuple(m.devices.flat) for m in _named_meshes(jaxpr) if m.size == mesh.size)
+    return Target(kind, next(named, ()) or find_devices(kind, mesh.size, examples), options)
+
+
+def compilable(structs: Sequence[jax.ShapeDtypeStruct], target: Target) -> list[jax.ShapeDtypeStruct]:
+    """`structs` with the target's devices in each abstract mesh, unless `jax.set_mesh` supplies them."""
+
+    def placed(struct: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        if not isinstance(sharding := struct.sharding, NamedSharding):
+            # A trace shows no such sharding, so without it an example lowers to the same text as a trace.
+            return struct if is_on_host(struct) or struct.format.layout else _placed(struct, None)
+        if isinstance(mesh := sharding.mesh, Mesh) or not jax.sharding.get_abstract_mesh().empty:
+            return struct
+        if len(target.devices) != mesh.size:
+            raise ValueError(
+                f"The traced arguments are on {mesh.size} devices of kind {target.kind!r}, which this "
+                "process does not have, so remat needs example arguments. Pass them to .plan_for(*args) or "
+                "remat.plan before jit."
+            )
+        concrete = Mesh(np.array(target.devices).reshape(mesh.axis_sizes), mesh.axis_names, mesh.axis_types)
+        return _placed(struct, sharding.update(mesh=concrete))
+
+    return list(map(placed, structs))
+
+
+def _placed(struct: jax.ShapeDtypeStruct, sharding: NamedSharding | None) -> jax.ShapeDtypeStruct:
+    return cast(jax.ShapeDtypeStruct, struct.update(sharding=sharding))
+
+
+def _named_meshes(jaxpr: Any) -> Iterator[Mesh]:
+    params = (param for eqn in all_eqns(jaxpr) for param in eqn.params.values())
+    parts = (part for param in params for part in (param if isinstance(param, tuple) else (param,)))
+    meshes = (part.mesh if isinstance(part, NamedSharding) else part for part in parts)
+    return (mesh for mesh in meshes if isinstance(mesh, Mesh))

@@ -1,0 +1,58 @@
+"""A plan as plain data: what was asked, what was measured, and what was decided."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+
+from remat.planner.explain import Decision
+from remat.planner.identity import Identity
+from remat.planner.program import Argnums, as_tuple
+from remat.planner.setting import Setting
+from remat.planner.solver.steps import Layout
+from remat.targets.target import CompilerOptions, parse_compiler_options
+
+
+@dataclass(frozen=True)
+class Options:
+    argnums: tuple[int, ...]
+    tile: bool
+    offload: bool
+    compiler_options: CompilerOptions
+
+    @classmethod
+    def parse(
+        cls, argnums: Argnums, tile: bool, offload: bool, compiler_options: Mapping[str, Any] | None
+    ) -> Options:
+        return cls(as_tuple(argnums), bool(tile), bool(offload), parse_compiler_options(compiler_options))
+
+
+@dataclass(frozen=True)
+class Record:
+    """The fields of a `Plan`, which documents the public ones."""
+
+    # The request, from which the plan can be made again.
+    identity: Identity
+    budget_bytes: int
+    options: Options
+    setting: Setting
+
+    # The figures, which hold for a gradient that lowers to `digest`.
+    digest: str
+    peak_bytes: int
+    host_bytes: int | None
+    unplanned_bytes: int
+    unplanned_is_estimate: bool
+    extra_flops: int
+    unplanned_flops: int
+    rows: tuple[Decision, ...]
+    notes: tuple[str, ...]
+
+    # The hint, which is proved again before each use. None leaves the function as it is.
+    layout: Layout | None
+
+    # The devices of the example arguments. No file holds them.
+    examples: tuple[jax.Device, ...] = field(default=(), compare=False)

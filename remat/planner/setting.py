@@ -1,0 +1,78 @@
+"""The conditions under which a plan was measured."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import jax
+from jax.sharding import AbstractMesh
+
+from remat.graph.shards import Split
+from remat.planner.measure import Meter
+from remat.planner.operands import is_hidden, mesh_of, with_split
+
+
+@dataclass(frozen=True)
+class Setting:
+    """The target of a program, and which of its operands are differentiated.
+
+    It tells plans apart and says what changed. Only a measurement's digest says whether one still holds.
+    """
+
+    jax_version: str
+    device_kind: str
+    compiler: str  # the digest of the target
+    mesh: tuple[tuple[str, int], ...]
+    splits: tuple[Split, ...]
+    varied: tuple[int, ...]
+
+    @classmethod
+    def of(cls, meter: Meter) -> Setting:
+        target = meter.target
+        return cls(jax.__version__, target.kind, target.digest, mesh_axes(meter), meter.splits, meter.varied)
+
+    def lent_to(self, meter: Meter, devices: Sequence[jax.Device]) -> Meter:
+        """`meter`, with this setting's shardings and `devices` wherever a trace does not show its own."""
+        meter = dataclasses.replace(meter, examples=tuple(devices))
+        if not self.mesh or len(self.splits) != len(meter.structs):
+            return meter
+        hidden = [is_hidden(operand) for operand in meter.program.operands]
+        if mesh_axes(meter) == self.mesh:
+            mesh = mesh_of(meter.structs)
+            hidden = [
+                hides and struct.sharding is not None
+                for hides, struct in zip(hidden, meter.structs, strict=True)
+            ]
+        elif mesh_of(meter.structs) is None and jax.sharding.get_abstract_mesh().empty:
+            names, sizes = zip(*self.mesh, strict=True)
+            mesh = AbstractMesh(sizes, names)  # `jit(in_shardings=...)` leaves no sign in a trace
+        else:
+            return meter
+        structs = tuple(
+            with_split(struct, mesh, split) if hides else struct
+            for struct, split, hides in zip(meter.structs, self.splits, hidden, strict=True)
+        )
+        lent = dataclasses.replace(meter, structs=structs)
+        return lent if lent.target.devices or mesh_axes(meter) else meter
+
+    def contrast(self, other: Setting) -> str:
+        """How `other` differs, in words."""
+        jaxes, devices = (self.jax_version, other.jax_version), (self.device_kind, other.device_kind)
+        changes = {
+            "it was made with jax {}, and this is {}".format(*jaxes): len(set(jaxes)) > 1,
+            "it was made for {}, and this is {}".format(*devices): len(set(devices)) > 1,
+            "the arguments are sharded differently": (self.mesh, self.splits) != (other.mesh, other.splits),
+            "other arguments are differentiated": self.varied != other.varied,
+        }
+        if named := [text for text, changed in changes.items() if changed]:
+            return "; ".join(named)
+        if self.compiler != other.compiler:
+            return "remat's version, the compiler's flags or options, or the device's memory differs"
+        return "a constant, a derivative rule, a policy or remat's version differs"
+
+
+def mesh_axes(meter: Meter) -> tuple[tuple[str, int], ...]:
+    mesh = mesh_of(meter.structs)
+    return tuple(mesh.shape.items()) if mesh is not None and mesh.size > 1 else ()

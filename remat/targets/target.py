@@ -1,0 +1,139 @@
+"""Where a program will run, and all that its compiler is given apart from the program."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import hashlib
+import os
+import platform
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import jax
+import jaxlib
+from jax.extend import backend
+
+from remat.targets.chips import Hardware, hardware_of, memory_bytes_of, name_of
+from remat.targets.topologies import devices as compile_only
+
+CompilerOption: TypeAlias = bool | int | float | str
+CompilerOptions: TypeAlias = tuple[tuple[str, CompilerOption], ...]
+
+# Where this machine keeps things. They differ between hosts, and change no program.
+_FOLDERS = ("xla_gpu_cuda_data_dir", "xla_gpu_kernel_cache_file", "xla_gpu_per_fusion_autotune_cache_dir")
+
+
+@dataclass(frozen=True)
+class Target:
+    """Devices of one kind, real or compile-only, and the `compiler_options` that `jax.jit` will get."""
+
+    kind: str
+    devices: tuple[jax.Device, ...]  # empty if this process cannot name them
+    options: CompilerOptions = ()
+
+    @classmethod
+    def of(cls, devices: Sequence[jax.Device], options: CompilerOptions = ()) -> Target:
+        return cls(str(devices[0].device_kind), tuple(devices), options)
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.kind == "cpu"
+
+    @property
+    def hardware(self) -> Hardware:
+        return hardware_of(self.kind)
+
+    @property
+    def memory_bytes(self) -> int | None:
+        """All the memory of one device, if that is known. It is the same in every process."""
+        stated = (getattr(device, "device_memory_bytes_limit", None) for device in self.devices[:1])
+        return next(stated, None) or memory_bytes_of(self.kind)
+
+    @property
+    def spans_every_process(self) -> bool:
+        processes = {device.process_index for device in self.devices if device in jax.devices()}
+        return len(processes) == int(jax.process_count())
+
+    @cached_property
+    def digest(self) -> str:
+        """Equal for two targets only if their compilers give any program the same memory."""
+        own = (device.memory_stats() for device in self.devices if device in jax.local_devices())
+        facts = (
+            jax.__version__,
+            jaxlib.__version__,
+            platform.machine() if self.is_cpu else None,
+            [device.client.platform_version for device in self.devices[:1]],
+            self.kind,
+            self.memory_bytes,
+            (next(own, None) or {}).get("bytes_limit"),
+            self.options,
+            _flags(),
+            os.environ.get("LIBTPU_INIT_ARGS", ""),
+        )
+        return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+
+    def disabled_passes(self) -> list[str]:
+        """The compiler's passes that `XLA_FLAGS`, JAX's settings or the options turn off."""
+        defaults = backend.get_compile_options(1, 1)
+        everywhere = defaults.executable_build_options.debug_options.xla_disable_hlo_passes
+        names = str(dict(self.options).get("xla_disable_hlo_passes", everywhere))
+        return list(filter(None, names.split(",")))
+
+
+def _flags() -> bytes:
+    """`XLA_FLAGS` and JAX's settings as XLA has them: it reads the variable once, whatever it holds later."""
+    defaults = backend.get_compile_options(1, 1)
+    debug = defaults.executable_build_options.debug_options
+    for folder in _FOLDERS:
+        setattr(debug, folder, "")
+    # Only process 0 writes to the autotuner's cache.
+    debug.xla_gpu_experimental_autotune_cache_mode = type(debug.xla_gpu_experimental_autotune_cache_mode).READ
+    return bytes(defaults.SerializeAsString())
+
+
+def parse_compiler_options(options: Mapping[str, Any] | None) -> CompilerOptions:
+    """The options as a frozen value that a file can hold.
+
+    >>> parse_compiler_options({"xla_gpu_autotune_level": 0})
+    (('xla_gpu_autotune_level', 0),)
+    """
+    if not isinstance(options, Mapping | None):
+        raise TypeError(f"compiler_options must be a dict, as for jax.jit, but it is {options!r}.")
+    plain = {name: x.name if isinstance(x, enum.Enum) else x for name, x in (options or {}).items()}
+    for name, value in plain.items():
+        if not isinstance(name, str) or not isinstance(value, CompilerOption):
+            raise TypeError(
+                f"compiler_options maps names to bools, numbers or strings, but it has {name!r}: {value!r}."
+            )
+    return tuple(sorted(plain.items()))
+
+
+def parse_device(device: str | jax.Device | None) -> jax.Device | None:
+    if isinstance(device, str):
+        return compile_only(device)[0]
+    if not isinstance(device, jax.Device | None):
+        raise TypeError(
+            f'device must be a name such as "h100" or one jax.Device, but it is {device!r}. For several '
+            "devices, shard the arguments over a Mesh of remat.devices(name, count)."
+        )
+    return device
+
+
+def default_device() -> jax.Device:
+    return backend.get_default_device()
+
+
+def find_devices(kind: str, count: int, examples: Sequence[jax.Device] = ()) -> tuple[jax.Device, ...]:
+    """`count` devices of a kind, or none. Real ones come first, since those are what will run."""
+    platform_name = "cpu" if kind == "cpu" else None
+    real, local = jax.devices(platform_name), jax.local_devices(backend=platform_name)
+    for pool in ([device for device in examples if device in real], local, real, examples):
+        if len(found := [device for device in pool if device.device_kind == kind]) >= count:
+            return tuple(found[:count])
+    if name := name_of(kind):
+        with contextlib.suppress(ImportError):
+            return tuple(compile_only(name, count))
+    return ()

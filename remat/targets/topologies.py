@@ -103,7 +103,8 @@ def devices(name: str, count: int = 1) -> list[jax.Device]:
     >>> batch = jax.ShapeDtypeStruct((64, 8192), "int32", sharding=rows)  # doctest: +SKIP
 
     Only the compiler must be installed: `jax[cuda13]` for GPUs, `jax[tpu]` for TPUs. On a machine with no
-    GPU, call this before computing anything with JAX, or JAX logs an error about its CUDA plugin.
+    GPU, call this before computing anything with JAX, or set `JAX_PLATFORMS=cpu`. Otherwise JAX logs an
+    error about its CUDA plugin, and the devices work for all but programs that use `custom_partitioning`.
 
     Args:
         name: "a100-40gb", "a100-80gb", "h100", "h200", "b200" or "l4" for a GPU (the SXM card, where there

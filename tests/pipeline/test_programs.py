@@ -126,6 +126,32 @@ def test_the_halves_give_the_gradients_at_no_extra_cost_and_hold_no_weights(name
         assert not [shape for shape in seen["shapes"] if math.prod(shape[-2:]) > WIDTH * WIDTH // 2]
 
 
+def ignoring_scan(w, x):
+    return lax.scan(lambda _, rows: (None, jnp.sin(rows[0])), None, (w, x.T))[1]
+
+
+def ignoring_cond(w, x):
+    return lax.cond(w.sum() > 0, lambda w, _: jnp.sin(w), lambda w, _: jnp.cos(w), w, x)
+
+
+def ignoring_shard_map(w, x):
+    mesh = jax.sharding.Mesh(jax.devices()[:2], ("data",))
+    return jax.shard_map(lambda w, _: jnp.sin(w), mesh=mesh, in_specs=jax.P(), out_specs=jax.P())(w, x)
+
+
+@pytest.mark.parametrize("ignoring", [ignoring_scan, ignoring_cond, ignoring_shard_map])
+def test_a_compound_op_that_takes_the_microbatch_but_gives_only_steady_values(ignoring):
+    @jax.custom_vjp  # Hides the op from differentiation, which might drop the operand.
+    def sine(w, x):
+        return ignoring(w, x)
+
+    sine.defvjp(lambda w, x: (ignoring(w, x), w), lambda w, g: (g * jnp.cos(w), None))
+    stage = unrolled(lambda x, w, gain: block(x, sine(w, x), gain))
+    passes = passes_of(stage, halves=True, prepares=True)
+    ours = jax.jit(lambda *args: run_in_halves(passes, *args)[0])(WS, GAIN, X, COTANGENT)
+    assert_trees_close(ours, jax.jit(lambda *args: jax.vjp(stage, *args)[1](COTANGENT))(WS, GAIN, X))
+
+
 def test_casts_are_prepared_once_but_views_and_broadcasts_are_not():
     def stage(ws, gain, x):
         return (

@@ -121,6 +121,9 @@ class Cutter:
                 second.append(op)
             elif live.isdisjoint(op.outputs) and not (effects and op.has_side_effects):
                 second.append(op)
+            elif live.issuperset(op.outputs) and (effects or not op.has_side_effects):
+                first.append(op)
+                live.update(op.inputs)
             else:
                 deferred = useful.intersection(op.outputs) - live
                 now, *later = self._parts(op, live, deferred, effects=effects)
@@ -142,7 +145,10 @@ class Cutter:
         if not steady:
             return [op]
         self.steady.update(steady)
-        return self._parts(op, steady, (), effects=False) + self._parts(op, {*op.outputs} - steady, ())
+        # Cut even if every output is steady, to shed the unsteady operands: only steady ops are run again.
+        (part,) = self._parts(op, steady, (), effects=False)
+        assert self.is_steady(part)
+        return [part, *self._parts(op, {*op.outputs} - steady, ())]
 
     def _flags(self, op: Op) -> list[bool]:
         return [value in self.steady for value in op.inputs]
@@ -152,10 +158,7 @@ class Cutter:
     ) -> list[Op]:
         """The part of `op` that makes its `early` outputs, and then the one for its `late` ones, if any."""
         whole = op.whole if isinstance(op, _Part) else op
-        same_effects = effects or not op.has_side_effects
-        if whole is None or (same_effects and all(value in early for value in op.outputs)):
-            return [op]
-        if (compound := compound_of(whole, self._flags(whole), _body)) is None:
+        if whole is None or (compound := compound_of(whole, self._flags(whole), _body)) is None:
             return [op]
         now, later = (
             {index for index, value in enumerate(whole.outputs) if value in values and value in op.outputs}

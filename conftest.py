@@ -5,8 +5,10 @@ import os
 
 import jax
 
-# Only `make test-tpu` names this folder, and pytest collects a named folder regardless.
-collect_ignore = ["tests/tpu"]
+from tests.libraries import skip_unimportable
+
+# Each has a make target that names it, and pytest collects a named folder regardless.
+collect_ignore = ["tests/cuda", "tests/gpu", "tests/tpu"]
 
 # Eight CPU devices on any machine. Tests marked `gpu` run in child processes that ask for the GPU.
 os.environ["JAX_PLATFORMS"] = "cpu"
@@ -15,6 +17,19 @@ jax.config.update("jax_num_cpu_devices", 8)
 
 # The tests compile much and run little. Buffers are assigned before the passes that this skips.
 jax.config.update("jax_disable_most_optimizations", True)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--skip-unimportable",
+        action="store_true",
+        help="skip the tests that need a third-party library that cannot be imported",
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("--skip-unimportable"):
+        skip_unimportable()
 
 
 def pytest_collection_finish():

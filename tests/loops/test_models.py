@@ -6,11 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from flax.errors import TraceContextError
 
 import remat
 from tests.helpers import assert_trees_close
+from tests.libraries import optional
+
+nnx = optional("flax.nnx")
 
 H = np.linspace(-1, 1, 12, dtype="float32").reshape(4, 3)
 XS = np.stack([H * i for i in range(4)])

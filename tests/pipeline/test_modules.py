@@ -1,14 +1,15 @@
 import equinox as eqx
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from flax import nnx
 
 from remat import Pipeline, ScheduleNode
 from tests.helpers import assert_trees_close
+from tests.libraries import optional
 from tests.pipeline.models import WIDTH, assert_matches_whole_batch, batch, squared_error
+
+nn, nnx = optional("flax.linen"), optional("flax.nnx")
 
 
 def call(module, x):

@@ -6,11 +6,14 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import pytest
-from flax import linen, nnx
+from flax import linen
 
 import remat
 from tests.helpers import assert_trees_close, temp_bytes
+from tests.libraries import optional
 from tests.planner.toys import assert_promises_kept, normal, work
+
+nnx = optional("flax.nnx")
 
 X, LAYERS = normal(256, 8), 3
 auto = functools.partial(remat.auto, budget=0.9, tile=False)

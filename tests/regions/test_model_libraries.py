@@ -8,12 +8,15 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import pytest
-from flax import errors, nnx
+from flax import errors
 
 import remat
 from remat import policies
 from tests.helpers import assert_trees_close
+from tests.libraries import optional
 from tests.regions.meters import runs
+
+nnx = optional("flax.nnx")
 
 X = jnp.linspace(-1, 1, 24).reshape(6, 4)
 

@@ -1,13 +1,14 @@
 import equinox as eqx
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 import remat
 from remat.testing import assert_equivalent
+from tests.libraries import optional
+
+nn, nnx = optional("flax.linen"), optional("flax.nnx")
 
 X = np.linspace(-1, 2, 12, dtype="float32").reshape(4, 3)
 PARAMS = {"b": np.ones(3, "float32"), "w": np.linspace(0, 1, 9, dtype="float32").reshape(3, 3)}

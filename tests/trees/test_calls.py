@@ -1,11 +1,13 @@
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from flax import nnx
 
 from remat import frozen
 from remat.trees.calls import lift
 from remat.trees.partition import partition
+from tests.libraries import optional
+
+nnx = optional("flax.nnx")
 
 X = jnp.ones((3, 2))
 

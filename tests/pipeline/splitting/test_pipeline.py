@@ -4,11 +4,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from jax.sharding import AxisType, Mesh, NamedSharding
 
 import remat
 from tests.helpers import assert_trees_close
+from tests.libraries import optional
 from tests.pipeline.splitting.models import (
     WIDTH,
     check,
@@ -20,6 +20,8 @@ from tests.pipeline.splitting.models import (
     pipeline,
     tokens,
 )
+
+nnx = optional("flax.nnx")
 
 X = normal(7, 4, WIDTH)
 

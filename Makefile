@@ -1,44 +1,86 @@
 PYTHON ?= python3
 VENV ?= .venv
+# A jax version to use in place of the locked one, as in `make test JAX=0.11.2`.
+JAX =
+# A Python that is already set up, for test-cuda, test-gpu and llama. Nothing is installed into it.
+GPU_PYTHON ?=
+
+# Another jax, and each accelerator's libraries, get an environment of their own.
+MAIN = $(VENV)$(if $(JAX),-jax$(JAX))
+GPU = $(MAIN)-gpu
+TPU = $(MAIN)-tpu
+LOCK = $(if $(JAX),$(MAIN)/)constraints.txt
+
+PYTEST = -m pytest -q -n 2 --dist worksteal
+# Off the lock, a library may lag behind jax.
+OFF_LOCK = --skip-unimportable -rsfE --no-fold-skipped
+
+GPU_READY = $(if $(GPU_PYTHON),,$(GPU)/.has-test-gpu)
+RUN_GPU = PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(or $(GPU_PYTHON),$(GPU)/bin/python)
 
 # libtpu asks a cloud metadata service about its machine, so it runs in a namespace with no network.
 NO_NETWORK = unshare $(if $(filter 0,$(shell id -u)),-n,-rn)
 COMPILE_ONLY_TPU = TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v5litepod-4 TPU_WORKER_HOSTNAMES=localhost \
 	TPU_LOG_DIR=disabled JAX_PLATFORMS=cpu
 
-.PHONY: demo test test-tpu test-gpu test-notebook test-wheel lint
+.PHONY: demo llama test test-latest test-cuda test-gpu install-tpu test-tpu test-notebook test-wheel lint lock
+.NOTPARALLEL:
 
-demo: $(VENV)/.has-demo
-	$(VENV)/bin/python examples/train_gpt.py $(ARGS)
+demo: $(MAIN)/.has-demo
+	$(MAIN)/bin/python examples/train_gpt.py $(ARGS)
 
-test: $(VENV)/.has-test
-	$(VENV)/bin/python -m pytest -q -n 2 --dist worksteal $(ARGS)
+llama: $(GPU_READY)
+	$(RUN_GPU) examples/plan_llama.py $(ARGS)
 
-# The accelerators' libraries each get an environment of their own.
-test-tpu:
-	$(MAKE) VENV=$(VENV)-tpu $(VENV)-tpu/.has-test-tpu
-	$(NO_NETWORK) env $(COMPILE_ONLY_TPU) $(VENV)-tpu/bin/python -m pytest -q tests/tpu $(ARGS)
+test: $(MAIN)/.has-test
+	$(MAIN)/bin/python $(PYTEST) $(if $(JAX),$(OFF_LOCK)) $(ARGS)
 
-test-gpu:
-	$(MAKE) VENV=$(VENV)-gpu $(VENV)-gpu/.has-test-gpu
-	$(VENV)-gpu/bin/python -m pytest -q -rs -m gpu tests/test_gpu.py $(ARGS)
+test-latest:
+	$(call create,$(VENV)-latest)
+	$(VENV)-latest/bin/python -m pip install --quiet --upgrade --upgrade-strategy eager --editable ".[test]"
+	$(VENV)-latest/bin/python -c "import jax; print('jax', jax.__version__)"
+	$(VENV)-latest/bin/python $(PYTEST) $(OFF_LOCK) $(ARGS)
 
-test-notebook: $(VENV)/.has-notebook
-	PATH="$(abspath $(VENV))/bin:$$PATH" jupyter execute --timeout 600 examples/tour.ipynb
+test-cuda: $(GPU_READY)
+	$(RUN_GPU) -m pytest -q -rsfE tests/cuda $(ARGS)
 
-test-wheel:
-	.ci/check-wheel $(PYTHON) $(PINS)
+test-gpu: $(GPU_READY)
+	$(RUN_GPU) -m pytest -q -rsfE tests/gpu $(ARGS)
 
-lint: $(VENV)/.has-test $(VENV)/.has-lint
-	$(VENV)/bin/ruff check .
-	$(VENV)/bin/ruff format --check .
-	$(VENV)/bin/mypy
-	$(VENV)/bin/lint-imports
+install-tpu: $(TPU)/.has-test-tpu
 
-$(VENV)/bin/python:
-	$(PYTHON) -m venv $(VENV)
+test-tpu: install-tpu
+	$(NO_NETWORK) env $(COMPILE_ONLY_TPU) $(TPU)/bin/python -m pytest -q tests/tpu $(ARGS)
 
-# One stamp per extra in pyproject.toml.
-$(VENV)/.has-%: pyproject.toml | $(VENV)/bin/python
-	$(VENV)/bin/python -m pip install --quiet --editable ".[$*]" $(PINS)
+test-notebook: $(MAIN)/.has-notebook
+	PATH="$(abspath $(MAIN))/bin:$$PATH" jupyter execute --timeout 600 examples/tour.ipynb
+
+test-wheel: $(LOCK)
+	.ci/check-wheel $(PYTHON) $(LOCK)
+
+lint: $(MAIN)/.has-test $(MAIN)/.has-lint
+	$(MAIN)/bin/ruff check .
+	$(MAIN)/bin/ruff format --check .
+	$(MAIN)/bin/mypy
+	$(MAIN)/bin/lint-imports
+
+# Keeps the versions that are already locked. ARGS=--upgrade moves them all.
+lock:
+	$(call create,$(VENV)-lock)
+	$(VENV)-lock/bin/python -m pip install --quiet --upgrade uv
+	$(VENV)-lock/bin/uv pip compile --quiet --universal --python-version 3.11 --no-annotate \
+		--custom-compile-command "make lock" --output-file constraints.txt pyproject.toml .ci/lock.in \
+		$(addprefix --extra ,demo finetune lint notebook plot test test-gpu) $(ARGS)
+
+create = test -x $(1)/bin/pip || $(PYTHON) -m venv $(1)
+
+$(MAIN)/constraints.txt: constraints.txt
+	mkdir -p $(@D)
+	sed -E 's/^(jax|jaxlib|jax-cuda13-[a-z]+)==[^ ]+/\1==$(JAX)/' $< >$@
+
+# One stamp per extra in pyproject.toml. An isolated build would take its backend from outside the lock.
+$(addprefix $(MAIN)/.has-,demo lint notebook test) $(GPU)/.has-test-gpu $(TPU)/.has-test-tpu: pyproject.toml $(LOCK)
+	$(call create,$(@D))
+	$(@D)/bin/python -m pip install --quiet --constraint $(LOCK) editables hatchling
+	$(@D)/bin/python -m pip install --quiet --constraint $(LOCK) --no-build-isolation --editable ".[$(@F:.has-%=%)]"
 	touch $@

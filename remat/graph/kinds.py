@@ -1,4 +1,4 @@
-"""What sort of work each primitive does. A name in no set is an unknown primitive."""
+"""What sort of work each primitive does. A name in no set may still have a formula in `prices`."""
 
 from __future__ import annotations
 
@@ -49,15 +49,46 @@ INDEXING = _names("""
     gather scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max dynamic_update_slice
     """)
 
-RANDOM = _names("random_bits random_split random_fold_in random_seed threefry2x32 rng_bit_generator")
+RANDOM = _names("""
+    random_bits raw_bits random_split random_fold_in random_seed threefry2x32 threefry4x32 philox2x32
+    philox4x32 rng_bit_generator
+    """)
 
-SORTS = _names("sort top_k approx_top_k fft")
+# Elementwise, with a loop for each element: rejection sampling or a series.
+ITERATED = _names("random_gamma random_gamma_grad random_poisson igamma_grad_a")
 
-FACTORISATIONS = _names("cholesky lu qr eigh eig svd triangular_solve geqrf householder_product")
+# They pass once over their operands, and promise nothing about how.
+SINGLE_PASSES = _names("""
+    select_and_scatter lu_pivots_to_permutation rng_uniform reciprocal addupdate accum_grad_in_ref
+    Nonzero Frexp Ldexp
+    """)
+
+# No arithmetic, but no plain moves either: tokens, references, casts of types, and annotations.
+BOOKKEEPING = _names("""
+    platform_index create_token after_all dce_sink check shape_assertion dim_as_value dimension_size stage
+    new_ref empty_ref free_ref freeze get swap pin unpin program_id num_programs multiple_of
+    to_edtype from_edtype preduced reduced_vary_cast reduced_vary_cast_p vary_unreduced_cast
+    vary_unreduced_cast_p relayout with_memory_space_constraint xla_metadata_value inspect_sharding
+    zeros_like empty2 create_linear broadcast_to iota_2x32_shape CheckpointNameFwd PrimalLeftTangentRight
+    psend psum_start psum_invariant_start unreduced_psum_start all_gather_start all_gather_reduced_start
+    all_to_all_start pbroadcast_start ppermute_start reduce_scatter_start unreduced_reduce_scatter_start
+    dynamic_update_slice_async_start dynamic_update_slice_async_done
+    """)
+
+SORTS = _names("sort top_k approx_top_k")
+
+PALLAS_CALLS = _names("pallas_call core_map mpmd_map")
 
 COLLECTIVES = _names("""
     psum psum2 psum_invariant pmax pmin all_gather all_gather_invariant all_to_all ppermute reduce_scatter
     psum_scatter ragged_all_to_all
+    """)
+
+# Priced like those, but not assumed to be linear. An asynchronous one is charged where it ends.
+OTHER_COLLECTIVES = _names("""
+    all_gather_reduced unreduced_psum unreduced_pmax unreduced_pmin unreduced_reduce_scatter pmax_scatter
+    pmin_scatter pxor pbroadcast_dynamic precv psum_done all_gather_done all_to_all_done pbroadcast_done
+    ppermute_done reduce_scatter_done
     """)
 
 CUSTOM_RULES = _names("custom_jvp_call custom_vjp_call")

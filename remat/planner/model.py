@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from remat.graph import kinds
 from remat.graph.costs import eqn_cost
-from remat.graph.ir import Op, Value, free_values
+from remat.graph.ir import Op, Value, free_values, inner_eqns
 from remat.graph.shards import shard_count
 from remat.planner.block import Block
 from remat.planner.solver.segment import Fusion, Node, Segment, Slot
@@ -87,9 +87,15 @@ def _implied_collective_bytes(block: Block, op: Op) -> int:
 
 
 def _fusion(op: Op) -> Fusion:
-    if op.name in kinds.CUSTOM_RULES and not eqn_cost(op.eqn).matmul_flops:
+    if op.name in kinds.CUSTOM_RULES and not _has_kernel(op):
         return Fusion.COSTLY
     return _FUSIONS.get(op.name, Fusion.OPAQUE)
+
+
+def _has_kernel(op: Op) -> bool:
+    """Whether its body has a matmul, a Pallas call or an op with no price, none of which fuses."""
+    names = (eqn.primitive.name for eqn in inner_eqns(op.eqn))
+    return eqn_cost(op.eqn).matmul_flops > 0 or not kinds.PALLAS_CALLS.isdisjoint(names)
 
 
 class _Builder:

@@ -7,14 +7,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import jax
+
 from remat.planner import explain
 from remat.planner.emit import evaluator, worth_respelling
 from remat.planner.identity import Identity
 from remat.planner.measure import Meter
 from remat.planner.menus import Menus
 from remat.planner.program import Argnums, Program
-from remat.planner.setting import Setting
-from remat.planner.solver.chain import Chain
+from remat.planner.solver.chain import Chain, Solution
 from remat.planner.solver.steps import Layout
 from remat.planner.solver.sweeps import solutions
 from remat.regions.fence import FENCE_NEEDED
@@ -32,8 +33,7 @@ class Rung:
     extra_flops: int
     layout: Layout | None
     identity: Identity
-    setting: Setting
-    respelled: tuple[str, ...]
+    meter: Meter
 
     def apply(self, fun: Callable[..., Any]) -> Callable[..., Any]:
         if (layout := self.layout) is None:
@@ -42,9 +42,10 @@ class Rung:
         @functools.wraps(fun, updated=())
         def planned(*args: Any, **kwargs: Any) -> Any:
             program = Program(fun, args, kwargs)
-            self.identity.check(program, self.setting.jax_version)
-            block = program.block(self.setting.varied, self.setting.splits, is_loss=False, tile=layout.tile)
-            return program.call.finish(evaluator(program, block, layout, self.respelled)(*program.operands))
+            self.identity.check(program, jax.__version__)
+            block = program.block(self.meter.varied, self.meter.splits, is_loss=False, tile=layout.tile)
+            evaluate = evaluator(program, block, layout, worth_respelling(self.meter))
+            return program.call.finish(evaluate(*program.operands))
 
         return planned
 
@@ -62,17 +63,12 @@ def ladder(
     hardware = meter.target.hardware
     block = program.block(meter.varied, meter.splits, is_loss=False, tile=True)
     found = solutions(Chain(Menus(hardware).chain(block).links, trips=copies), _RUNGS)
-    same = Identity.of(program), Setting.of(meter), worth_respelling(meter)
+    identity, fence = Identity.of(program), FENCE_NEEDED and meter.target.is_cpu
 
-    def sizes(index: int) -> tuple[int, int]:
-        solution = found[index]
+    def rung(solution: Solution, layout: Layout | None) -> Rung:
         working = solution.working_bytes if copies > 1 else solution.peak_bytes - solution.kept_bytes
-        return solution.kept_bytes // copies, working
+        rows = explain.decisions(block, layout.steps, hardware) if layout else ()
+        flops = sum(row.flops for row in rows)
+        return Rung(solution.kept_bytes // copies, working, solution.cost, flops, layout, identity, meter)
 
-    fence = FENCE_NEEDED and meter.target.is_cpu
-    rungs = [Rung(*sizes(0), 0, 0, None, *same)]
-    for index, solution in enumerate(found[1:], start=1):
-        flops = sum(row.flops for row in explain.decisions(block, solution.steps, hardware))
-        layout = Layout(solution.steps, fence, tile=True)
-        rungs.append(Rung(*sizes(index), solution.cost, flops, layout, *same))
-    return rungs
+    return [rung(found[0], None), *(rung(s, Layout(s.steps, fence, tile=True)) for s in found[1:])]

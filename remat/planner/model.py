@@ -75,6 +75,8 @@ def op_cost(block: Block, op: Op, hardware: Hardware) -> int:
     """The time of one device's arithmetic and communication."""
     cost = eqn_cost(op.eqn)
     flops = cost.flops * (_FLOPS_PER_TRANSCENDENTAL if op.name in kinds.TRANSCENDENTALS else 1)
+    for number_format, matmul_flops in cost.matmul_flops_by_format.items():
+        flops += round(matmul_flops * (hardware.slowdown(number_format) - 1))
     sent_bytes = cost.collective_bytes + _implied_collective_bytes(block, op)
     return flops // block.shards(op) + sent_bytes * hardware.flops_per_link_byte
 

@@ -13,7 +13,7 @@ from functools import cached_property
 from typing import Any, TypeAlias
 
 import jax
-import jaxlib
+import jaxlib.version
 from jax.extend import backend
 
 from remat.targets.chips import Hardware, hardware_of, memory_bytes_of, name_of
@@ -63,7 +63,7 @@ class Target:
         own = (device.memory_stats() for device in self.devices if device in jax.local_devices())
         facts = (
             jax.__version__,
-            jaxlib.__version__,
+            jaxlib.version.__version__,
             platform.machine() if self.is_cpu else None,
             [device.client.platform_version for device in self.devices[:1]],
             self.kind,

@@ -9,6 +9,10 @@ from jax.interpreters import ad, mlir
 
 import remat
 from benchmarks import meters
+from remat.graph.ir import flatten
+from remat.planner.block import Block
+from remat.planner.model import op_cost
+from remat.targets.chips import hardware_of
 from tests.helpers import compiled_gradient
 
 DEPTH = 6
@@ -53,3 +57,12 @@ def test_matmuls_are_replayed_before_a_kernel_with_no_price(kernel):
     calls.clear()
     jax.block_until_ready(planned(*ARGS))
     assert len(calls) == DEPTH
+
+
+@pytest.mark.parametrize(("dtype", "slowdown"), [("bfloat16", 1), ("float32", 2), ("float8_e4m3fn", 0.5)])
+def test_only_matmuls_take_the_time_of_their_format(monkeypatch, dtype, slowdown):
+    hardware, rates = hardware_of("cpu"), {"half": 1, "float32": 2, "float8": 0.5}
+    monkeypatch.setattr(type(hardware), "slowdown", lambda self, number_format: rates[number_format])
+    graph = flatten(jax.make_jaxpr(lambda x: -(x @ x))(jax.ShapeDtypeStruct((8, 8), dtype)))
+    block = Block(graph, {}, varied=graph.inputs, free=(), given_splits={}, tile=False)
+    assert [op_cost(block, op, hardware) for op in graph.ops] == [slowdown * 2 * 8**3, 8**2]

@@ -30,6 +30,7 @@ _TOPICS = (
     "the shapes that the stages return",
 )
 _ADDRESS_FLAG = "jax_cross_host_transfer_socket_address"
+_CHANNELS_FLAG = "jax_cross_host_transport_addresses"
 _TEXT_BYTES = 320
 _DIGEST_CHARACTERS = 16
 
@@ -116,6 +117,12 @@ def check_transfers(meshes: Sequence[Mesh]) -> None:
                 f"Stages {index} and {index + 1} are on different hosts, but {_ADDRESS_FLAG} is {address!r}, "
                 'where no peer can connect. Set it to "HOST:PORT", with a free port other than 0, before '
                 "jax.distributed.initialize."
+            )
+        if address and not all(map(str.strip, jax.config.read(_CHANNELS_FLAG).split(","))):
+            raise ValueError(
+                f"{_ADDRESS_FLAG} is set but {_CHANNELS_FLAG} is not, so activations and gradients would be "
+                "served on every network interface, to anyone. Set it to this host's private address, as in "
+                f'"{address.rpartition(":")[0]}:0", before jax.distributed.initialize.'
             )
 
 

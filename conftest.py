@@ -10,7 +10,7 @@ from tests.libraries import skip_unimportable
 # Each has a make target that names it, and pytest collects a named folder regardless.
 collect_ignore = ["tests/cuda", "tests/gpu", "tests/tpu"]
 
-# Eight CPU devices on any machine. Tests marked `gpu` run in child processes that ask for the GPU.
+# Eight CPU devices on any machine. Those in tests/gpu run in child processes that ask for the GPU.
 os.environ["JAX_PLATFORMS"] = "cpu"
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)

@@ -75,6 +75,13 @@ def sealed(function: Callable[..., Any], *args: Any) -> Any:
     return call({number: x for number, x in enumerate(leaves) if number not in literals})
 
 
+def lowering_target(context: Any) -> tuple[set[str], int | None]:
+    """A lowering rule's platforms, as `Device.platform` spells them, and its number of devices."""
+    platforms = context.platforms or context.module_context.platforms
+    device_count = getattr(context.module_context.axis_context, "num_devices", None)
+    return {"gpu" if name in ("cuda", "rocm") else name for name in platforms}, device_count
+
+
 def op_name(eqn: JaxprEqn) -> str:
     """The primitive's name, spelt the same in every mode.
 

@@ -8,7 +8,7 @@ from typing import Any
 class BudgetError(ValueError):
     """No plan fits the budget. `minimum_bytes` is a budget that one was measured to fit.
 
-    If no plan fits the device itself, none can be measured, and `minimum_is_estimate` is true.
+    Where nothing could be measured, as when no plan fits the device itself, `minimum_is_estimate` is true.
     """
 
     def __init__(self, message: str, minimum_bytes: int, minimum_is_estimate: bool = False) -> None:

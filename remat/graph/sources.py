@@ -79,6 +79,13 @@ def warn(message: str) -> None:
     warnings.warn(message, RematWarning, stacklevel=level)
 
 
+def caller() -> Source:
+    """The innermost line of the user's own code that is running."""
+    frames = traceback.walk_stack(sys._getframe())
+    own = (Source(f.f_code.co_filename, line) for f, line in frames if _rank(f.f_code.co_filename) == _USER)
+    return next(own, UNKNOWN)
+
+
 def _is_module_call(code: CodeType) -> bool:
     ours_or_a_layer = _rank(code.co_filename) == _USER or not {"nn", "linen"}.isdisjoint(
         Path(code.co_filename).parts

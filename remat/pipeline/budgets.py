@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import functools
 import itertools
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jax
 from jax.sharding import Mesh
 
-from remat._errors import BudgetError, RematWarning
+from remat._errors import BudgetError
 from remat._units import Share, show_bytes
 from remat.display.progress import progress
 from remat.pipeline import hosts
@@ -32,12 +31,12 @@ def fit(step: Step, budget: int | Share) -> None:
     if peak <= limit and not refused:
         return
     if not step.signature.trains:
-        if not isinstance(budget, Share) and not refused:
-            warnings.warn(
-                f"A forward pass alone needs {show_bytes(peak)}, above the budget of {show_bytes(limit)}, "
-                "and it keeps nothing that could be recomputed. Evaluate a smaller batch.",
-                RematWarning,
-                stacklevel=5,
+        if not isinstance(budget, Share) and not refused:  # A share is of a training step.
+            raise BudgetError(
+                f"The budget is {show_bytes(limit)} per device, but a forward pass alone needs "
+                f"{show_bytes(peak)}, and keeps nothing that could be recomputed. Raise the budget, use more "
+                "microbatches, or evaluate a smaller batch.",
+                minimum_bytes=peak,
             )
         return
     meshes = step.layout.meshes

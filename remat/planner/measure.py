@@ -15,8 +15,7 @@ from remat.graph.costs import eqn_cost
 from remat.graph.digests import type_text
 from remat.graph.ir import flatten, inner_eqns, is_call_or_checkpoint, needed_ops
 from remat.graph.shards import Split, op_shards, split_of, splits
-from remat.graph.sources import warn
-from remat.planner.operands import compilable, hidden_mesh, is_batched, is_on_host, struct_of, target_of
+from remat.planner.operands import compilable, hidden_mesh, is_on_host, pinned, struct_of, target_of
 from remat.planner.program import Argnums, Evaluate, Program
 from remat.targets.measuring import Measurement, device_bytes, digest_of, measure
 from remat.targets.target import CompilerOptions, Target
@@ -86,8 +85,12 @@ class Meter:
         """The digest that a measurement would have. This only lowers."""
         return digest_of(self._traced(evaluate), self.target)
 
+    def pinned(self, evaluate: Evaluate) -> Evaluate:
+        """`evaluate`, with its operands sharded as measured, however they come."""
+        return lambda *operands: evaluate(*map(pinned, operands, self.structs))
+
     def _traced(self, evaluate: Evaluate) -> jax.stages.Traced:
-        step = jax.jit(self.program.gradient(evaluate, self.varied))
+        step = jax.jit(self.program.gradient(self.pinned(evaluate), self.varied))
         return step.trace(*compilable(self.structs, self.target))
 
     def _refuse_multiples_of(self, elements: int) -> None:
@@ -107,7 +110,7 @@ class Meter:
 
 
 def check_measurable(program: Program) -> None:
-    """Raise or warn if an outer transformation hides what the compiler will be given."""
+    """Raise if an outer transformation hides what the compiler will be given."""
     avals = [*program.jaxpr.in_avals, *program.jaxpr.out_avals]
     if not all(isinstance(size, int) for aval in avals for size in aval.shape):
         raise ValueError(
@@ -120,11 +123,6 @@ def check_measurable(program: Program) -> None:
             f"{program.name} is inside a shard_map, or uses a collective over an outer axis, so it cannot "
             "be compiled alone to measure its memory. Give remat the function that contains the shard_map "
             "or vmap."
-        )
-    if any(map(is_batched, program.operands)):
-        warn(
-            f"{program.name} is under an outer vmap, so its memory was measured for one example and the "
-            "batch will need more. Move the vmap inside the function to have the budget cover it.",
         )
 
 

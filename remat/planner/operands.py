@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 
 from remat.graph.ir import all_eqns
-from remat.graph.shards import Split, spec_of
+from remat.graph.shards import Split, spec_of, split_of
 from remat.targets.target import CompilerOptions, Target, default_device, find_devices
 
 
@@ -27,11 +27,6 @@ def is_differentiated(array: Any) -> bool:
 
 def is_ref(array: Any) -> bool:
     return isinstance(jax.typeof(array), jax.ref.AbstractRef)
-
-
-def is_batched(array: Any) -> bool:
-    inner = innermost(array)
-    return isinstance(inner, jax.core.Tracer) and getattr(inner, "batch_dim", None) is not None
 
 
 def is_hidden(array: Any) -> bool:
@@ -94,6 +89,23 @@ def mesh_of(structs: Sequence[jax.ShapeDtypeStruct]) -> Any | None:
 def with_split(struct: jax.ShapeDtypeStruct, mesh: Any, split: Split) -> jax.ShapeDtypeStruct:
     sharding = NamedSharding(mesh, spec_of(split, struct.shape))
     return _placed(struct, sharding.with_memory_kind("pinned_host") if is_on_host(struct) else sharding)
+
+
+def pinned(array: Any, struct: jax.ShapeDtypeStruct) -> Any:
+    """`array`, split over Auto axes as `struct` is. The compiler goes by that, which a trace hides."""
+    sharding = struct.sharding
+    if not isinstance(sharding, NamedSharding) or struct.is_ref or is_on_host(struct):
+        return array
+    mesh = sharding.mesh.abstract_mesh
+    if not any(mesh.shape[name] > 1 for name in mesh.auto_axes):
+        return array
+    whole = split_of(sharding, struct.ndim)
+    split = tuple(tuple(axis for axis in axes if axis[0] in mesh.auto_axes) for axes in whole)
+    wanted = NamedSharding(mesh, spec_of(split, struct.shape))
+    # Its gradient stays free. Held to the same split, it can take far more memory.
+    pin = jax.custom_jvp(lambda x: jax.lax.with_sharding_constraint(x, wanted))
+    pin.defjvp(lambda primals, tangents: (pin(*primals), *tangents))
+    return pin(array)
 
 
 def is_on_host(struct: jax.ShapeDtypeStruct) -> bool:

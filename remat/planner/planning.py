@@ -16,6 +16,7 @@ from remat.planner.hints import block_of, proved
 from remat.planner.identity import Identity
 from remat.planner.measure import Meter
 from remat.planner.menus import Menus
+from remat.planner.operands import mesh_of
 from remat.planner.proposals import chain_search
 from remat.planner.records import Options, Record
 from remat.planner.search import Search, Trial
@@ -135,8 +136,8 @@ class Planner:
             rows=(),
             notes=(),
             layout=layout,
-            # `device=` says where to plan, and not that arguments with no sharding will be there.
-            examples=() if self._program.device else self._meter.target.devices,
+            examples=self._meter.target.devices,
+            examples_show=mesh_of(self._meter.structs) is not None,
         )
         return explained(bare, self._meter)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import numbers
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cached_property
@@ -48,8 +49,8 @@ class Program:
         if not callable(fun):
             raise TypeError(f"Expected a function that returns the loss, but got a {type(fun).__name__}.")
         self.name: str = getattr(fun, "__name__", type(fun).__name__)
-        self._argument_count, self.device = len(args), parse_device(device)
-        self.call, self.jaxpr = _traced(fun, tuple(args), dict(kwargs or {}), floats_of, self.device)
+        self._argument_count = len(args)
+        self.call, self.jaxpr = _traced(fun, tuple(args), dict(kwargs or {}), floats_of, parse_device(device))
         self._names = _op_names(self.jaxpr)
         self._closed_over = [const for const in self.jaxpr.consts if isinstance(const, jax.core.Tracer)]
         self.operands = [*self.call.arrays, *self._closed_over]
@@ -92,15 +93,27 @@ class Program:
         )
 
     def environment(self, graph: Graph, operands: Sequence[Any]) -> Env:
-        count = len(self.call.arrays)
+        count = len(graph.inputs)
         replaced = {id(old): new for old, new in zip(self._closed_over, operands[count:], strict=True)}
         constants = {value: replaced.get(id(const), const) for value, const in graph.constants.items()}
         return constants | dict(zip(graph.inputs, operands, strict=False))
+
+    def without_call(self) -> Program:
+        """A copy that can only be evaluated and measured. It may outlive the trace that made the call."""
+        self.normal_form  # noqa: B018 (it needs the call)
+        bare = copy.copy(self)
+        del bare.call, bare.operands
+        return bare
 
     def unplanned(self, *operands: Any) -> list[Any]:
         """The function's own equations, its checkpoints included."""
         graph = flatten(self.jaxpr, opens=lambda eqn: False)
         return graph.evaluate(self.environment(graph, operands))
+
+    @property
+    def floats(self) -> dict[int, Any]:
+        """The operands that can have a gradient, by position."""
+        return {index: operand for index, operand in enumerate(self.operands) if _is_inexact(operand)}
 
     def varied(self, argnums: Argnums) -> tuple[int, ...]:
         """The operands that get a gradient: those seen to be differentiated, or else those of `argnums`.
@@ -113,7 +126,7 @@ class Program:
             pairs = zip(self.call.owners, self.call.trainable, strict=True)
             wanted = [owner in chosen and trainable for owner, trainable in pairs]
             wanted += [True] * len(self._closed_over)
-        varied = tuple(i for i, x in enumerate(self.operands) if wanted[i] and _is_inexact(x))
+        varied = tuple(i for i in self.floats if wanted[i])
         if not varied:
             raise ValueError(
                 f"argnums={argnums!r} selects no floating-point array among the arguments of {self.name}, "

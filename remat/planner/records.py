@@ -54,5 +54,6 @@ class Record:
     # The hint, which is proved again before each use. None leaves the function as it is.
     layout: Layout | None
 
-    # The devices of the example arguments. No file holds them.
+    # The devices of the example arguments, and whether those were in a mesh. No file holds them.
     examples: tuple[jax.Device, ...] = field(default=(), compare=False)
+    examples_show: bool = field(default=False, compare=False)

@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import threading
 from collections import OrderedDict
 from pathlib import Path
 from typing import Any
 
 from remat._errors import BudgetError
-from remat._units import Share
+from remat._units import Share, show_bytes
+from remat.graph.sources import caller
 from remat.placement.hosts import all_alike, several
+from remat.planner.guard import Promise, guarded
 from remat.planner.hints import proved
 from remat.planner.identity import Identity
 from remat.planner.measure import Meter, check_measurable, check_shardings_visible
-from remat.planner.operands import hidden_mesh, is_staged, mesh_of
+from remat.planner.operands import hidden_mesh, is_differentiated, is_staged, mesh_of
 from remat.planner.planning import Planner, measured_again
 from remat.planner.program import Program
 from remat.planner.records import Options, Record
 from remat.planner.setting import Setting, mesh_axes
 from remat.planner.storage import folders
+from remat.regions.forms import are_plain
 
 _MOST_PLANS = 256
 
@@ -35,10 +39,14 @@ class Plans:
     def run(self, program: Program) -> Any:
         """The result of the call, as planned."""
         # Op by op there is no compiled step to measure, so a constant that changes costs no compilation.
-        record, meter = self.get(program, measured=is_staged(program.operands))
+        record, meter = self.get(program, measured=(staged := is_staged(program.operands)))
         evaluate = proved(meter, record.layout)
         assert evaluate is not None, "the planner's own decisions are sound"
-        return program.call.finish(evaluate(*program.operands))
+        if not staged or are_plain():  # In plain forms, whoever reads the trace measures for itself.
+            return program.call.finish(evaluate(*program.operands))
+        loss, *rest = meter.pinned(evaluate)(*program.operands)
+        hidden = {} if any(map(is_differentiated, program.operands)) else program.floats
+        return program.call.finish([guarded(loss, hidden, _promise(record, meter)), *rest])
 
     def get(self, program: Program, *, measured: bool = True) -> tuple[Record, Meter]:
         identity = self._identity(program)
@@ -125,8 +133,11 @@ class AppliedPlans(Plans):
         return self._given.identity
 
     def _meter(self, identity: Identity, meter: Meter) -> Meter:
-        lent = self._given.setting.lent_to(meter, self._given.examples)
-        if mesh_axes(lent) != self._given.setting.mesh:  # then the plan has no shardings to lend
+        given = self._given
+        # One device in a mesh would show in a trace. So arguments with no mesh are elsewhere.
+        elsewhere = given.examples_show and not given.setting.mesh and mesh_of(meter.structs) is None
+        lent = given.setting.lent_to(meter, () if elsewhere else given.examples)
+        if mesh_axes(lent) != given.setting.mesh:  # then the plan has no shardings to lend
             check_shardings_visible(meter.program)
         return lent
 
@@ -156,3 +167,30 @@ def _holds(record: Record, meter: Meter) -> bool:
         return False
     evaluate = proved(meter, record.layout)
     return evaluate is not None and meter.digest(evaluate) == record.digest
+
+
+def _promise(record: Record, meter: Meter) -> Promise:
+    program, source = meter.program, caller()
+    name, paths, target = program.name, [path for path, _ in program.arguments], meter.target
+    later = dataclasses.replace(meter, program=program.without_call())
+
+    @functools.cache
+    def confirm(varied: tuple[int, ...]) -> None:
+        if varied == later.varied:
+            return
+        evaluate = proved(later, record.layout)
+        assert evaluate is not None, "it has been evaluated"
+        found = dataclasses.replace(later, varied=varied).measure(evaluate)
+        if not found.fits(record.budget_bytes):
+            changed = min(set(varied) ^ set(later.varied))
+            raise BudgetError(
+                f"The gradient of {name}, called at {source}, needs {show_bytes(found.temp_bytes)} and has a "
+                f"budget of {show_bytes(record.budget_bytes)}. A jit or a loop hid which arguments are "
+                f"differentiated, and {paths[changed] if changed < len(paths) else 'a closed-over array'} "
+                f"{'is' if changed in varied else 'is not'}, against what "
+                f"argnums={record.options.argnums} says. Set argnums to match, or write jit(grad(f)).",
+                minimum_bytes=found.temp_bytes,
+                minimum_is_estimate=bool(found.refusal),
+            )
+
+    return Promise(name, source, record.peak_bytes, target.platform, len(target.devices), confirm)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jax
-from jax.sharding import AbstractMesh
+from jax.sharding import AbstractMesh, AxisType
 
 from remat.graph.shards import Split
 from remat.planner.measure import Meter
@@ -47,7 +47,8 @@ class Setting:
             ]
         elif mesh_of(meter.structs) is None and jax.sharding.get_abstract_mesh().empty:
             names, sizes = zip(*self.mesh, strict=True)
-            mesh = AbstractMesh(sizes, names)  # `jit(in_shardings=...)` leaves no sign in a trace
+            # `jit(in_shardings=...)` leaves no sign in a trace.
+            mesh = AbstractMesh(sizes, names, (AxisType.Auto,) * len(names))
         else:
             return meter
         structs = tuple(

@@ -43,6 +43,11 @@ class Target:
         return self.kind == "cpu"
 
     @property
+    def platform(self) -> str:
+        named = (str(device.platform) for device in self.devices)
+        return next(named, "tpu" if "TPU" in self.kind else "gpu")
+
+    @property
     def hardware(self) -> Hardware:
         return hardware_of(self.kind)
 

@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from remat import BudgetError, Pipeline, RematWarning, ScheduleNode
+from remat import BudgetError, Pipeline, ScheduleNode
 from tests.helpers import assert_trees_close
 from tests.pipeline.meters import peak_bytes
 from tests.pipeline.models import batch, normal, squared_error, whole_batch
@@ -72,7 +72,7 @@ def test_a_budget_that_cannot_fit_names_the_stage_and_one_that_can():
         pipeline("1KiB").value_and_grad(*arguments)
     floor = caught.value.minimum_bytes
     assert max(pipeline(floor).plan_for(*arguments).peak_bytes) <= floor
-    with pytest.warns(RematWarning, match="A forward pass alone needs"):
+    with pytest.raises(BudgetError, match="a forward pass alone needs"):
         pipeline("1KiB").evaluate(*arguments)
     with pytest.raises(ValueError, match="unknown unit"):
         pipeline("2 parsecs")

@@ -149,7 +149,9 @@ def test_a_budget_that_is_met_already_costs_nothing():
     with work() as done:
         assert planned.plan_for(*ARGS).extra_flops == 0
     assert done() == (1, 1)
-    assert str(jax.make_jaxpr(jax.grad(planned))(*ARGS)) == str(jax.make_jaxpr(jax.grad(chain))(*ARGS))
+    ours, plain = (jax.jit(lambda *args, f=f: jax.grad(f)(*args)).lower(*ARGS) for f in (planned, chain))
+    assert ours.cost_analysis() == plain.cost_analysis()
+    assert temp_bytes(planned, *ARGS) == temp_bytes(chain, *ARGS)
 
 
 def test_the_error_names_lines_and_a_minimum_that_succeeds():

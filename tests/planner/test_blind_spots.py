@@ -1,4 +1,4 @@
-"""Where a trace hides what the compiler will be given, remat warns or raises, and the way round works."""
+"""Where a trace hides what the compiler will be given, the budget still holds or remat raises."""
 
 import functools
 
@@ -38,18 +38,92 @@ def test_a_closed_over_batch_gets_no_gradient():
     assert temp_bytes(loss, *ARGS) <= budget
 
 
-@pytest.mark.parametrize("grad_outside", [False, True])
-def test_an_outer_vmap_warns_and_stays_right(grad_outside):
-    def step(f):
-        if grad_outside:
-            return jax.grad(lambda ws, xs: jax.vmap(f, (None, 0))(ws, xs).sum())
-        return jax.vmap(jax.grad(f), (None, 0))
+def train(f):
+    def steps(ws, x):
+        return jax.lax.scan(lambda ws, _: (jax.grad(f)(ws, x), None), ws, length=2)[0]
 
-    args = WS[:2], jnp.stack([X, 2 * X])
-    with pytest.warns(remat.RematWarning, match="Move the vmap inside") as caught:
-        grads = jax.jit(step(auto(chain, budget=1.0)))(*args)
-    assert_trees_close(grads, jax.jit(step(chain))(*args))
-    assert caught[0].filename == __file__
+    return steps
+
+
+def summed(f):
+    return lambda ws, xs: f(ws, xs).sum()
+
+
+def mapped(f):
+    return jax.vmap(f, (None, 0))
+
+
+UNDER_VMAP = {
+    "vmap of grad": lambda f: mapped(jax.grad(f)),
+    "grad of vmap": lambda f: jax.grad(summed(mapped(f))),
+    "vmap of jit of grad": lambda f: mapped(jax.jit(jax.grad(f))),
+    "vmap of grad of jit": lambda f: mapped(jax.grad(jax.jit(f))),
+    "grad of vmap of jit": lambda f: jax.grad(summed(mapped(jax.jit(f)))),
+    "vmap of a training scan": lambda f: mapped(train(f)),
+}
+BATCHED = WS[:2], jnp.stack([X, 2 * X])
+
+
+@pytest.fixture(scope="module")
+def fitted():
+    return auto(chain, budget=1.0)
+
+
+@pytest.mark.parametrize("name", UNDER_VMAP)
+def test_a_gradient_under_an_outer_vmap_is_refused(fitted, name):
+    with pytest.raises(remat.BudgetError, match=r"test_blind_spots\.py:\d+, is under a vmap of 2"):
+        jax.jit(UNDER_VMAP[name](fitted)).lower(*BATCHED)
+
+
+NO_BATCHED_GRADIENT = {
+    "evaluation": mapped,
+    "forward mode": lambda f: mapped(lambda ws, x: jax.jvp(lambda x: f(ws, x), (x,), (x,))),
+    "hessian": lambda f: lambda ws, xs: jax.hessian(f)(ws, xs[0]),
+    "lax.map": lambda f: lambda ws, xs: jax.lax.map(lambda x: jax.grad(f)(ws, x), xs),
+    "a batch of one": lambda f: lambda ws, xs: mapped(jax.grad(f))(ws, xs[:1]),
+}
+
+
+@pytest.mark.parametrize("name", NO_BATCHED_GRADIENT)
+def test_other_uses_of_vmap_are_right(fitted, name):
+    assert_trees_close(*(jax.jit(NO_BATCHED_GRADIENT[name](f))(*BATCHED) for f in (fitted, chain)))
+
+
+def test_a_gradient_that_jit_hid_is_measured_when_it_shows():
+    def loss(gain, ws, x):
+        return gain * chain(ws, x)
+
+    args = jnp.float32(1), *ARGS
+    budget = int(0.7 * temp_bytes(loss, *args, argnums=1))
+    with pytest.raises(remat.BudgetError, match=r"args\[0\] is not, against what argnums=\(0,\)"):
+        temp_bytes(jax.jit(auto(loss, budget=budget)), *args, argnums=1)
+    for planned, limit in (auto(loss, budget=budget, argnums=1), budget), (auto(loss, budget="1GiB"), 2**30):
+        with jax.checking_leaks():
+            assert_promises_kept(jax.jit(planned), loss, *args, budget=limit, argnums=1)
+
+
+def test_a_gradient_is_exported_only_for_the_platform_that_was_measured(fitted):
+    def exported(fun, *platforms):
+        return jax.export.export(jax.jit(fun), platforms=platforms)(WS[:2], X)
+
+    assert_trees_close(exported(jax.grad(fitted), "cpu").call(WS[:2], X), jax.grad(chain)(WS[:2], X))
+    assert exported(fitted, "tpu").platforms == ("tpu",)
+    for platforms, words in ((["cuda"], "for gpu"), (["cpu", "tpu"], "for cpu and tpu")):
+        with pytest.raises(ValueError, match=f"{words}, but its budget was measured on cpu"):
+            exported(jax.grad(fitted), *platforms)
+
+
+@pytest.mark.parametrize("specs", [((), ()), (("data",), ()), ((), (None, "data"))], ids=str)
+def test_other_shardings_than_the_examples_cost_only_the_resharded_arguments(specs):
+    mesh = mesh_of(AxisType.Auto)
+
+    def placed(*specs):
+        return jax.device_put(ARGS, tuple(jax.NamedSharding(mesh, jax.P(*spec)) for spec in specs))
+
+    planned = auto(chain, budget=0.7)
+    plan = planned.plan_for(*placed((), ("data",)))
+    resharded = sum(w.nbytes for w in WS) * bool(specs[0]) + X.nbytes // 2
+    assert_promises_kept(planned, chain, *placed(*specs), budget=plan.budget_bytes + resharded)
 
 
 def test_a_collective_over_an_outer_axis_is_refused():

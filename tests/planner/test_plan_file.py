@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import pytest
 
 import remat
-from remat.planner import plan_file
+from remat.planner.storage import files
+from remat.targets.measuring import Measurement
 from tests.planner.toys import assert_promises_kept, chain, chain_args, head, head_args, work
 
-SAMPLES = Path(__file__).parent / "samples"
 ARGS = WS, X = chain_args()
 
 
@@ -46,13 +46,12 @@ def test_a_loaded_plan_is_the_same_and_solves_nothing(plan, path):
     assert (loaded, str(loaded)) == (plan, str(plan))
 
 
-@pytest.mark.parametrize(("name", "loss", "args"), [("untiled", chain, ARGS), ("tiled", head, head_args())])
-def test_files_of_version_1_still_apply(name, loss, args):
-    """Do not write these samples again: if this fails, the format needs a new version."""
-    path = SAMPLES / f"{name}.json"
-    assert ('"tile' in path.read_text()) == (name == "tiled")
-    loaded = remat.Plan.load(path)
-    assert_promises_kept(loaded.apply(loss), loss, *args, budget=loaded.budget_bytes)
+def test_a_file_names_no_folder_of_its_machine(plan, tmp_path, monkeypatch):
+    for folder in (tmp_path, "/", Path(__file__).parents[2]):
+        monkeypatch.chdir(folder)
+        remat.plan(head, *head_args(), budget=0.5).save(tmp_path / "plan.json")
+        assert str(Path(__file__).parents[2]).strip("/") not in (tmp_path / "plan.json").read_text()
+    assert {row.file for row in plan.rows} <= {"tests/planner/toys.py", "toys.py"}
 
 
 def with_tanh(ws, x):
@@ -78,26 +77,33 @@ def test_another_function_or_shape_is_refused(path, loss, args, words):
         remat.Plan.load(path).apply(loss)(*args)
 
 
-@pytest.mark.parametrize("change", [(re.escape(jax.__version__), "0.9.0"), ('"cpu"', '"TPU v4"')])
-def test_another_jax_or_backend_is_measured_again_once(path, change):
-    planned = edited(path, change).apply(chain)
+@pytest.fixture
+def other_compiler():
+    with mock.patch.dict(os.environ, LIBTPU_INIT_ARGS="--another_flag"):
+        yield
+
+
+@pytest.mark.usefixtures("other_compiler")
+def test_under_another_compiler_it_is_measured_again_once(path):
+    planned = remat.Plan.load(path).apply(chain)
     with work() as done:
-        jax.eval_shape(planned, *ARGS)
-        jax.eval_shape(jax.grad(planned), *ARGS)
+        jax.make_jaxpr(planned)(*ARGS)
+        jax.make_jaxpr(jax.grad(planned))(*ARGS)
     assert done() == (0, 1)
 
 
-def test_a_plan_that_no_longer_fits_says_why(path):
+@pytest.mark.usefixtures("other_compiler")
+def test_a_budget_that_can_no_longer_be_kept_says_why(path):
     planned = edited(path, (re.escape(jax.__version__), "0.9.0")).apply(chain)
     with (
-        mock.patch("remat.planner.measure.Meter.peak_bytes", return_value=2**30),
-        pytest.raises(remat.BudgetError, match=rf"1\.00 GiB.*0\.9\.0.*{jax.__version__}.*Plan again"),
+        mock.patch("remat.planner.measure.Meter.measure", return_value=Measurement(2**30)),
+        pytest.raises(remat.BudgetError, match=rf"0\.9\.0.*{jax.__version__}.*needs 1\.00 GiB"),
     ):
         planned(*ARGS)
 
 
 def test_a_graph_that_changed_with_jax_names_both_versions(path):
-    loaded = edited(path, (re.escape(jax.__version__), "0.9.0"), ('"digest": "', '"digest": "0'))
+    loaded = edited(path, (re.escape(jax.__version__), "0.9.0"), ('{"digest": "', '{"digest": "0'))
     with pytest.raises(ValueError, match=rf"0\.9\.0.*{jax.__version__}.*Plan again"):
         loaded.apply(chain)(*ARGS)
 
@@ -113,7 +119,7 @@ def test_a_changed_derivative_rule_is_measured_again():
             sin.defvjp(lambda x: (jnp.sin(x), x), lambda x, g: (jnp.cos(x) * g,))
         return lambda w, x: sin(sin(x @ w) @ w).sum()
 
-    plan = remat.plan(loss_with(False), WS[0], X, budget=1.0)
+    plan = remat.plan(loss_with(False), WS[0], X, budget=1.0, tile=False)
     with pytest.raises(remat.BudgetError, match="derivative rule"):
         plan.apply(loss_with(True))(WS[0], X)
 
@@ -143,10 +149,13 @@ def test_a_file_saved_by_another_program_reads_the_same(plan, path, how):
         (lambda text: "[" * 100_000, "not a remat plan"),
         (lambda text: '{"format": "remat-schedule"}', "not a remat plan"),
         (lambda text: "[1]", "not a remat plan"),
-        (lambda text: text.replace('"version": 1', '"version": 2'), "version 2.*newer"),
-        (lambda text: text.replace('"version": 1', '"version": "1"'), "positive integer"),
-        (lambda text: text.replace('"fence"', '"fenced"'), r"layout.*(missing|wrong type)"),
-        (lambda text: text.replace('"remat3": false', '"remat3": []'), "setting.remat3 has the wrong type"),
+        (lambda text: text.replace('"version": 2', '"version": 3'), "version 3.*newer"),
+        (lambda text: text.replace('"version": 2', '"version": "2"'), "positive integer"),
+        (lambda text: text.replace('"fence"', '"fenced"'), "hint.fence is missing"),
+        (
+            lambda text: text.replace('"offload": false', '"offload": []'),
+            "request.options.offload has the wrong type",
+        ),
         (lambda text: text.replace('"budget_bytes": ', '"budget_bytes": 1'), "checksum"),
     ],
 )
@@ -157,7 +166,7 @@ def test_a_bad_file_is_named_with_its_fault(path, damage, words):
 
 
 def test_a_file_past_the_limit_is_refused(path):
-    os.truncate(path, plan_file.MOST_BYTES + 1)
+    os.truncate(path, files.MOST_BYTES + 1)
     with pytest.raises(ValueError, match="over 64 MiB"):
         remat.Plan.load(path)
 

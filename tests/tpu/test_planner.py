@@ -23,8 +23,6 @@ def test_budgets_hold(tpus, count, axis_type, share):
 
 def test_auto_uses_the_plan_for_its_example(tpus):
     args, fitted = arguments(tpus[:1]), remat.auto(loss, budget=0.5)
-    with pytest.raises(ValueError, match="needs example arguments"):
-        temp_bytes(fitted, *args)
     plan = fitted.plan_for(*args)
     assert temp_bytes(fitted, *args) == plan.peak_bytes <= plan.budget_bytes
 
@@ -44,7 +42,7 @@ def reloaded(plan, folder):
 def test_a_saved_plan_applies_without_planning(tpus, tmp_path, count):
     args = arguments(tpus[:count])
     plan = remat.plan(loss, *args, budget=0.5)
-    with remat.testing.assert_compiles(at_most=1):
+    with remat.testing.assert_compiles(at_most=2):  # one to measure again, on a slice of another shape
         assert temp_bytes(reloaded(plan, tmp_path).apply(loss), *args) == plan.peak_bytes
 
 
@@ -69,7 +67,17 @@ def test_report_reads_the_tpu_compiler(tpus):
     assert remat.report(loss, *args).peak_bytes == temp_bytes(loss, *args) > 4 * LAYERS * ACTIVATION
 
 
-def test_a_cpu_plan_is_not_trusted_for_a_tpu(tpus):
+def test_a_cpu_plan_is_measured_again_for_a_tpu(tpus):
     plan = remat.plan(loss, *arguments(jax.devices()[:1]), budget=0.5)
-    with pytest.raises(ValueError, match="TPU v5 lite"):
-        temp_bytes(plan.apply(loss), *arguments(tpus[:1]))
+    assert temp_bytes(plan.apply(loss), *arguments(tpus[:1])) <= plan.budget_bytes
+
+
+def test_a_step_that_the_compiler_refuses_is_planned_and_reported(tpus):
+    layers, x = arguments(tpus[:1])
+    args = layers, x.update(shape=(4 * x.shape[0], x.shape[1]))
+    found, plan = (
+        remat.report(loss, *args, device="v5e"),
+        remat.plan(loss, *args, budget="8GiB", device="v5e"),
+    )
+    assert (found.peak_is_estimate, plan.unplanned_is_estimate) == (True, True)
+    assert temp_bytes(plan.apply(loss), *args) <= 8 * 2**30

@@ -1,0 +1,53 @@
+"""One of two processes that plan the same loss. It prints what it compiled and decided each time."""
+
+import json
+import sys
+import zlib
+from pathlib import Path
+
+import jax
+import numpy as np
+
+import remat
+from tests.pipeline.host import join
+from tests.planner.toys import chain, structs, work
+
+
+def main(process, port, folder):
+    join(process, 2, port, devices=1)
+    mesh = jax.sharding.Mesh(jax.devices(), ("data",))
+    ws, x = structs(([np.ones((8, 8), "f")] * 6, np.ones((256, 8), "f")))
+    everywhere = (
+        [w.update(sharding=jax.NamedSharding(mesh, jax.P())) for w in ws],
+        x.update(sharding=jax.NamedSharding(mesh, jax.P("data"))),
+    )
+
+    def attempt(name, wrap, args):
+        with work() as done:
+            planned = wrap(args)
+            program = jax.jit(jax.grad(planned)).lower(*args).as_text()
+        print(json.dumps([name, done()[1], zlib.crc32(program.encode())]), flush=True)
+
+    def cached(args):
+        planned = remat.auto(chain, budget=0.8, tile=False, cache_dir=folder)
+        planned.plan_for(*args).save(folder.with_suffix(".json"))
+        return planned
+
+    def empty_in(one):
+        for file in folder.iterdir() if process == one else ():
+            file.unlink()
+
+    attempt("cold", cached, everywhere)
+    attempt("warm", cached, everywhere)
+    attempt("saved", lambda _: remat.Plan.load(folder.with_suffix(".json")).apply(chain), everywhere)
+    empty_in(1)
+    attempt("warm in one", cached, everywhere)
+    attempt("local", cached, (ws, x))
+    empty_in(0)
+    attempt("local, warm in one", cached, (ws, x))
+    if process == 0:  # which must not wait for the other
+        remat.auto(chain, budget="1GiB", cache_dir=folder).plan_for(ws, x)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3]))

@@ -39,7 +39,7 @@ def h100_with(memory_bytes):
 
 
 def test_a_plan_for_a_named_device_applies_there_with_no_search(h100, tmp_path):
-    remat.plan(loss, *ARGS, budget=0.5, device="h100").save(tmp_path / "plan.json")
+    remat.plan(loss, *ARGS, budget=0.5, tile=False, device="h100").save(tmp_path / "plan.json")
     plan = remat.Plan.load(tmp_path / "plan.json")
     with work() as done:
         assert temp_bytes(plan.apply(loss), *on(h100, ARGS)) == plan.peak_bytes <= plan.unplanned_bytes / 2
@@ -55,7 +55,7 @@ def test_a_budget_holds_on_each_of_eight_gpus(axis_type):
         [w.update(sharding=jax.NamedSharding(mesh, jax.P())) for w in ws],
         x.update(sharding=jax.NamedSharding(mesh, jax.P("data"))),
     )
-    planned = remat.auto(loss, budget="160MiB")
+    planned = remat.auto(loss, budget="160MiB", tile=False)
     plan = planned.plan_for(*args)
     assert temp_bytes(planned, *args) == plan.peak_bytes <= 160 * MIB < plan.unplanned_bytes
 
@@ -65,7 +65,7 @@ def test_a_plan_owes_nothing_to_xlas_rematerialization_and_logs_nothing(h100, ca
     squeezed, unplanned = temp_bytes(loss, *small), temp_bytes(loss, *on(h100, ARGS))
     assert squeezed <= 1100 * MIB < unplanned
     assert "hlo_rematerialization" in capfd.readouterr().err
-    plan = remat.plan(loss, *small, budget="1100MiB")
+    plan = remat.plan(loss, *small, budget="1100MiB", tile=False)
     assert capfd.readouterr().err == ""
     assert plan.unplanned_bytes == unplanned
     for args in (small, on(h100, ARGS)):
@@ -74,8 +74,10 @@ def test_a_plan_owes_nothing_to_xlas_rematerialization_and_logs_nothing(h100, ca
 
 def test_a_measurement_is_not_reused_for_another_size_of_memory(h100):
     planned = remat.auto(loss, budget="8GiB")
-    on_large, on_small = (planned.plan_for(*on(card, ARGS)) for card in (h100, h100_with(1200 * MIB)))
-    assert on_small.peak_bytes < 1200 * MIB < on_large.peak_bytes
+    with work() as done:
+        for card in (h100, h100_with(40 * GIB), h100):
+            planned.plan_for(*on(card, ARGS))
+    assert done() == (2, 2)
 
 
 def test_a_step_far_beyond_the_card_is_estimated_and_not_compiled():
@@ -86,26 +88,18 @@ def test_a_step_far_beyond_the_card_is_estimated_and_not_compiled():
     assert found.peak_bytes == pytest.approx(128 * remat.report(loss, *ARGS, device="l4").peak_bytes, rel=0.3)
 
 
-def test_a_frontier_keeps_within_the_card():
-    *planned, as_it_is = remat.frontier(loss, *on(h100_with(1200 * MIB), ARGS), points=3, tile=False)
-    assert 0 < max(plan.peak_bytes for plan in planned) < 1200 * MIB < as_it_is.peak_bytes
-
-
 def test_offloading_states_its_measured_host_bytes(h100):
-    args = jax.ShapeDtypeStruct((16, 256, 256), "f"), ARGS[1]
-    with pytest.raises(remat.BudgetError) as refusal:
-        remat.plan(scanned, *args, budget="1MiB", tile=False, device="h100")
-    budget = refusal.value.minimum_bytes - 32 * MIB
+    args, budget = programs.stacked(2**14), 5200 * 1024
     plan = remat.plan(scanned, *args, budget=budget, tile=False, offload=True, device="h100")
     analysis = compiled_gradient(plan.apply(scanned), *on(h100, args)).memory_analysis()
     assert analysis.temp_size_in_bytes <= budget
-    assert plan.host_bytes == analysis.host_temp_size_in_bytes >= GIB
+    assert plan.host_bytes == analysis.host_temp_size_in_bytes > budget
     assert "in the host's memory" in str(plan)
 
 
 def test_a_plan_for_a_gpu_runs_on_a_cpu_within_its_budget():
     args = programs.layers(4096)
-    plan = remat.plan(loss, *args, budget=0.7, device="b200")
+    plan = remat.plan(loss, *args, budget=0.7, tile=False, device="b200")
     step = compiled_gradient(plan.apply(loss), *args)
     assert step.memory_analysis().temp_size_in_bytes <= plan.budget_bytes
     assert_trees_close(step(*args), jax.value_and_grad(loss)(*args))

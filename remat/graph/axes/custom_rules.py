@@ -7,16 +7,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from remat.graph.axes.bodies import Body, Cuts, agree, only_body, opened, ports_of, repeated_ops, split_of
+from remat.graph.axes.bodies import Body, Cuts, agree, only_body, opened, ports_of, split_of
 from remat.graph.axes.cuts import Cut, Split, Tile
-from remat.graph.axes.linearity import is_linear
+from remat.graph.axes.linearity import WIDE_RANGED, is_linear, reached_from
 from remat.graph.axes.separation import Separation
 from remat.graph.derivatives import is_inexact
 from remat.graph.ir import Op
@@ -36,7 +36,8 @@ class _Proved:
     """A function and its rule, to run on a tile. `rule` returns a body and its separation."""
 
     cuts: Cuts
-    repeated: tuple[Op, ...]
+    bodies: Sequence[Body]
+    separations: Sequence[Separation]
     function: Callable[[Tile, Sequence[Any]], list[Any]]
     rule: Callable[[], tuple[Body, Separation]]
 
@@ -95,14 +96,23 @@ def _split_with(op: Op, proved: _Proved, pushforward: Pushforward) -> Split:
         tiled.defjvp(derivative)
         return tiled(tile.start, *operands)
 
-    return split_of(op, proved.cuts, apply, proved.repeated)
+    return split_of(op, proved.cuts, apply, proved.bodies, proved.separations)
+
+
+def needs_perturbed_flags(op: Op) -> bool:
+    """Whether the rule is told which of several inputs vary, or which of several cotangents are zero.
+
+    Only the real derivative knows that. Asked with other flags, a rule may raise or answer differently.
+    """
+    moving, moved = _float_ports(op)
+    has_choice = len(moving) > 1 or (op.name == "custom_vjp_call" and len(moved) > 1)
+    return bool(op.params["symbolic_zeros"]) and has_choice
 
 
 def _prove(
     prover: Prover, op: Op, seed: Cuts, rule_of: Callable[[Prover, Op], Body | None]
 ) -> _Proved | None:
-    # Such a rule can differ for each set of perturbed inputs.
-    if op.params["symbolic_zeros"]:
+    if needs_perturbed_flags(op):
         return None
     bodies = [Body(only_body(prover, op), *ports_of(op))]
     if prover.order < ORDERS_PROVED_AHEAD:
@@ -127,7 +137,7 @@ def _prove(
         return late, found[0][0]
 
     function = functools.partial(bodies[0].run, separations[0], cuts)
-    return _Proved(cuts, repeated_ops(bodies, separations), function, rule)
+    return _Proved(cuts, bodies, separations, function, rule)
 
 
 def _jvp_body(prover: Prover, op: Op) -> Body | None:
@@ -155,9 +165,16 @@ def _vjp_body(prover: Prover, op: Op) -> Body | None:
     if op.params.get("num_consts", 1) or not (body := _rule_body(prover, op, pullback, moved, moving)):
         return None
     graph = body.prover.graph
-    return (
-        body if is_linear(graph, graph.inputs[len(op.inputs) :], graph.outputs[len(op.outputs) :]) else None
+    cotangents = graph.inputs[len(op.inputs) :]
+    # A function that takes or gives float16 rounds its cotangents in any case, and tiling checks for that.
+    has_half = any(
+        getattr(var.aval, "dtype", None) == jnp.float16 for var in (*op.eqn.invars, *op.eqn.outvars)
     )
+    types = (*WIDE_RANGED, jnp.float16) if has_half else WIDE_RANGED
+    if not is_linear(graph, cotangents, graph.outputs[len(op.outputs) :], types):
+        return None
+    # The tiles' terms of a weight's gradient add up, whatever linear function the rule makes of them.
+    return replace(body, summable=reached_from(graph, cotangents))
 
 
 def _rule_body(

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from remat.graph.ir import Op
@@ -61,6 +62,12 @@ class Cut:
         )
         return view.reshape(whole.shape)
 
+    def filled(self, part: Any, shape: Shape) -> Any:
+        """An array of the whole `shape` that begins with a tile's `part`, and repeats it."""
+        view, axis = self._view(part)
+        rows = np.arange(shape[self.axis] // self.outer) % view.shape[axis]
+        return view[(*[slice(None)] * axis, rows)].reshape(shape)
+
     def without_repeats(self, part: Any, tile: Tile) -> Any:
         """`part`, with zeros in the rows that the tile before has counted."""
         if tile.repeated is None:
@@ -95,12 +102,56 @@ class Split:
 
     Given these parts of its inputs, `apply` returns these parts of its outputs, and so does its derivative.
     Each tile runs the `repeated` ops of its bodies and rules whole, so their derivatives must add up.
+    `enclosed` has all the ops of those, whole or not. With a `drawback`, which is a predicate whose subject
+    is the op, the rows are proved apart but a loop over tiles must leave the op whole.
     """
 
     inputs: tuple[Cut | None, ...]
     outputs: tuple[Cut | Summed | None, ...]
     apply: Callable[[Tile, Sequence[Any]], Sequence[Any]]
     repeated: tuple[Op, ...] = ()
+    enclosed: tuple[Op, ...] = ()
+    drawback: str | None = None
+
+    @property
+    def ports(self) -> tuple[Cut | Summed | None, ...]:
+        return (*self.inputs, *self.outputs)
+
+
+def at_full_size(op: Op, inputs: Sequence[Cut | None], outputs: Sequence[Cut | None]) -> Split:
+    """The split of an op that treats all rows alike, but whose parameters fix their number."""
+
+    def apply(tile: Tile, operands: Sequence[Any]) -> Sequence[Any]:
+        pairs = zip(op.bind(*_filled(op, inputs, operands)), outputs, strict=True)
+        return [cut.take(y, Tile(cut.offset, tile.size)) if cut else y for y, cut in pairs]
+
+    return Split(tuple(inputs), tuple(outputs), apply, drawback="runs at one size only")
+
+
+def side_by_side(op: Op, first: Split, second: Split) -> Split | None:
+    """Two splits at once, if they share no port, as in `checkpoint(lambda x, y: (f(x), g(y)))`."""
+    if any(a and b for a, b in zip(first.ports, second.ports, strict=True)):
+        return None
+
+    def apply(tile: Tile, operands: Sequence[Any]) -> Sequence[Any]:
+        # Neither's results depend on the other's inputs, so any entries will do for those.
+        ours = first.apply(tile, _filled(op, second.inputs, operands))
+        theirs = second.apply(tile, _filled(op, first.inputs, operands))
+        return [y if cut else x for x, y, cut in zip(ours, theirs, second.outputs, strict=True)]
+
+    return Split(
+        tuple(a or b for a, b in zip(first.inputs, second.inputs, strict=True)),
+        tuple(a or b for a, b in zip(first.outputs, second.outputs, strict=True)),
+        apply,
+        tuple(inner for inner in first.repeated if inner in second.repeated),
+        (*first.enclosed, *second.enclosed),
+        drawback="works on several unrelated values that have the axis",
+    )
+
+
+def _filled(op: Op, cuts: Sequence[Cut | None], operands: Sequence[Any]) -> list[Any]:
+    triples = zip(cuts, operands, port_shapes(op), strict=False)
+    return [cut.filled(x, shape) if cut else x for cut, x, shape in triples]
 
 
 def port_shapes(op: Op) -> list[Shape]:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from remat._compat import scan_arity
@@ -46,6 +47,24 @@ def known(prover: Prover, value: Value, steps: int = _MOST_STEPS) -> Any:
     if op.eqn.primitive.multiple_results:
         result = result[op.outputs.index(value)]
     return np.asarray(result).astype(aval.dtype)
+
+
+def is_zero(prover: Prover, value: Value) -> bool:
+    """Whether a value is a constant 0, perhaps broadcast or cast."""
+    while (op := prover.producers.get(value)) and op.name in ("broadcast_in_dim", "convert_element_type"):
+        value = op.inputs[0]
+    constant = prover.graph.constants.get(value)
+    if constant is None or isinstance(constant, jax.core.Tracer):
+        return False
+    return jnp.issubdtype(prover.graph.avals[value].dtype, jnp.number) and not np.asarray(constant).any()
+
+
+def is_unread(prover: Prover, value: Value) -> bool:
+    """Whether a value's only use is to be broadcast to no entries."""
+    graph = prover.graph
+    readers = [op for op in graph.ops if value in op.inputs]
+    empties = (op.name == "broadcast_in_dim" and 0 in op.params["shape"] for op in readers)
+    return bool(readers) and value not in graph.outputs and all(empties)
 
 
 def with_known_operands(prover: Prover, op: Op, body: Graph) -> Graph:

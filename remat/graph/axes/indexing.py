@@ -1,4 +1,6 @@
-"""Rules for the ops that depend on where an entry lies: reshape, slice, iota, gather and scatter."""
+"""Rules for the ops that depend on where an entry lies: reshape, slice, iota, gather, scatter and
+convolutions in groups.
+"""
 
 from __future__ import annotations
 
@@ -11,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from remat.graph.axes.cuts import Cut, Shape, Split, Tile, port_shapes
-from remat.graph.axes.folding import known
+from remat.graph.axes.cuts import SUMMED, Cut, Shape, Split, Tile, port_shapes
+from remat.graph.axes.folding import is_unread, is_zero, known
 from remat.graph.axes.lanes import split_along_lane
 from remat.graph.ir import Op, Value
 
@@ -23,8 +25,11 @@ if TYPE_CHECKING:
 def split_reshape(prover: Prover, op: Op, port: int, cut: Cut) -> Split | None:
     """The rows survive a reshape if they lie within one axis on both sides."""
     shapes = port_shapes(op)
-    if op.params["dimensions"] is not None or 0 in shapes[0]:
+    if 0 in shapes[0]:
         return None
+    order = list(op.params["dimensions"] or range(len(shapes[0])))  # It transposes first.
+    shapes[0] = tuple(shapes[0][axis] for axis in order)
+    cut = cut if port else replace(cut, axis=order.index(cut.axis))
     known, other = shapes[port], shapes[1 - port]
     before = math.prod(known[: cut.axis]) * cut.outer
     after = math.prod(known[cut.axis + 1 :]) * cut.inner
@@ -37,6 +42,7 @@ def split_reshape(prover: Prover, op: Op, port: int, cut: Cut) -> Split | None:
             break
     else:
         return None
+    source = replace(source, axis=int(order[source.axis]))
     return Split((source,), (out,), lambda tile, xs: op.bind(*xs, new_sizes=out.tile_shape(shapes[1], tile)))
 
 
@@ -48,7 +54,10 @@ def split_slice(prover: Prover, op: Op, port: int, cut: Cut) -> Split | None:
     if strides is not None and strides[axis] != 1:
         return None
     if not (cuts := _narrowed(cut, port > 0, starts[axis], shapes[1][axis], shapes[0][axis])):
-        return None
+        if port or not is_unread(prover, op.outputs[0]):
+            return None
+        # `jnp.pad` takes the edges of every axis, and repeats them 0 times along those that it leaves.
+        return Split((cut,), (None,), lambda tile, xs: [jnp.zeros(shapes[1], xs[0].dtype)])
 
     def apply(tile: Tile, operands: Sequence[Any]) -> Sequence[Any]:
         return op.bind(
@@ -73,6 +82,27 @@ def split_iota(prover: Prover, op: Op, port: int, cut: Cut) -> Split | None:
         ]
 
     return Split((), (cut,), apply)
+
+
+def split_convolution(prover: Prover, op: Op, port: int, cut: Cut) -> Split | None:
+    """Besides its lanes, a convolution keeps its groups apart, as `vmap` over its kernel needs."""
+    if split := split_along_lane(op, port, cut):
+        return split
+    (image, kernel, out), shapes = op.params["dimension_numbers"], port_shapes(op)
+    rows = len(cut.rows(shapes[port]))
+    for key, grouped in (("feature_group_count", image[1]), ("batch_group_count", image[0])):
+        axes = grouped, kernel[0], out[1]
+        if cut.axis == axes[port] and cut.outer == 1 and op.params[key] % rows == 0:
+            break
+    else:
+        return None
+
+    def apply(tile: Tile, operands: Sequence[Any]) -> Sequence[Any]:
+        return op.bind(*operands, **{key: op.params[key] // rows * tile.size})
+
+    pairs = zip(axes, shapes, strict=True)
+    cuts = tuple(replace(cut, axis=int(axis), inner=shape[axis] // rows) for axis, shape in pairs)
+    return Split(cuts[:2], cuts[2:], apply)
 
 
 class _GatherLane(NamedTuple):
@@ -129,7 +159,7 @@ def split_scatter(prover: Prover, op: Op, port: int, cut: Cut) -> Split | None:
     """Besides its lanes, `x.at[arange(n), y]` writes update i to row i, as a batching axis would."""
     pairing = next((pairing for pairing in _pairings(prover, op) if pairing[port] == cut.axis), None)
     if pairing is None:
-        return split_along_lane(op, port, cut)
+        return split_along_lane(op, port, cut) or _split_tally(prover, op, port, cut)
 
     def apply(tile: Tile, operands: Sequence[Any]) -> Sequence[Any]:
         operand, indices, updates = operands
@@ -137,6 +167,23 @@ def split_scatter(prover: Prover, op: Op, port: int, cut: Cut) -> Split | None:
 
     cuts = tuple(replace(cut, axis=axis) for axis in pairing[:4])
     return Split(cuts[:3], cuts[3:], apply)
+
+
+def _split_tally(prover: Prover, op: Op, port: int, cut: Cut) -> Split | None:
+    """Updates that are added to zeros, as in `segment_sum` and `bincount`, make a sum over the updates."""
+    if op.name != "scatter-add" or port not in (1, 2) or not is_zero(prover, op.inputs[0]):
+        return None
+    numbers, updates = op.params["dimension_numbers"], port_shapes(op)[2]
+    points = [axis for axis in range(len(updates)) if axis not in numbers.update_window_dims]
+    lane = next((lane for lane in enumerate(points) if lane[port - 1] == cut.axis), None)
+    if lane is None or lane[0] in numbers.scatter_indices_batching_dims:
+        return None
+    of_indices, of_updates = (replace(cut, axis=axis) for axis in lane)
+
+    def apply(tile: Tile, operands: Sequence[Any]) -> Sequence[Any]:
+        return op.bind(*operands[:2], of_updates.without_repeats(operands[2], tile))
+
+    return Split((None, of_indices, of_updates), (SUMMED,), apply)
 
 
 def _pairings(prover: Prover, op: Op) -> Iterator[_Pairing]:
@@ -167,7 +214,7 @@ def _gather_lanes(prover: Prover, op: Op, shapes: list[Shape]) -> Iterator[_Gath
     dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
     windows = [axis for axis in range(len(operand)) if axis not in dropped]
     for axis, out_axis in zip(windows, numbers.offset_dims, strict=True):
-        if sizes[axis] == operand[axis] and axis not in numbers.start_index_map:
+        if sizes[axis] == operand[axis]:  # Any start but 0 is out of range, for a tile as for the whole.
             yield _GatherLane(axis, None, out_axis)
 
     paired = dict(zip(numbers.start_indices_batching_dims, numbers.operand_batching_dims, strict=True))

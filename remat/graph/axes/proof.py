@@ -9,11 +9,13 @@ from typing import TypeAlias, cast
 
 import jax.numpy as jnp
 
-from remat.graph.axes import bodies, custom_rules, indexing
-from remat.graph.axes.cuts import SUMMED, Cut, Split, Summed
+from remat.graph.axes import bodies, custom_rules, indexing, kernels, keys
+from remat.graph.axes.cuts import SUMMED, Cut, Split, Summed, side_by_side
+from remat.graph.axes.keys import is_random
 from remat.graph.axes.lanes import LANES, SCATTERS, split_along_lane
 from remat.graph.axes.separation import Mixing, Separation
 from remat.graph.ir import Graph, Op, Value
+from remat.graph.kinds import CUSTOM_RULES
 
 Rule: TypeAlias = Callable[["Prover", Op, int, Cut], Split | None]
 Seeds: TypeAlias = Iterable[tuple[Value, Cut]]
@@ -22,20 +24,21 @@ States: TypeAlias = dict[Value, Cut | Summed | None]
 _RULES: dict[str, Rule] = {
     **dict.fromkeys(LANES, lambda prover, op, port, cut: split_along_lane(op, port, cut)),
     **dict.fromkeys(SCATTERS, indexing.split_scatter),
+    **dict.fromkeys(keys.PER_KEY, keys.split_per_key),
+    **dict.fromkeys(kernels.KERNELS, kernels.split_kernel),
     "checkpoint": bodies.split_checkpoint,
     "cond": bodies.split_cond,
+    "conv_general_dilated": indexing.split_convolution,
     "custom_jvp_call": custom_rules.split_custom_jvp,
+    "custom_linear_solve": bodies.split_linear_solve,
     "custom_vjp_call": custom_rules.split_custom_vjp,
     "gather": indexing.split_gather,
     "iota": indexing.split_iota,
     "reshape": indexing.split_reshape,
     "scan": bodies.split_scan,
     "slice": indexing.split_slice,
+    "while": bodies.split_while,
 }
-
-
-def is_random(op: Op) -> bool:
-    return op.name.startswith(("random_", "rng_", "threefry"))
 
 
 class Prover:
@@ -87,6 +90,16 @@ class Prover:
     def separate_body(self, seeds: Seeds) -> Separation | Mixing:
         """`separate` for the whole graph, any of whose inputs may arrive as tiles."""
         graph = self.graph
+        # Where there are several keys, each row may have its own. Otherwise the bits are drawn whole.
+        if any(map(keys.has_several_keys, graph.ops)):
+            seeds = list(seeds)
+            fixed = _independent(
+                graph.ops, graph.inputs, lambda op: not is_random(op) or keys.has_several_keys(op)
+            )
+            if isinstance(
+                found := self.separate(graph.ops, seeds, optional=fixed, given=graph.inputs), Separation
+            ):
+                return found
         fixed = _independent(graph.ops, graph.inputs, lambda op: not is_random(op))
         return self.separate(graph.ops, seeds, optional=fixed, given=graph.inputs)
 
@@ -107,8 +120,8 @@ class Prover:
                 continue
             if op in optional or (split := self.split(op, port, cast(Cut, states[value]))) is None:
                 return Mixing(op, _why_not(op))
-            splits[op] = split
-            for other, state in zip((*op.inputs, *op.outputs), (*split.inputs, *split.outputs), strict=True):
+            splits[op] = split = self._with_other_cuts(op, split, states)
+            for other, state in zip((*op.inputs, *op.outputs), split.ports, strict=True):
                 if other in tracked and other not in states:
                     states[other] = state
                     for entry in ports[other] if isinstance(state, Cut) else ():
@@ -118,6 +131,14 @@ class Prover:
                         return Mixing(self.producers[other], _READS_SUM)
                     return Mixing(op, "pairs each position along the axis with others")
         return splits
+
+    def _with_other_cuts(self, op: Op, split: Split, states: States) -> Split:
+        """`split`, and if it can be, also along the cut ports that it has nothing to do with."""
+        for port, value in enumerate((*op.inputs, *op.outputs)):
+            if split.ports[port] is None and isinstance(cut := states.get(value), Cut):
+                other = self.split(op, port, cut)
+                split = (other and side_by_side(op, split, other)) or split
+        return split
 
     def _after(
         self, ops: Sequence[Op], splits: Mapping[Op, Split], sums: Sequence[Value]
@@ -183,10 +204,13 @@ def _why_not(op: Op) -> str:
         return "has side effects"
     if is_random(op):
         return "draws random bits"
+    if op.name in CUSTOM_RULES and custom_rules.needs_perturbed_flags(op):
+        return "has a rule with symbolic_zeros=True, which may depend on which of its inputs vary"
     if op.name == "custom_vjp_call":
         return (
             "has a custom_vjp rule, which may mix positions along the axis or be nonlinear in the cotangent"
         )
     if op.name == "custom_jvp_call":
         return "mixes positions along the axis, or has a derivative rule that may"
-    return "mixes positions along the axis" if op.name in _RULES else "has no axis rule"
+    is_known = op.name in _RULES and op.name != "pallas_call"  # Nothing is known of a kernel's own axes.
+    return "mixes positions along the axis" if is_known else "has no axis rule"

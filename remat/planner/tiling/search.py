@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from remat.graph.axes import WIDE_RANGED, without_tables
 from remat.graph.derivatives import is_inexact
-from remat.graph.ir import Graph, Op, Value, free_values, needed_ops
+from remat.graph.ir import Graph, Op, Value, free_values, inner_eqns, needed_ops
 from remat.graph.kinds import MATMULS
 from remat.planner.tiling.draft import Draft
 from remat.planner.tiling.groups import Group, Refusal, Tilings, Way
@@ -110,7 +110,7 @@ class _Search:
             if sum(size(value) for op in joining for value in op.outputs) > size(old.loop.seed):
                 continue
             new = self._prove(old.loop.seed, old.loop.large, ops) if joining else old
-            if not isinstance(new, str) and _scales_safely(draft, [*new.loop.ops, *tail]):
+            if not isinstance(new, str) and _scales_safely(new, tail):
                 ending = replace(new, replaces=ops.union(tail), tail=tail, loss=loss)
                 self.candidates[self.candidates.index(old)] = ending
                 draft.claim(ending.replaces, ending.ops)
@@ -179,9 +179,12 @@ class _Search:
         return tuple(ops), tuple(groups)
 
 
-def _scales_safely(draft: Draft, ops: Iterable[Op]) -> bool:
+def _scales_safely(found: _Candidate, tail: Sequence[Op]) -> bool:
     """A gradient made for cotangent 1 and scaled later would underflow in float16, defeating loss scaling."""
-    avals = (draft.avals[value] for op in ops for value in (*op.inputs, *op.outputs))
+    splits = (split for way in found.ways for split in way.separation.splits.values())
+    ops = {*found.loop.ops, *tail, *(op for split in splits for op in split.enclosed)}  # With their rules.
+    eqns = (eqn for op in ops for eqn in (op.eqn, *inner_eqns(op.eqn)))
+    avals = (var.aval for eqn in eqns for var in (*eqn.invars, *eqn.outvars))
     return all(aval.dtype in WIDE_RANGED for aval in avals if is_inexact(aval))
 
 

@@ -90,6 +90,8 @@ def _obstacle(
     if effect := next((op for op in loop.members if op.has_side_effects), None):
         return f"{_show(effect)} has side effects"
     for op, split in found.splits.items():
+        if split.drawback:
+            return f"{_show(op)} {split.drawback}"
         if None in split.outputs:
             return f"only some results of {_show(op)} have the axis"
         if _hides_custom_vjp(op, split):

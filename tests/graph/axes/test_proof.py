@@ -91,7 +91,7 @@ MIXING = {
     "crossed update": (lambda x: x.at[jnp.arange(ROWS), jnp.arange(ROWS)[:, None]].set(x), "scatter"),
     "crossed indices": (lambda x: x + x[(*jnp.indices((ROWS, ROWS))[::-1],)], ("add", "gather")),
     "pooled rows": (lambda x: lax.reduce_window(x, 0.0, lax.add, (3, 1, 1), (1, 1, 1), "SAME"), "reduce_w"),
-    "unknown": (lambda x: jnp.fft.fft(x).real, "fft"),
+    "FFT over rows": (lambda x: jnp.fft.fft(x, axis=0).real, "fft"),
     "side effect": (lambda x: (jax.debug.callback(len, x), x)[1], "debug_callback"),
     "jvp rule": (centred_tangent, "custom_jvp_call"),
     "second jvp rule": (with_rule(lambda x, dx: dx * centred_tangent(x)), "custom_jvp_call"),

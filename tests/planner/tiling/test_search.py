@@ -92,7 +92,7 @@ def test_a_sharded_axis_is_never_tiled():
             lambda h: jax.nn.softmax(h - h.mean((0, 1))),
             r"axis 0 or 1, reduce_sum at \S*test_search.py:\d+ adds",
         ),
-        (lambda h: jnp.fft.fft(h).real, "has no axis rule"),
+        (lambda h: jax.pure_callback(jnp.sin, h, h), "has no axis rule"),
         (lambda h: (jax.debug.callback(len, h), h)[1], "has side effects"),
     ],
     ids=["batch statistics", "unknown primitive", "callback"],

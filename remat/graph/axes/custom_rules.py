@@ -99,20 +99,12 @@ def _split_with(op: Op, proved: _Proved, pushforward: Pushforward) -> Split:
     return split_of(op, proved.cuts, apply, proved.bodies, proved.separations)
 
 
-def needs_perturbed_flags(op: Op) -> bool:
-    """Whether the rule is told which of several inputs vary, or which of several cotangents are zero.
-
-    Only the real derivative knows that. Asked with other flags, a rule may raise or answer differently.
-    """
-    moving, moved = _float_ports(op)
-    has_choice = len(moving) > 1 or (op.name == "custom_vjp_call" and len(moved) > 1)
-    return bool(op.params["symbolic_zeros"]) and has_choice
-
-
 def _prove(
     prover: Prover, op: Op, seed: Cuts, rule_of: Callable[[Prover, Op], Body | None]
 ) -> _Proved | None:
-    if needs_perturbed_flags(op):
+    # Such a rule is told which inputs vary, which only the real derivative knows. Asked with other flags, it
+    # may raise or answer differently, so it is not asked.
+    if op.params["symbolic_zeros"]:
         return None
     bodies = [Body(only_body(prover, op), *ports_of(op))]
     if prover.order < ORDERS_PROVED_AHEAD:

@@ -50,13 +50,13 @@ def known(prover: Prover, value: Value, steps: int = _MOST_STEPS) -> Any:
 
 
 def is_zero(prover: Prover, value: Value) -> bool:
-    """Whether a value is a constant 0, perhaps broadcast or cast."""
+    """Whether a value is the scalar constant 0, perhaps broadcast or cast."""
     while (op := prover.producers.get(value)) and op.name in ("broadcast_in_dim", "convert_element_type"):
         value = op.inputs[0]
     constant = prover.graph.constants.get(value)
-    if constant is None or isinstance(constant, jax.core.Tracer):
+    if constant is None or isinstance(constant, jax.core.Tracer) or np.ndim(constant):
         return False
-    return jnp.issubdtype(prover.graph.avals[value].dtype, jnp.number) and not np.asarray(constant).any()
+    return jnp.issubdtype(prover.graph.avals[value].dtype, jnp.number) and not constant
 
 
 def is_unread(prover: Prover, value: Value) -> bool:

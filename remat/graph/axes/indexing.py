@@ -25,8 +25,10 @@ if TYPE_CHECKING:
 def split_reshape(prover: Prover, op: Op, port: int, cut: Cut) -> Split | None:
     """The rows survive a reshape if they lie within one axis on both sides."""
     shapes = port_shapes(op)
-    if 0 in shapes[0]:
-        return None
+    if 0 in shapes[0]:  # Sizes say nothing here, so the axis must stay where it is.
+        if op.params["dimensions"] or shapes[0][: cut.axis + 1] != shapes[1][: cut.axis + 1]:
+            return None
+        return Split((cut,), (cut,), lambda tile, xs: op.bind(*xs, new_sizes=cut.tile_shape(shapes[1], tile)))
     order = list(op.params["dimensions"] or range(len(shapes[0])))  # It transposes first.
     shapes[0] = tuple(shapes[0][axis] for axis in order)
     cut = cut if port else replace(cut, axis=order.index(cut.axis))

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from remat.graph.axes.cuts import SUMMED, Cut, Shape, Split
 from remat.graph.axes.lanes import Lane, LaneRule, split_along_lane
+from remat.graph.derivatives import is_inexact
 from remat.graph.ir import Op
 
 if TYPE_CHECKING:
@@ -26,13 +27,12 @@ def split_kernel(prover: Prover, op: Op, port: int, cut: Cut) -> Split | None:
 
 
 def cotangent_ports(op: Op) -> tuple[int, ...]:
-    """The inputs in which an attention's backward kernel is linear, all at once. None for any other op."""
+    """The inputs in which an attention's backward kernel is linear, all at once. Other ops have none."""
     if op.name == _CUDNN_BACKWARD:
         return (_COTANGENT,)
     if op.name == "pallas_call" and (op.params["name"] or "").startswith(_SPLASH_BACKWARD):
         # After q, k, v and the logsumexp: the output's cotangent, and its product with the output.
-        avals = enumerate(var.aval for var in op.eqn.invars)
-        return tuple(port for port, aval in avals if aval.dtype.kind in "fV")[-2:]
+        return tuple(port for port, var in enumerate(op.eqn.invars) if is_inexact(var.aval))[-2:]
     return ()
 
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import jax
+import jax.numpy as jnp
 
 from remat.graph.axes.cuts import Cut, Split, port_shapes
 from remat.graph.axes.lanes import leading, split_along_lane
@@ -36,7 +37,7 @@ def split_per_key(prover: Prover, op: Op, port: int, cut: Cut) -> Split | None:
     split = split_along_lane(op, port, cut, lambda params, shapes: leading(shapes, _key_axes(op)))
     if split is None or split.ports[PER_KEY[op.name]] is None:
         return None
-    if all(_draws_alone(var.aval.dtype) for var in (*op.eqn.invars, *op.eqn.outvars)):
+    if all(_draws_alone(prover.graph.avals[value].dtype) for value in (*op.inputs, *op.outputs)):
         return split
     # Each tile would draw from its own first key: independent numbers, but other ones.
     return replace(split, drawback="draws the bits of all rows from the first row's key")
@@ -47,4 +48,4 @@ def _key_axes(op: Op) -> int:
 
 
 def _draws_alone(dtype: Any) -> bool:
-    return not jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) or "rbg" not in dtype.name
+    return not jnp.issubdtype(dtype, jax.dtypes.prng_key) or "rbg" not in dtype.name

@@ -151,7 +151,7 @@ def _search(params: dict[str, Any], shapes: list[Shape]) -> Iterator[Lane]:
             yield None, axis, axis + len(out) - len(queries)
 
 
-def _one_by_one(params: dict[str, Any], shapes: list[Shape]) -> Iterator[Lane]:
+def one_by_one(params: dict[str, Any], shapes: list[Shape]) -> Iterator[Lane]:
     """For an op that hands each input on as a result."""
     count = len(shapes) // 2
     for port, shape in enumerate(shapes[:count]):
@@ -224,7 +224,6 @@ LANES: dict[str, LaneRule] = {
     **dict.fromkeys(("argmax", "argmin", "reduce_max", "reduce_min", "reduce_prod"), _dropping("axes")),
     **dict.fromkeys(("reduce_and", "reduce_or", "reduce_xor"), _dropping("axes")),
     **dict.fromkeys(("cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum"), _along("axis")),
-    **dict.fromkeys(("device_put", "optimization_barrier"), _one_by_one),
     **dict.fromkeys(("Frexp", "Ldexp"), _elementwise),
     **dict.fromkeys(_DECOMPOSITIONS, _batched(2)),
     **dict.fromkeys(_POOLS, _untouched(_pooled)),

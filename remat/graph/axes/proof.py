@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from remat.graph.axes import bodies, custom_rules, indexing, kernels, keys
 from remat.graph.axes.cuts import SUMMED, Cut, Split, Summed, side_by_side
 from remat.graph.axes.keys import is_random
-from remat.graph.axes.lanes import LANES, SCATTERS, split_along_lane
+from remat.graph.axes.lanes import LANES, SCATTERS, one_by_one, split_along_lane
 from remat.graph.axes.separation import Mixing, Separation
 from remat.graph.ir import Graph, Op, Value
 from remat.graph.kinds import CUSTOM_RULES
@@ -23,6 +23,10 @@ States: TypeAlias = dict[Value, Cut | Summed | None]
 
 _RULES: dict[str, Rule] = {
     **dict.fromkeys(LANES, lambda prover, op, port, cut: split_along_lane(op, port, cut)),
+    **dict.fromkeys(
+        ("device_put", "optimization_barrier"),
+        lambda prover, op, port, cut: split_along_lane(op, port, cut, one_by_one),
+    ),
     **dict.fromkeys(SCATTERS, indexing.split_scatter),
     **dict.fromkeys(keys.PER_KEY, keys.split_per_key),
     **dict.fromkeys(kernels.KERNELS, kernels.split_kernel),
@@ -122,7 +126,11 @@ class Prover:
                 return Mixing(op, _why_not(op))
             splits[op] = split = self._with_other_cuts(op, split, states)
             for other, state in zip((*op.inputs, *op.outputs), split.ports, strict=True):
-                if other in tracked and other not in states:
+                if state is None and other in op.outputs and other not in states:
+                    tracked.discard(
+                        other
+                    )  # Every tile makes all of it, and each reader slices it as it needs.
+                elif other in tracked and other not in states:
                     states[other] = state
                     for entry in ports[other] if isinstance(state, Cut) else ():
                         heapq.heappush(queue, entry)
@@ -204,7 +212,7 @@ def _why_not(op: Op) -> str:
         return "has side effects"
     if is_random(op):
         return "draws random bits"
-    if op.name in CUSTOM_RULES and custom_rules.needs_perturbed_flags(op):
+    if op.name in CUSTOM_RULES and op.params["symbolic_zeros"]:
         return "has a rule with symbolic_zeros=True, which may depend on which of its inputs vary"
     if op.name == "custom_vjp_call":
         return (

@@ -7,6 +7,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from remat.graph.axes import WIDE_RANGED, without_tables
 from remat.graph.derivatives import is_inexact
@@ -184,7 +185,7 @@ def _scales_safely(found: _Candidate, tail: Sequence[Op]) -> bool:
     splits = (split for way in found.ways for split in way.separation.splits.values())
     ops = {*found.loop.ops, *tail, *(op for split in splits for op in split.enclosed)}  # With their rules.
     eqns = (eqn for op in ops for eqn in (op.eqn, *inner_eqns(op.eqn)))
-    avals = (var.aval for eqn in eqns for var in (*eqn.invars, *eqn.outvars))
+    avals: Iterable[Any] = (var.aval for eqn in eqns for var in (*eqn.invars, *eqn.outvars))
     return all(aval.dtype in WIDE_RANGED for aval in avals if is_inexact(aval))
 
 

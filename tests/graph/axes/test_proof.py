@@ -3,10 +3,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.scipy.linalg import solve_triangular
+from jax.scipy.sparse.linalg import cg
 
 from remat.graph.axes import Cut, Mixing, Separation, Tile, separate_batch
 from remat.graph.ir import flatten
 from tests.helpers import assert_trees_close
+from tests.planner.tiling.harness import compiled
 
 ROWS = 6
 X = np.random.default_rng(0).normal(size=(ROWS, ROWS, 4)).astype(np.float32)
@@ -40,6 +43,26 @@ def noisy(x):
     return lax.scan(step, x, jax.random.split(jax.random.key(0), 2))[0]
 
 
+def noise_in_a_scan(key, row):
+    def step(key, x):
+        key, own = jax.random.split(key)
+        return key, x * jax.random.bernoulli(own, 0.5, x.shape)
+
+    return lax.scan(step, key, row)[1]
+
+
+def repeated(step, x):
+    return lax.fori_loop(0, 2, lambda _, h: step(h), x)
+
+
+def gram(x):
+    return x.mT @ x + jnp.eye(4)
+
+
+def max_pool(x):
+    return lax.reduce_window(x, -np.inf, lax.max, (1, 2, 1), (1, 2, 1), "VALID")
+
+
 SEPARABLE = {
     "dot": lambda x: jnp.tanh(x @ W),
     "attention": lambda x: jax.nn.softmax(jnp.einsum("btd,bsd->bts", x, x)) @ x,
@@ -62,7 +85,7 @@ SEPARABLE = {
     "joined": lambda x: jnp.stack(jnp.unstack(jnp.concatenate([x, jnp.ones_like(x)], 1), axis=2), 1),
     "windows": lambda x: lax.dynamic_update_slice(x, lax.dynamic_slice_in_dim(x, LABELS[3], 2, 1), (2, 3, 0)),
     "convolution": lambda x: lax.conv(x, jnp.ones((2, ROWS, 3)), (1,), "SAME"),
-    "pooling": lambda x: lax.reduce_window(x, -np.inf, lax.max, (1, 2, 1), (1, 2, 1), "VALID"),
+    "pooling": max_pool,
     "rule with a shape": with_rule(lambda x, dx: dx * jnp.arange(len(x))[:, None, None] / len(x)),
     "relu": jax.nn.relu,
     "checkpoint": jax.checkpoint(lambda x: jnp.sin(x) @ W),
@@ -70,6 +93,28 @@ SEPARABLE = {
     "scan over layers": layers(lambda h, w: jnp.tanh(h @ w)),
     "scan over time": lambda x: lax.scan(lambda h, t: (h + t, h * t), x[:, 0] * 0, x.swapaxes(0, 1))[0],
     "dropout in a scan": noisy,
+    "FFTs": lambda x: jnp.fft.irfft2(jnp.fft.rfft2(x) ** 2) + jnp.fft.fft(x, axis=1).imag,
+    "a solve for each row": lambda x: jnp.linalg.solve(gram(x), x[:, :4]),
+    "rows as right-hand sides": lambda x: jnp.linalg.solve(W, solve_triangular(W, x[:, 0].T)).T,
+    "decompositions": lambda x: jnp.linalg.cholesky(gram(x)) * jnp.linalg.eigvalsh(gram(x))[:, None],
+    "iterative solves": jax.vmap(lambda x: cg(lambda v: gram(x) @ v, x[0], maxiter=2)[0]),
+    "while for each row": jax.vmap(lambda x: lax.while_loop(lambda h: h.max() < 9, lambda h: 2 * h, x)),
+    "while for all rows": lambda x: lax.while_loop(
+        lambda c: c[0] < 3, lambda c: (c[0] + 1, jnp.sin(c[1]) * jnp.arange(ROWS)[:, None, None]), (0, x)
+    )[1],
+    "map over rows": lambda x: lax.map(lambda row: row - row.mean(0), x),
+    "platforms": lambda x: lax.platform_dependent(x, cpu=jnp.sin, default=jnp.cos),
+    "inner gradient": jax.grad(lambda x: (max_pool(x)[jnp.arange(ROWS), LABELS // 2] ** 2).mean()),
+    "a kernel for each row": jax.vmap(lambda x: jnp.convolve(x[0], x[1])),
+    "a kernel's gradient for each row": jax.vmap(
+        lambda x: jax.grad(lambda k: jnp.sin(lax.conv(x[None, :4], k, (1,), "SAME")).sum())(W[..., None])
+    ),
+    "padded with edges": lambda x: jnp.pad(x, ((0, 0), (1, 1), (0, 0)), "edge"),
+    "searched": jax.vmap(lambda x: jnp.interp(x[0], jnp.sort(x[1]), x[2])),
+    "unrelated pair": lambda x: jnp.add(*jax.checkpoint(lambda a, b: (jnp.sin(a), b @ W))(x, x**2)),
+    "barrier": lambda x: jnp.matmul(*lax.optimization_barrier((x, W))),
+    "a whole result": lambda x: jnp.multiply(*jax.checkpoint(lambda x: (jnp.sin(x), jnp.sin(X)))(x)),
+    "a key for each row": lambda x: jax.vmap(noise_in_a_scan)(jax.vmap(jax.random.key)(x[:, 0].argmax(1)), x),
 }
 
 MIXING = {
@@ -92,6 +137,38 @@ MIXING = {
     "crossed indices": (lambda x: x + x[(*jnp.indices((ROWS, ROWS))[::-1],)], ("add", "gather")),
     "pooled rows": (lambda x: lax.reduce_window(x, 0.0, lax.add, (3, 1, 1), (1, 1, 1), "SAME"), "reduce_w"),
     "FFT over rows": (lambda x: jnp.fft.fft(x, axis=0).real, "fft"),
+    "2-D FFT over rows": (lambda x: jnp.fft.fft2(x[..., 0]).real, "fft"),
+    "solve over rows": (lambda x: jnp.linalg.solve(X[..., 0], x[:, 0]), "custom_linear_solve"),
+    "triangular solve over rows": (lambda x: solve_triangular(X[..., 0], x[:, 0]), "triangular_solve"),
+    "rows as a matrix": (lambda x: jnp.linalg.qr(x[:, 0]), "qr"),
+    "one iterative solve": (lambda x: cg(lambda v: 2 * v, x)[0], "custom_linear_solve"),
+    "transposed solver": (
+        lambda x: lax.custom_linear_solve(lambda v: v, x, lambda _, b: b, lambda _, b: b[::-1]),
+        "custom_linear_solve",
+    ),
+    "while any row": (lambda x: lax.while_loop(lambda h: (h < 9).any(), jnp.exp, x), "while"),
+    "while the total": (lambda x: lax.while_loop(lambda h: h.sum() < 9, jnp.exp, x), "while"),
+    "while the first row": (lambda x: lax.while_loop(lambda h: h[0, 0, 0] < 9, jnp.exp, x), "while"),
+    "inside a while": (
+        lambda x: lax.while_loop(lambda c: c[0] < 3, lambda c: (c[0] + 1, c[1][::-1]), (0, x)),
+        "while",
+    ),
+    "while for each column": (
+        jax.vmap(lambda x: lax.while_loop(lambda h: h.max() < 9, jnp.exp, x), 1),
+        "while",
+    ),
+    "map that reads all rows": (lambda x: lax.map(lambda row: row * x, x), "scan"),
+    "one platform": (lambda x: lax.platform_dependent(x, tpu=lambda x: x[::-1], default=jnp.cos), "cond"),
+    "rows as channels of a group": (
+        lambda x: lax.conv_general_dilated(x[None, :, 0], X[:2, :3], (1,), "SAME", feature_group_count=2),
+        "conv",
+    ),
+    "padded rows": (lambda x: jnp.pad(x, ((1, 0), (0, 0), (0, 0)), "edge"), "slice"),
+    "searched rows": (lambda x: jnp.searchsorted(x[:, 0, 0], 0.5), ("scan", "SearchSorted")),
+    "added to ones": (lambda x: jnp.ones((3, ROWS, 4)).at[LABELS].add(x), "scatter-add"),
+    "largest of each segment": (lambda x: jax.ops.segment_max(x, LABELS, ROWS), "scatter-max"),
+    "a tally read again": (lambda x: x * jax.ops.segment_sum(x, LABELS, ROWS)[LABELS], "scatter-add"),
+    "crossed pair": (lambda x: jax.checkpoint(lambda a, b: (a, b[::-1]))(x, x**2), "checkpoint"),
     "side effect": (lambda x: (jax.debug.callback(len, x), x)[1], "debug_callback"),
     "jvp rule": (centred_tangent, "custom_jvp_call"),
     "second jvp rule": (with_rule(lambda x, dx: dx * centred_tangent(x)), "custom_jvp_call"),
@@ -101,6 +178,14 @@ MIXING = {
     "squared cotangent": (with_backward(lambda x, g: (g * g, None)), "custom_vjp_call"),
     "chosen cotangent": (with_backward(lambda x, g: (jnp.where(g > 0, g, 0), None)), "custom_vjp_call"),
     "rounded cotangent": (with_backward(lambda x, g: (g.astype("e").astype("f"), None)), "custom_vjp_call"),
+    "clipped in a loop": (with_backward(lambda x, g: (repeated(jnp.tanh, g), None)), "custom_vjp_call"),
+    "added in a loop": (with_backward(lambda x, g: (repeated(lambda h: h + x, g), None)), "custom_vjp_call"),
+    "cotangent as an index": (
+        with_backward(lambda x, g: (jnp.take_along_axis(g, g.argsort(), 2), None)),
+        "custom_vjp_call",
+    ),
+    "squared total": (with_backward(lambda x, g: (g, g.sum() ** 2)), "custom_vjp_call"),
+    "product of totals": (with_backward(lambda x, g: (g, g.sum() * x.sum())), "custom_vjp_call"),
     "added gradient": (with_backward(lambda x, g: (g + x, None)), "custom_vjp_call"),
     "constant gradient": (with_backward(lambda x, g: (g, 1.0)), "custom_vjp_call"),
     "scan over rows": (lambda x: lax.scan(lambda h, row: (h + row, h), x[:, 0, :], x)[1], "scan"),
@@ -116,10 +201,10 @@ def prove(function):
 
 
 def in_tiles(graph, found):
-    def function(x):
+    def function(x, *wholes):
         parts = []
         for tile in (Tile(0, 4), Tile(4, 2)):
-            env = graph.environment([Cut(0).take(x, tile)])
+            env = graph.environment([Cut(0).take(x, tile), *wholes])
             found.run(graph.ops, env, tile)
             parts.append(env[graph.outputs[0]])
         return jnp.concatenate(parts, found.cuts[graph.outputs[0]].axis)
@@ -132,7 +217,7 @@ def test_tiles_give_the_same_values_and_tangents(name):
     graph, found = prove(SEPARABLE[name])
     assert isinstance(found, Separation), found
     functions = in_tiles(graph, found), SEPARABLE[name]
-    ours, theirs = jax.jit(lambda x: [jax.jvp(f, (x,), (x[::-1],)) for f in functions])(X)
+    ours, theirs = compiled(lambda x: [jax.jvp(f, (x,), (x[::-1],)) for f in functions], X)(X)
     assert_trees_close(ours, theirs)
 
 
@@ -140,6 +225,50 @@ def test_tiles_follow_a_backward_rule_that_is_not_the_derivative():
     function = with_backward(lambda x, g: (jnp.where(x > 0, g * x - g.mean(1, keepdims=True), 0), 0.0))
     functions = in_tiles(*prove(function)), function
     assert_trees_close(*jax.jit(lambda x: [jax.vjp(f, x)[1](x[::-1]) for f in functions])(X))
+
+
+def test_tiles_follow_a_backward_rule_that_loops_indexes_and_sums():
+    def backward(x, g):
+        spun = repeated(lambda h: g + x * jnp.fft.fft(h[:, ::-1]).real.cumsum(1), jnp.zeros_like(g))
+        return jnp.take_along_axis(spun, x.argsort(), 2), 3 * (g * x).sum()
+
+    function = jax.custom_vjp(lambda x, scale: scale * x)
+    function.defvjp(lambda x, scale: (scale * x, x), backward)
+    graph = flatten(jax.make_jaxpr(function)(X, 2.0))
+    functions = in_tiles(graph, separate_batch(graph, {graph.inputs[0]: 0})), function
+    assert_trees_close(*compiled(lambda x: [jax.vjp(f, x, 2.0)[1](x[::-1]) for f in functions], X)(X))
+
+
+@pytest.mark.parametrize("kind", ["jvp", "vjp"])
+def test_a_rule_that_is_told_what_varies_is_never_asked(kind):
+    def rule(*args):
+        asked.append(args)
+
+    asked, function = [], getattr(jax, f"custom_{kind}")(jnp.multiply)
+    getattr(function, f"def{kind}")(*[rule] * (1 + (kind == "vjp")), symbolic_zeros=True)
+    assert "symbolic_zeros" in prove(lambda x: function(x, X))[1].reason
+    assert not asked
+
+
+def test_a_tally_is_a_sum_over_the_rows():
+    def tally(x):
+        return jax.ops.segment_sum(x, LABELS // 2, 3)
+
+    (graph, found), total = prove(tally), 0
+    assert found.sums == graph.outputs
+    for tile in (Tile(0, 4), Tile(2, 4, repeated=2)):
+        found.run(graph.ops, env := graph.environment([Cut(0).take(X, tile)]), tile)
+        total += env[graph.outputs[0]]
+    assert_trees_close(total, tally(X))
+
+
+def test_keys_that_draw_together_have_a_drawback():
+    def noise(impl):
+        keys = jax.vmap(lambda x: jax.random.key(x.argmax(), impl=impl))
+        return prove(lambda x: jax.vmap(jax.random.bits)(keys(x)))[1].splits.values()
+
+    assert any(split.drawback for split in noise("rbg"))
+    assert not any(split.drawback for split in noise("threefry2x32"))
 
 
 @pytest.mark.parametrize("name", MIXING)

@@ -1,19 +1,27 @@
-"""Which values carry a gradient, and what each op's derivative reads."""
+"""Which values carry a gradient, and what each op's derivative reads.
+
+A value is *varied* if JAX gives it a tangent. That has to be exact: a custom rule with `symbolic_zeros=True`
+is told which of its inputs are perturbed, and may refuse some, as a differential equation's solver refuses
+its time. In `h, t = scan(...)`, `h` may have a tangent and `t` none, so JAX is asked about such ops.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 
+from remat._compat import op_params
 from remat.graph import kinds
-from remat.graph.ir import Graph, Op, Value, flatten, free_values, needed_ops
+from remat.graph.ir import Graph, Op, Value, flatten, free_values, inner_eqns, inner_jaxprs, needed_ops
 
 _SUMS = frozenset({"add", "add_any", "sub", "neg", "reduce_sum", "cumsum"})
 _LINEAR = (kinds.ALIASES | kinds.MOVES | kinds.COLLECTIVES | _SUMS) - {"dynamic_slice", "pmax", "pmin"}
+_FLAT = frozenset({"ceil", "floor", "round", "sign", "stop_gradient"})
 _BILINEAR = frozenset({"mul", "dot_general", "conv_general_dilated"})
 
 
@@ -34,17 +42,80 @@ def is_inexact(aval: Any) -> bool:
     return hasattr(aval, "dtype") and bool(jnp.issubdtype(aval.dtype, jnp.inexact))
 
 
-def active_values(graph: Graph, sources: Iterable[Value], targets: Iterable[Value]) -> frozenset[Value]:
-    """The values on a differentiable path from `sources` to `targets`."""
+def asks_what_varies(op: Op) -> bool:
+    """Whether `op` holds a custom rule that is told which inputs are perturbed."""
+    return any(op_params(eqn).get("symbolic_zeros") for eqn in (op.eqn, *inner_eqns(op.eqn)))
+
+
+def varied_values(graph: Graph, sources: Iterable[Value]) -> frozenset[Value]:
+    """The values that have a tangent when `sources` have."""
     varied = {value for value in sources if is_inexact(graph.avals[value])}
     for op in graph.ops:
-        if op.name != "stop_gradient" and not varied.isdisjoint(op.inputs):
-            varied.update(value for value in op.outputs if is_inexact(graph.avals[value]))
-    active = varied.intersection(targets)
+        if not varied.isdisjoint(op.inputs):
+            varied.update(_varied_outputs(graph, op, varied))
+    return frozenset(varied)
+
+
+def active_values(graph: Graph, sources: Iterable[Value], targets: Iterable[Value]) -> frozenset[Value]:
+    """The values on a differentiable path from `sources` to `targets`."""
+    return reaching(graph, varied_values(graph, sources), targets)
+
+
+def reaching(graph: Graph, varied: frozenset[Value], targets: Iterable[Value]) -> frozenset[Value]:
+    """Those of the `varied` values whose tangents reach `targets`."""
+    active = set(varied.intersection(targets))
     for op in reversed(graph.ops):
         if not active.isdisjoint(op.outputs):
             active.update(varied.intersection(op.inputs))
     return frozenset(active)
+
+
+def _varied_outputs(graph: Graph, op: Op, varied: Collection[Value]) -> list[Value]:
+    floats = [] if op.name in _FLAT else [value for value in op.outputs if is_inexact(graph.avals[value])]
+    if op.name in kinds.CUSTOM_RULES:
+        may_differ = op.name == "custom_jvp_call" and op.params["symbolic_zeros"]
+    else:
+        inputs = sum(is_inexact(graph.avals[value]) for value in op.inputs)
+        may_differ = any(inner_jaxprs(op.eqn)) or (len(floats) > 1 and inputs > 1)
+    if not floats or not may_differ:
+        return floats
+    try:
+        with op.eqn.ctx.manager:
+            avals = [graph.avals[value] for value in op.inputs]
+            flags = perturbed_results(op.bind, avals, [value in varied for value in op.inputs])
+    except Exception:  # The op need not be differentiable, or may trace only in context.
+        return floats
+    return [value for value, flag in zip(op.outputs, flags, strict=True) if flag and value in floats]
+
+
+def perturbed_results(
+    fun: Callable[..., Sequence[Any]], operands: Sequence[Any], perturbed: Sequence[bool]
+) -> list[bool]:
+    """Which results of a flat function have tangents. `operands` are arrays or their types.
+
+    >>> perturbed_results(lambda x, y: [x * y, y + 1], [1.0, 2.0], [True, False])
+    [True, False]
+    """
+    flags: list[bool] = []
+
+    def note(_: Any, tangents: Any) -> tuple[tuple[()], tuple[()]]:
+        flags[:] = (type(tangent) is not SymbolicZero for tangent in tangents)
+        return (), ()
+
+    spy: Any = jax.custom_jvp(lambda *results: ())
+    spy.defjvp(note, symbolic_zeros=True)
+
+    def push(*operands: Any) -> None:
+        def apply(changed: dict[int, Any]) -> None:
+            results = fun(*(changed.get(position, x) for position, x in enumerate(operands)))
+            flags[:] = [False] * len(results)
+            spy(*results)
+
+        moving = {position: x for position, x in enumerate(operands) if perturbed[position]}
+        jax.jvp(apply, (moving,), (moving,))
+
+    jax.make_jaxpr(push)(*operands)
+    return flags
 
 
 def residuals_of(graph: Graph, op: Op, active: Collection[Value]) -> Residuals:

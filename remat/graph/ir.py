@@ -12,7 +12,8 @@ import jax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 
-from remat._compat import op_name, op_params, open_jaxpr
+from remat._compat import op_name, op_params, open_jaxpr, with_fresh_forward_rule
+from remat.graph.editing import with_edited_bodies
 from remat.graph.sources import Source, origin, scope_of, source_of
 
 Value: TypeAlias = int
@@ -69,10 +70,9 @@ class Op:
 
     def bind(self, *operands: Any, **changed_params: Any) -> list[Any]:
         """Apply the op again, in its original context."""
-        primitive = self.eqn.primitive
+        eqn = with_fresh_forward_rule(with_edited_bodies(self.eqn, with_fresh_forward_rule))
         with self.context():
-            results = primitive.bind(*operands, **primitive.get_bind_params(self.eqn.params | changed_params))
-        return list(results) if primitive.multiple_results else [results]
+            return bind(eqn, *operands, **changed_params)
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,6 +97,12 @@ class Graph:
     def evaluate(self, env: Env) -> list[Any]:
         run(self.ops, env)
         return [env[value] for value in self.outputs]
+
+
+def bind(eqn: JaxprEqn, /, *operands: Any, **changed_params: Any) -> list[Any]:
+    primitive = eqn.primitive
+    results = primitive.bind(*operands, **primitive.get_bind_params(eqn.params | changed_params))
+    return list(results) if primitive.multiple_results else [results]
 
 
 def is_plain_call(eqn: JaxprEqn) -> bool:

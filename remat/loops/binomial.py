@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,12 +16,18 @@ import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
+from remat.graph.derivatives import perturbed_results
+from remat.graph.ir import Graph, Op, body_of, flatten
+from remat.graph.rewriting import Replacement, rewritten
 from remat.loops.arithmetic import reach_table
 from remat.loops.body import Arrays
-from remat.loops.modes import forward_mode_only, reverse_mode_only
+from remat.loops.modes import GATE, forward_mode_only, reverse_mode_only
 from remat.loops.shardings import zeros_of
 from remat.loops.slices import at, put
+from remat.regions.dissolving import is_dissolved
 from remat.trees.marks import is_inexact
+
+Results = TypeVar("Results")
 
 
 @dataclass(frozen=True)
@@ -41,7 +47,10 @@ class Binomial:
             return self.forward(consts, init, xs)[:2]
 
         loop.defvjp(self._forward_pass, self._backward_pass, symbolic_zeros=True)
-        return loop(*reverse_mode_only((consts, init, xs), self._advice))
+        results = loop(*reverse_mode_only((consts, init, xs), self._advice))
+        if is_dissolved():  # A planner knows a loss by this trace, and then calls `with_settled_loops`.
+            return results
+        return _settled(loop.fun, (consts, init, xs), results)
 
     @property
     def _advice(self) -> str:
@@ -54,9 +63,10 @@ class Binomial:
     def _forward_pass(self, *operands: Arrays) -> tuple[tuple[Arrays, Arrays], Any]:
         consts, init, xs = custom_vjp_primal_tree_values(operands)
         carry, ys, steps = self.forward(consts, init, xs)
+        moving = [operand.perturbed for part in operands for operand in part]
         wanted = _Wanted(
             _where([const.perturbed for const in operands[0]]),
-            _where([is_inexact(array) for array in init]),
+            _where(_perturbed(self.forward, (consts, init, xs), moving)[: len(init)]),
             _where([x.perturbed for x in operands[2]]),
         )
         return forward_mode_only((carry, ys), self._advice), (consts, init, xs, steps, wanted)
@@ -129,6 +139,38 @@ class Binomial:
         return self.max_steps - 1 - number if self.reverse else number
 
 
+def with_settled_loops(graph: Graph) -> Graph:
+    """`graph`, with `_settled` after each binomial loop that was traced without it."""
+    gated = {value for op in graph.ops if op.name == GATE for value in op.outputs}
+
+    def replacement(op: Op) -> Replacement | None:
+        if op.name != "custom_vjp_call" or gated.isdisjoint(op.inputs):
+            return None
+        return Replacement(lambda *xs: _settled(flatten(body_of(op.eqn)), xs, op.bind(*xs)), op.inputs)
+
+    return rewritten(graph, replacement) if gated else graph
+
+
+def _settled(plain: Callable[..., Any], operands: Sequence[Any], results: Results) -> Results:
+    """`results`, with tangents only where `plain(*operands)` has them. A `custom_vjp` gives one to all."""
+
+    def rule(primals: Any, tangents: Any) -> tuple[Any, Any]:
+        moving = [type(dot) is not SymbolicZero for dot in jax.tree.leaves(tangents[0])]
+        dots, tree = jax.tree.flatten(tangents[1])
+        pairs = zip(dots, _perturbed(plain, primals[0], moving), strict=True)
+        return primals[1], jax.tree.unflatten(tree, [dot if flag else _zero(dot) for dot, flag in pairs])
+
+    settled: jax.custom_jvp[Results] = jax.custom_jvp(lambda operands, results: results)
+    settled.defjvp(rule, symbolic_zeros=True)
+    return settled(operands, results)
+
+
+def _perturbed(fun: Callable[..., Any], operands: Sequence[Any], moving: Sequence[bool]) -> list[bool]:
+    """Which leaves of `fun(*operands)` have tangents if the `moving` leaves of `operands` do."""
+    leaves, tree = jax.tree.flatten(operands)
+    return perturbed_results(lambda *xs: jax.tree.leaves(fun(*jax.tree.unflatten(tree, xs))), leaves, moving)
+
+
 def _stride(table: Any, steps: Any, slots: Any) -> Any:
     """How far on the next checkpoint goes, to reverse `steps` with `slots`, the start's included."""
     reach, reach_of_rest = at(table, slots), at(table, slots - 1)
@@ -175,6 +217,10 @@ class _Wanted:
     consts: tuple[int, ...]
     carry: tuple[int, ...]
     xs: tuple[int, ...]
+
+
+def _zero(tangent: Any) -> SymbolicZero:
+    return tangent if type(tangent) is SymbolicZero else SymbolicZero(jax.typeof(tangent))
 
 
 def _zero_cotangent(x: Any) -> Any:

@@ -11,8 +11,10 @@ import jax
 import numpy as np
 
 from remat.graph.ir import Graph, Value, flatten
+from remat.graph.replays import edited_graph, keeping_jvp_rules, printing_once, silent
 from remat.graph.respelling import run_respelled
 from remat.graph.spellings import CONVOLUTION
+from remat.regions.dissolving import is_dissolved
 from remat.regions.forms import are_plain
 
 Arrays: TypeAlias = list[Any]
@@ -39,6 +41,16 @@ class Body:
         names = (CONVOLUTION,) if jax.default_backend() == "cpu" and not are_plain() else ()
         run_respelled(self.graph.ops, env, names)
         return [env[value] for value in self.next_carry], [env[value] for value in self.y]
+
+    def for_checkpoints(self) -> Body:
+        """The body to put in a checkpoint in a scan. A planner opens those, and sees to this itself."""
+        if is_dissolved():
+            return self
+        return replace(self, graph=edited_graph(edited_graph(self.graph, printing_once), keeping_jvp_rules))
+
+    def silenced(self) -> Body:
+        """The body to call for a step that has already run, and printed."""
+        return replace(self, graph=edited_graph(self.graph, silent))
 
     @property
     def is_repeatable(self) -> bool:

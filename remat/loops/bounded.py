@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -104,14 +104,16 @@ class _Bounded:
     def checkpointed(self, consts: Arrays, state: Arrays) -> Arrays:
         nests = while_nests(self.max_steps)
         if fitting := [widths for widths in nests if sum(widths) <= self.checkpoints]:
-            return self._nested(fitting[0], consts, state)
+            return replace(self, body=self.body.for_checkpoints())._nested(fitting[0], consts, state)
 
         def forward(consts: Arrays, state: Arrays, _: Arrays) -> tuple[Arrays, Arrays, Any]:
             state = self.plain(consts, state)
             return state, [], state[0]
 
+        again = replace(self, body=self.body.silenced())
+
         def step(consts: Arrays, state: Arrays, _: Arrays) -> tuple[Arrays, Arrays]:
-            return self.step(consts, state), []
+            return again.step(consts, state), []
 
         return Binomial(forward, step, self.max_steps, self.checkpoints, min(map(sum, nests)))(
             consts, state, []

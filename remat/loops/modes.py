@@ -14,6 +14,9 @@ from jax.interpreters import ad, batching, mlir
 
 from remat.trees.marks import is_inexact
 
+# The op that each floating operand of a binomial loop passes through.
+GATE = "remat_gate"
+
 
 def reverse_mode_only(tree: Any, advice: str) -> Any:
     """The identity, which raises if the innermost derivative taken through it is in forward mode."""
@@ -54,7 +57,7 @@ def _identity(name: str) -> Primitive:
     return primitive
 
 
-_gate_p = _identity("remat_gate")
+_gate_p = _identity(GATE)
 ad.primitive_jvps[_gate_p] = _gate_jvp
 
 _evaluate_only_p = _identity("remat_evaluate_only")

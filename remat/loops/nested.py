@@ -37,6 +37,7 @@ class _State(NamedTuple):
 def nested_scan(
     consts: Arrays, init: Arrays, xs: Arrays, *, body: Body, nest: Nest, reverse: bool, unroll: int | bool
 ) -> tuple[Arrays, Arrays]:
+    body = body.for_checkpoints()
     lengths = [math.prod(widths) for widths in nest.pieces]
     order = slice(None, None, -1 if reverse else 1)
     values = [detached(x) for x in xs]

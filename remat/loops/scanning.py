@@ -77,7 +77,7 @@ def _binomial_scan(
         )
 
     for_all_modes = loop_options(length)[-1].checkpoints
-    return Binomial(forward, body, length, checkpoints, for_all_modes, reverse)(consts, init, xs)
+    return Binomial(forward, body.silenced(), length, checkpoints, for_all_modes, reverse)(consts, init, xs)
 
 
 def _length(xs: Any, length: int | None) -> int:

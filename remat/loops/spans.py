@@ -51,7 +51,7 @@ def run_span(consts: Arrays, arrays: Arrays, *, span: Span) -> Arrays:
 
 def _on_slice(span: Span, consts: Arrays, arrays: Arrays) -> Callable[[Any, Arrays], Arrays]:
     """The body at an offset. Gradients go to the slice's carriers, and to float32 twins of narrow consts."""
-    steady = lax.stop_gradient(arrays)
+    body, steady = span.body.for_checkpoints(), lax.stop_gradient(arrays)
     narrow = {i: const for i, const in enumerate(consts) if is_inexact(const) and const.dtype.itemsize < 4}
     twins = {i: (lax.stop_gradient(const), _widened(const)) for i, const in narrow.items()}
 
@@ -63,7 +63,7 @@ def _on_slice(span: Span, consts: Arrays, arrays: Arrays) -> Callable[[Any, Arra
 
     def apply(offset: Any, carriers: Arrays) -> Arrays:
         own = [graft(*twins[i]) if i in twins else const for i, const in enumerate(consts)]
-        return span.body(own, [], [read(number, offset, c) for number, c in enumerate(carriers)])[1]
+        return body(own, [], [read(number, offset, c) for number, c in enumerate(carriers)])[1]
 
     return apply
 

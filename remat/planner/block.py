@@ -9,7 +9,7 @@ from typing import Any
 from remat._compat import op_name, op_params, scan_arity
 from remat.graph import kinds
 from remat.graph.axes import Prover, with_known_operands
-from remat.graph.derivatives import Residuals, active_values, residuals_of
+from remat.graph.derivatives import Residuals, reaching, residuals_of, varied_values
 from remat.graph.digests import signature
 from remat.graph.ir import Graph, Op, Value, inner_eqns, inner_jaxprs
 from remat.graph.shards import Split, op_shards, shard_count, splits
@@ -54,7 +54,8 @@ class Block:
             self._splits = splits(graph, given_splits)
         self.graph, self.musts = graph, musts
         self.free = _with_views(graph, {*free, *graph.constants})
-        self.active = active_values(graph, varied, graph.outputs if loss is None else [loss])
+        self._varied = varied_values(graph, varied)
+        self.active = reaching(graph, self._varied, graph.outputs if loss is None else [loss])
         self._invariant = {*invariant, *graph.constants}
         for op in graph.ops:
             if self._invariant.issuperset(op.inputs):
@@ -130,7 +131,9 @@ class Block:
         graph, musts = normalised(jaxpr)
         graph = with_known_operands(Prover(self.graph), op, graph)
         outer = dict(zip(graph.inputs, op.inputs[op.name == "cond" :], strict=True))
-        varied = {inner for inner, value in outer.items() if value in self.active}
+        # No derivative of an op that the loss does not read is planned for.
+        moving = self._varied if not self.active.isdisjoint(op.outputs) else frozenset()
+        varied = {inner for inner, value in outer.items() if value in moving}
         free = {inner for inner, value in outer.items() if value in self.free}
         # A scan drops the leading dimension of what it scans over. Inside a shard_map, types are per device.
         given = {
@@ -140,8 +143,10 @@ class Block:
         }
         consts, carries = scan_arity(op.eqn) if op.name == "scan" else (0, 0)
         if op.name == "scan":
-            carried = set(graph.inputs[consts : consts + carries])
-            varied, free = varied | carried, set(graph.inputs) - carried
+            # A carry that gets a tangent on any trip has one on all.
+            carried = dict(zip(graph.inputs[consts : consts + carries], op.outputs, strict=False))
+            varied |= {inner for inner, final in carried.items() if final in moving}
+            free = set(graph.inputs).difference(carried)
         return Block(
             graph,
             musts,

@@ -17,6 +17,7 @@ from jax.custom_derivatives import SymbolicZero
 from remat._compat import names_in_rules_are_saved, scan_arity
 from remat.graph.derivatives import is_inexact
 from remat.graph.ir import Env, Graph, Op, Value, needed_ops, run
+from remat.graph.replays import edited_graph, silent
 from remat.planner.block import Block
 
 
@@ -26,8 +27,8 @@ def loss_ancestors(block: Block) -> frozenset[Value] | None:
     has_metrics = any(is_inexact(graph.avals[value]) for value in graph.outputs[1:])
     if names_in_rules_are_saved() or block.loss is None or not has_metrics:
         return None
-    # The copy would repeat a side effect.
-    return None if any(op.has_side_effects for op in graph.ops) else _ancestors(graph, [block.loss])
+    repeats_effect = any(op.has_side_effects for op in _copy(graph, graph.outputs[1:]))
+    return None if repeats_effect else _ancestors(graph, [block.loss])
 
 
 def body_ancestors(op: Op, body: Graph, outer: Collection[Value]) -> frozenset[Value]:
@@ -53,7 +54,7 @@ def reattached(graph: Graph, env: Env, results: list[Any]) -> list[Any]:
     wanted = [graph.outputs[port] for port in ports]
 
     def metrics(arrays: Env) -> list[Any]:
-        run(needed_ops(graph.ops, wanted), known := leaves | arrays)
+        run(_copy(graph, wanted), known := leaves | arrays)
         return [known[value] for value in wanted]
 
     def rule(primals: Any, tangents: Any) -> tuple[Any, Any]:
@@ -66,6 +67,12 @@ def reattached(graph: Graph, env: Env, results: list[Any]) -> list[Any]:
     arrays = {value: x for value, x in leaves.items() if isinstance(x, jax.Array)}
     attached = dict(zip(ports, attach(arrays, [results[port] for port in ports]), strict=True))
     return [attached.get(port, result) for port, result in enumerate(results)]
+
+
+def _copy(graph: Graph, wanted: Collection[Value]) -> tuple[Op, ...]:
+    """The ops that make `wanted`, without their prints and checks, which the plan itself has run."""
+    ops = [op for op in edited_graph(graph, silent).ops if op.outputs]
+    return needed_ops(ops, wanted)
 
 
 def _ancestors(graph: Graph, wanted: Collection[Value]) -> frozenset[Value]:

@@ -13,6 +13,7 @@ from jax.ad_checkpoint import checkpoint_name
 from remat._compat import scan_arity
 from remat.graph.bodies import Body, with_bodies
 from remat.graph.ir import Env, Graph, Op, Value
+from remat.graph.replays import edited_op, keeping_jvp_rules, loops_keeping_jvp_rules, printing_once
 from remat.graph.respelling import bind_respelled
 from remat.graph.spellings import CONVOLUTION, DOT
 from remat.loops import scan
@@ -68,6 +69,7 @@ class _Emitter:
     respelled: tuple[str, ...]
     apart: bool = False
     needed: frozenset[Value] | None = None
+    in_loop: bool = False
 
     def results(self, steps: Steps, env: Env) -> list[Any]:
         """The block's results, from `env`, which holds its inputs and constants."""
@@ -124,6 +126,9 @@ class _Emitter:
             index += 1
 
     def _bind(self, op: Op, operands: list[Any], label: str | None) -> list[Any]:
+        op = edited_op(op, keeping_jvp_rules if self.in_loop else loops_keeping_jvp_rules)
+        if not op.has_side_effects:  # so it may be replayed, and yet its derivative rule may print
+            op = edited_op(op, printing_once)
         if label and op.name not in self.respelled:
             return bind_saved(op, operands, label)
         return kept(op, bind_respelled(op, operands, self.respelled), [label] * len(op.outputs))
@@ -134,7 +139,8 @@ class _Emitter:
         def planned(body: Block, steps: Steps) -> Body:
             apart = body.trips > 1 and choice.checkpoints is None
             needed = None if self.needed is None else body_ancestors(op, body.graph, self.needed)
-            emitter = _Emitter(body, self.fence and body.trips == 1, self.respelled, apart, needed)
+            in_loop = self.in_loop or op.name == "scan"
+            emitter = _Emitter(body, self.fence and body.trips == 1, self.respelled, apart, needed, in_loop)
             return lambda *operands: emitter.results(steps, body.graph.environment(operands))
 
         bodies = list(map(planned, self.block.bodies(index), choice.bodies))

@@ -7,6 +7,7 @@ from typing import Any
 
 from remat.graph import kinds
 from remat.graph.ir import Graph, Op, Value, flatten, is_call_or_checkpoint, needed_ops
+from remat.loops.binomial import with_settled_loops
 from remat.planner.solver.segment import Must
 from remat.regions.dissolving import MUST_OFFLOAD_LABEL, MUST_RECOMPUTE_LABEL, MUST_SAVE_LABEL
 
@@ -17,6 +18,7 @@ _SINKABLE = kinds.FUSIBLE | kinds.RANDOM | {"all_gather", "all_gather_invariant"
 def normalised(jaxpr: Any) -> tuple[Graph, dict[Value, Must]]:
     """`opened(jaxpr)`, with its ops in the order that suits a plan."""
     graph, musts = opened(jaxpr)
+    graph = with_settled_loops(graph)
     return dataclasses.replace(graph, ops=_sunk(graph, graph.ops)), musts
 
 

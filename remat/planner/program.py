@@ -10,12 +10,14 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+from jax.experimental import checkify
 
 from remat._compat import op_name
 from remat.graph.derivatives import is_inexact
 from remat.graph.digests import type_text
 from remat.graph.ir import Env, Graph, Value, all_eqns, flatten
 from remat.graph.shards import Split
+from remat.loops.modes import GATE
 from remat.planner.block import Block
 from remat.planner.normalise import normalised
 from remat.planner.operands import is_differentiated, is_ref, placed_on
@@ -64,7 +66,7 @@ class Program:
     @cached_property
     def bare_jaxpr(self) -> Any:
         """The trace with remat's regions dissolved, so that it shows only what the user wrote."""
-        if "checkpoint" not in self._names:
+        if self._names.isdisjoint({"checkpoint", GATE}):  # no region, and none of our loops
             return self.jaxpr
         with dissolved():
             return _jaxpr(self.call)
@@ -172,6 +174,18 @@ class Program:
             return jax.value_and_grad(loss, has_aux=True)([operands[index] for index in varied])
 
         return step
+
+    def traced_gradient(
+        self, evaluate: Evaluate, varied: Sequence[int], structs: Sequence[jax.ShapeDtypeStruct]
+    ) -> jax.stages.Traced:
+        """`gradient`, ready to compile. With `checkify.check`s that is under `checkify`, as the user's is."""
+        step = self.gradient(evaluate, varied)
+        traced = jax.jit(step).trace(*structs)
+        # Only the gradient shows the checks in derivative rules.
+        eqns = all_eqns(traced.jaxpr) if traced.jaxpr.effects else ()
+        if any(eqn.primitive.name == "check" and not eqn.params["debug"] for eqn in eqns):
+            return jax.jit(checkify.checkify(step)).trace(*structs)
+        return traced
 
     @staticmethod
     def of_varied(evaluate: Evaluate, varied: Sequence[int], operands: Sequence[Any]) -> Callable[..., Any]:

@@ -24,7 +24,7 @@ def around(graph: Graph, wrap: Callable[[Graph], Callable[..., Any]]) -> Callabl
 
     A callback that returns nothing runs afterwards, on extra results of the wrapped part. Any other
     effect runs before, so the ops that feed it run once more. A print in a loop or a branch that also
-    computes something stays where it is.
+    computes something stays where it is, and `printing_once` keeps it out of the replay.
     """
     end = max((index + 1 for index, op in enumerate(graph.ops) if _must_run_first(op)), default=0)
     done = [op for op in graph.ops[:end] if op.has_side_effects or _must_run_first(op)]

@@ -8,6 +8,9 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
+from jax.extend.core import JaxprEqn
+
+from remat.graph.editing import with_edited_rules
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -63,3 +66,8 @@ class RecomputeContext(threading.local):
 
 
 recompute_context = RecomputeContext()
+
+
+def flagging_rules(eqn: JaxprEqn) -> JaxprEqn:
+    """An edit that shows custom derivative rules the flag, although JAX traces them after the region ends."""
+    return with_edited_rules(eqn, flagging_rules, lambda: recompute_context)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,14 +12,16 @@ import jax
 from jax.ad_checkpoint import checkpoint_name
 
 from remat._compat import asks_custom_policies
+from remat.graph.editing import edited
 from remat.graph.ir import Graph, flatten
+from remat.graph.replays import edited_graph, printing_once
 from remat.regions import effects
 from remat.regions.checks import warn, warn_of_typos, warn_of_unreachable_labels
 from remat.regions.deciding import Decisions, decide, replayed
 from remat.regions.dissolving import is_dissolved
 from remat.regions.emitting import Keeper, bind_musts, emit
 from remat.regions.fence import FENCE_NEEDED, fence_depth, fenced_checkpoint
-from remat.regions.flag import recompute_context
+from remat.regions.flag import flagging_rules, recompute_context
 from remat.regions.policy import SAVE_EVERYTHING, SAVE_NOTHING, Policy, function_name
 from remat.regions.selective import confirm
 from remat.trees.calls import Call, lift
@@ -48,11 +50,13 @@ class Region:
         return call.finish([x if isinstance(x, jax.Array) else jax.numpy.asarray(x) for x in outputs])
 
     def _outputs(self, call: Call, name: str) -> Any:
-        inline = self.policy == SAVE_EVERYTHING or (self.policy == SAVE_NOTHING and is_dissolved())
-        if inline or call.initializes:
+        if call.initializes:
             with recompute_context:
                 return call.pure(*call.arrays)
-        jaxpr = _trace(call, name)
+        if self.policy == SAVE_EVERYTHING or (self.policy == SAVE_NOTHING and is_dissolved()):
+            # Closed over, a NumPy argument stays one, so the ops are those of a direct call.
+            return flatten(_trace(lambda: call.pure(*call.arrays), (), name), opens=lambda _: False)()
+        jaxpr = _trace(call.pure, call.arrays, name)
         if is_dissolved():
             return emit(self._decide(flatten(jaxpr), name), bind_musts)(*call.arrays)
         fences = fence_depth(jaxpr) if FENCE_NEEDED else 0
@@ -69,6 +73,7 @@ class Region:
         return decisions
 
     def _checkpoint(self, graph: Graph, name: str, fences: int) -> FlatFun:
+        graph = edited_graph(graph, printing_once)
         # Run eagerly, a fence saves nothing and compiles on every call.
         fencing = FENCE_NEEDED and _is_staging() and (asks_custom_policies() or self.policy == SAVE_NOTHING)
         if self.policy == SAVE_NOTHING and (fencing or not fences):
@@ -80,16 +85,16 @@ class Region:
         return jax.checkpoint(body, policy=keeper, prevent_cse=self.prevent_cse)
 
 
-def _trace(call: Call, name: str) -> Any:
+def _trace(fun: FlatFun, arrays: Sequence[Any], name: str) -> Any:
     """A new trace every time: a cached one would miss a change to what the function closes over."""
 
-    def body(*arrays: Any) -> list[Any]:
-        return call.pure(*arrays)
+    def body(*arrays: Any) -> Any:
+        return fun(*arrays)
 
     body.__name__ = name
     try:
         with recompute_context:
-            return jax.make_jaxpr(body)(*call.arrays)
+            return edited(jax.make_jaxpr(body)(*arrays), flagging_rules)
     except (jax.errors.ConcretizationTypeError, jax.errors.TracerIntegerConversionError) as error:
         error.add_note(
             f"The arrays in the region {name} are traced, even in an eager call. Pass a Python value "

@@ -15,6 +15,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
 from remat._compat import names_in_rules_are_saved
+from remat.graph.derivatives import asks_what_varies
 from remat.graph.ir import Env, Graph, Op, Value, flatten, free_values, run
 from remat.graph.kinds import FUSIBLE, REDUCTIONS
 
@@ -87,6 +88,8 @@ def _has_other_residuals(op: Op, operands: Sequence[Any]) -> bool:
     """Whether the op's derivative reads something that the op computes but does not return."""
     if op.name in FUSIBLE | REDUCTIONS:
         return False
+    if asks_what_varies(op):  # Which operands are perturbed is not known yet, and the rule may depend on it.
+        return True
     try:
         graph, _ = _derivative(op, operands, operands)
     except Exception:  # The op need not be differentiable. If it must be, JAX will say so.

@@ -1,3 +1,4 @@
+import functools
 import threading
 
 import jax
@@ -6,6 +7,7 @@ import pytest
 
 import remat
 from remat import is_in_recompute, policies, recompute_context
+from tests.helpers import assert_trees_close
 
 
 @pytest.mark.parametrize("policy", [None, policies.save_everything], ids=repr)
@@ -56,22 +58,43 @@ def test_a_jitted_helper_is_right_in_either_order(order):
         assert jax.value_and_grad(f)(1.0) == (1 + inside,) * 2
 
 
-def test_derivative_rules_and_callbacks_see_false():
-    seen = {}
+def scaled(x):
+    return x * (2 if is_in_recompute() else 1)
 
-    @jax.custom_vjp
-    def identity(x):
-        return x
 
-    def backward(_, g):
-        seen["backward"] = is_in_recompute()
-        return (g,)
+with_vjp, with_jvp = jax.custom_vjp(scaled), jax.custom_jvp(scaled)
+with_vjp.defvjp(lambda x: (scaled(x), None), lambda _, g: (scaled(g),))
+with_jvp.defjvp(lambda x, dx: (with_jvp(*x), scaled(*dx)))
 
-    def f(x):
-        jax.debug.callback(lambda: seen.update(callback=is_in_recompute()))
-        return jnp.sin(identity(x))
 
-    identity.defvjp(lambda x: (x, None), backward)
-    jax.grad(remat.checkpoint(f))(1.0)
+@pytest.mark.parametrize("policy", [None, policies.save_dots, policies.save_everything], ids=repr)
+@pytest.mark.parametrize("ruled", [with_vjp, with_jvp], ids=["vjp", "jvp"])
+def test_derivative_rules_see_what_their_function_sees(ruled, policy):
+    helper = jax.jit(lambda x: jax.lax.cond(x > 0, ruled, jnp.sin, x))
+    region = remat.checkpoint(helper, policy=policy)
+    assert jax.value_and_grad(lambda x: helper(region(x)))(jnp.float32(3)) == (6, 2)
+
+
+def test_a_second_derivative_s_rules_see_it():
+    region = remat.checkpoint(lambda x: with_jvp(x) ** 2)
+    assert jax.jit(jax.grad(jax.grad(region)))(3.0) == 8
+
+
+def test_derivative_rules_see_it_when_a_plan_has_dissolved_the_region():
+    def loss(layer, ws, x):
+        for w in ws:
+            x = jnp.tanh(layer(x @ w))
+        return x.sum()
+
+    args = [jnp.eye(8) / 2] * 8, jnp.full((256, 8), 0.1)
+    plain = functools.partial(loss, lambda x: 2 * x)
+    planned = remat.auto(functools.partial(loss, remat.checkpoint(with_vjp)), budget=0.7)
+    assert planned.plan_for(*args).rows
+    assert_trees_close(*(jax.jit(jax.value_and_grad(f))(*args) for f in (planned, plain)))
+
+
+def test_callbacks_see_false():
+    seen = []
+    remat.recompute(jax.debug.callback, lambda: seen.append(is_in_recompute()))
     jax.effects_barrier()
-    assert seen == {"backward": False, "callback": False}
+    assert seen == [False]

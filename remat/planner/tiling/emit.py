@@ -40,7 +40,8 @@ def run_group(
         # that is unsafe: an unread one would be pulled back too, and its 0 * inf would spoil the gradient.
         env.update(loop.values(loop.widened(free)))
         return
-    function = jax.custom_jvp(call.values)
+    # The jit holds the loop's constants. If a custom_jvp has any, grad(checkify(f)) mixes up f's errors.
+    function = jax.custom_jvp(jax.jit(call.values))
     function.defjvp(call.jvp, symbolic_zeros=True)
     env.update(function(arrays))
 

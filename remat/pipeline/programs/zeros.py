@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -9,28 +11,77 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from remat.graph.ir import Env, Op, Value
+from remat._compat import scan_arity
+from remat.graph.bodies import with_bodies
+from remat.graph.ir import Env, Graph, Op, Value, flatten, inner_jaxprs
 from remat.pipeline.programs.cutting import Program
 from remat.regions.saving import LINEAR
 
+_HAS_BODIES = frozenset({"checkpoint", "cond", "jit", "scan", "shard_map"})
 _PRODUCTS = frozenset({"conv_general_dilated", "dot_general", "mul"})
 
 
-def run_with_zeros(program: Program, known: Mapping[Value, Any], zeros: Collection[Value]) -> Env:
+def run_with_zeros(program: Program | Graph, known: Mapping[Value, Any], zeros: Collection[Value]) -> Env:
     """`program(known)`, where the values in `zeros` are zero and so is every product with one."""
-    env, zeros, constant = {**program.constants, **known}, set(zeros), known_zeros(program)
+    env, (zeros, constant) = {**program.constants, **known}, _spread(program, zeros)
     for op in program.ops:
-        results = op.bind(*(env[value] for value in op.inputs))
-        if not zeros.isdisjoint(op.inputs) and _gives_zero(
-            op, [v in zeros or v in constant for v in op.inputs]
-        ):
-            results = [jnp.zeros_like(result) for result in results]
-            zeros.update(op.outputs)
-        env.update(zip(op.outputs, results, strict=True))
+        operands = [env[value] for value in op.inputs]
+        if op.name in _HAS_BODIES and not zeros.isdisjoint(op.inputs):
+            results = _run_bodies(op, operands, [v in zeros or v in constant for v in op.inputs])
+        else:
+            results = op.bind(*operands)
+        env.update(
+            (v, jnp.zeros_like(x) if v in zeros else x) for v, x in zip(op.outputs, results, strict=True)
+        )
     return env
 
 
-def known_zeros(program: Program) -> set[Value]:
+def _spread(program: Program | Graph, given: Collection[Value]) -> tuple[set[Value], set[Value]]:
+    """The values that are zero because the `given` ones are, and those that are zero anyway."""
+    zeros, constant = set(given), known_zeros(program)
+    for op in program.ops:
+        if zeros.isdisjoint(op.inputs):
+            continue
+        flags = [value in zeros or value in constant for value in op.inputs]
+        if op.name in _HAS_BODIES:
+            zeros.update(itertools.compress(op.outputs, _through_bodies(op, flags)[1]))
+        elif _gives_zero(op, flags):
+            zeros.update(op.outputs)
+    return zeros, constant
+
+
+def _through_bodies(op: Op, flags: list[bool]) -> tuple[list[bool], list[bool]]:
+    """Which inputs of the bodies are zero on every trip, and which results are zero in every branch."""
+    inputs, bodies = flags[op.name == "cond" :], list(map(flatten, inner_jaxprs(op.eqn)))
+    consts, carries = scan_arity(op.eqn) if op.name == "scan" else (0, 0)
+    while True:
+        found = [
+            set().union(*_spread(body, list(itertools.compress(body.inputs, inputs)))) for body in bodies
+        ]
+        results = [
+            all(body.outputs[port] in zeros for body, zeros in zip(bodies, found, strict=True))
+            for port in range(len(op.outputs))
+        ]
+        staying = [inputs[consts + port] and results[port] for port in range(carries)]
+        if staying == inputs[consts : consts + carries]:
+            return inputs, staying + results[carries:]
+        inputs[consts : consts + carries] = staying
+
+
+def _run_bodies(op: Op, operands: list[Any], flags: list[bool]) -> list[Any]:
+    inputs = _through_bodies(op, flags)[0]
+
+    def run(body: Graph, *args: Any) -> list[Any]:
+        env = run_with_zeros(body, body.environment(args), list(itertools.compress(body.inputs, inputs)))
+        return [env[value] for value in body.outputs]
+
+    bodies = [functools.partial(run, flatten(jaxpr)) for jaxpr in inner_jaxprs(op.eqn)]
+    if op.name == "checkpoint":  # All that is left of one in a backward pass is its barrier.
+        return bodies[0](*jax.lax.optimization_barrier(operands))
+    return with_bodies(op, bodies, operands)
+
+
+def known_zeros(program: Program | Graph) -> set[Value]:
     """The values that are zero whatever the program reads, as the gradient of an unused input is."""
     zeros = _zero_constants(program)
     for op in program.ops:
@@ -39,7 +90,7 @@ def known_zeros(program: Program) -> set[Value]:
     return zeros
 
 
-def _zero_constants(program: Program) -> set[Value]:
+def _zero_constants(program: Program | Graph) -> set[Value]:
     return {value for value, constant in program.constants.items() if _is_zero(constant)}
 
 

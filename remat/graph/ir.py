@@ -109,10 +109,17 @@ def is_plain_call(eqn: JaxprEqn) -> bool:
     """Whether the equation only calls a jaxpr or marks a value, so that inlining it changes no result."""
     if eqn.primitive.name in ("closed_call", "core_call", "eval_jaxpr", PRODUCT_MARK):
         return True
+    if op_name(eqn) == "custom_jvp_call":
+        return bool(open_jaxpr(body_of(eqn))[0].debug_info.func_name == remat_plan_mark.__name__)
     if eqn.primitive.name != "jit":
         return False
     placed = (*eqn.params["in_shardings"], *eqn.params["out_shardings"])
     return not any(isinstance(sharding, jax.sharding.Sharding) for sharding in placed)
+
+
+def remat_plan_mark(x: Any, *_: Any) -> Any:
+    """The function of a `custom_jvp` whose rule guards a budget and changes no value. Graphs drop it."""
+    return x
 
 
 def is_call_or_checkpoint(eqn: JaxprEqn) -> bool:

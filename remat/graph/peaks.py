@@ -18,7 +18,8 @@ from remat.graph import kinds
 from remat.graph.ir import Graph, Op, Value, flatten, inner_jaxprs, is_call_or_checkpoint, needed_ops
 from remat.graph.shards import Split, shard_count, splits
 
-_FUSED = kinds.FUSIBLE | kinds.RANDOM
+_FUSED = kinds.FUSIBLE | kinds.RANDOM | {"gather"}
+_SPREADING = frozenset({"iota", "broadcast_in_dim"})
 _VIEWS = kinds.VIEWS - {"optimization_barrier"}
 
 
@@ -67,8 +68,18 @@ def estimated_temp_bytes(jaxpr: Any, given: Sequence[Split]) -> int:
 
 def _stored(ops: Sequence[Op], outputs: Sequence[Value]) -> set[Value]:
     """The values that some reader needs in memory."""
-    readers = (op for op in ops if op.name not in _FUSED and op.name not in kinds.REDUCTIONS)
-    return _with_viewed(ops, {*outputs, *(value for op in readers for value in op.inputs)})
+    stored, spread = set(outputs), set[Value]()
+    for op in ops:
+        # A one-hot or a mask is made from much less, and a GPU makes it inside the matmul that reads it.
+        if op.name in _FUSED and (op.name in _SPREADING or spread.issuperset(op.inputs)):
+            spread.update(op.outputs)
+        if op.name in kinds.MATMULS:
+            stored.update(set(op.inputs) - spread)
+        elif op.name == "gather" or op.name.startswith("scatter"):
+            stored.add(op.inputs[0])  # the indices and the updates are fused
+        elif op.name not in _FUSED and op.name not in kinds.REDUCTIONS:
+            stored.update(op.inputs)
+    return _with_viewed(ops, stored)
 
 
 def _with_viewed(ops: Sequence[Op], values: set[Value]) -> set[Value]:

@@ -174,6 +174,15 @@ def _gather(graph: Graph, op: Op) -> Iterator[tuple[Dimension, Dimension]]:
     yield from _tied(operand, numbers.operand_batching_dims, indices, numbers.start_indices_batching_dims)
 
 
+def _scatter(graph: Graph, op: Op) -> Iterator[tuple[Dimension, Dimension]]:
+    (operand, indices, updates), (out,), numbers = op.inputs, op.outputs, op.params["dimension_numbers"]
+    dropped = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
+    yield from _tied(operand, range(len(_shape(graph, out))), out, itertools.count())
+    yield from _tied(indices, itertools.count(), updates, _others(graph, updates, numbers.update_window_dims))
+    yield from _tied(operand, _others(graph, operand, dropped), updates, numbers.update_window_dims)
+    yield from _tied(operand, numbers.operand_batching_dims, indices, numbers.scatter_indices_batching_dims)
+
+
 def _through_bodies(graph: Graph, op: Op) -> Iterator[tuple[Dimension, Dimension]]:
     """Ties what the bodies tie. A scan's stacked values have one more dimension, in front."""
     for body in (flatten(jaxpr, is_call_or_checkpoint) for jaxpr in inner_jaxprs(op.eqn)):
@@ -203,6 +212,7 @@ _TIES: dict[str, Callable[[Graph, Op], Ties]] = {
         op.inputs[0], op.params["permutation"], op.outputs[0], itertools.count()
     ),
     "gather": _gather,
+    **dict.fromkeys((name for name in kinds.INDEXING if name.startswith("scatter")), _scatter),
     **dict.fromkeys(("sharding_constraint", "shard_map"), lambda graph, op: ()),
     **dict.fromkeys(("scan", "cond", "jit"), _through_bodies),
     **dict.fromkeys(

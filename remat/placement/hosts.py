@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import hashlib
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -22,13 +20,6 @@ def all_gathered(row: Any) -> Any:
     shard = jax.device_put(row[None], jax.local_devices()[0])
     rows = gather(jax.make_array_from_single_device_arrays(shape.shape, shape.sharding, [shard]))
     return np.asarray(rows.addressable_data(0))
-
-
-def all_alike(text: str) -> bool:
-    """Whether every process gives the same text. It may be called while JAX is tracing."""
-    row = np.frombuffer(hashlib.sha256(text.encode()).digest(), np.uint8)
-    with ThreadPoolExecutor(1) as outside_the_trace:
-        return bool((outside_the_trace.submit(all_gathered, row).result() == row).all())
 
 
 @functools.lru_cache(maxsize=64)

@@ -15,6 +15,7 @@ batch too, but only a primitive is told of the platform.
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -26,59 +27,87 @@ from jax.interpreters import ad, batching, mlir
 
 from remat._compat import lowering_target
 from remat._errors import BudgetError
+from remat._units import show_bytes
+from remat.graph.ir import remat_plan_mark
 from remat.graph.sources import Source
+from remat.targets.measuring import Measurement
+
+# A batch, or a gradient gathered on one device, is not measured. It passes only with this much room to spare.
+_MARGIN = 2
 
 
 @dataclass(frozen=True, eq=False)
 class Promise:
-    """What was measured for one call. `confirm` raises if a gradient of these operands breaks the budget."""
+    """What was measured for one call. A step's bytes are its temporaries and its gradients."""
 
     name: str
     source: Source
-    peak_bytes: int
+    paths: tuple[str, ...]
+    budget_bytes: int
+    step_bytes: int
+    unplanned_step_bytes: int
     platform: str
     device_count: int
-    confirm: Callable[[tuple[int, ...]], None]
+    varied: tuple[int, ...]
+    saw_gradient: bool  # or else `varied` is only what `argnums` says
+    measure: Callable[[tuple[int, ...]], Measurement]
 
     def __repr__(self) -> str:
-        return self.name
+        return f"{self.name}, called at {self.source},"
+
+    def check_varied(self, varied: tuple[int, ...]) -> None:
+        """Where the trace did show a gradient, one of fewer operands is a level of a higher derivative."""
+        if varied == self.varied or (self.saw_gradient and set(varied) < set(self.varied)):
+            return
+        if not (found := self.measure(varied)).fits(self.budget_bytes):
+            first = min(set(varied) - set(self.varied) or set(self.varied) - set(varied))
+            raise BudgetError(
+                f"The gradient of {self} needs {show_bytes(found.temp_bytes)} and has a budget of "
+                f"{show_bytes(self.budget_bytes)}. A jit or a loop hid from the plan that "
+                f"{self.paths[first] if first < len(self.paths) else 'a closed-over array'} "
+                f"{'is' if first in varied else 'is not'} differentiated. Set argnums to match, or write "
+                "jit(grad(f)).",
+                minimum_bytes=found.temp_bytes,
+                minimum_is_estimate=bool(found.refusal),
+            )
+
+    def check_room(self, times: int, problem: str) -> None:
+        if times > 1 and _MARGIN * times * self.step_bytes > self.budget_bytes:
+            enough = _MARGIN * times * self.unplanned_step_bytes
+            raise BudgetError(f"The gradient of {self} {problem}", enough, minimum_is_estimate=True)
 
 
 @dataclass(frozen=True)
 class _Use:
-    """What has been done to a call so far. `varied` is None if its trace showed that already."""
+    """What has been done to a call so far."""
 
     promise: Promise
-    varied: tuple[int, ...] | None
+    varied: tuple[int, ...]
     batch_size: int = 1
     is_gradient: bool = False
 
     def checked(self) -> _Use:
-        promise = self.promise
-        if self.is_gradient and self.batch_size > 1:
-            raise BudgetError(
-                f"The gradient of {promise.name}, called at {promise.source}, is under a vmap of "
-                f"{self.batch_size}, but its budget was measured for one example. Move the vmap inside the "
-                "loss, use jax.lax.map in its place, or mark regions with remat.checkpoint.",
-                minimum_bytes=promise.peak_bytes * self.batch_size,
-                minimum_is_estimate=True,
-            )
+        self.promise.check_room(
+            self.batch_size if self.is_gradient else 1,
+            f"is under a vmap of {self.batch_size}, but its budget was measured for one example. Move the "
+            "vmap inside the loss, or for a gradient per example, write lax.map(jax.grad(f), ...).",
+        )
         return self
 
 
-def guarded(loss: Any, hidden: dict[int, Any], promise: Promise) -> Any:
-    """`loss` itself. `hidden` are the operands, by position, of which it is not yet known which will vary."""
+def guarded(loss: Any, floats: dict[int, Any], promise: Promise) -> Any:
+    """`loss` itself. `floats` are the operands that could be differentiated, by position."""
 
     def rule(primals: Any, tangents: Any) -> tuple[Any, Any]:
         (value, _), (tangent, others) = primals, tangents
         if type(tangent) is SymbolicZero:
             return value, tangent
         varied = tuple(index for index, dot in sorted(others.items()) if type(dot) is not SymbolicZero)
-        return value, _marker_p.bind(tangent, value, use=_Use(promise, varied or None))
+        return value, _marker_p.bind(tangent, value, use=_Use(promise, varied or promise.varied))
 
-    watched = jax.custom_jvp(lambda value, _: value)
+    watched = jax.custom_jvp(remat_plan_mark)
     watched.defjvp(rule, symbolic_zeros=True)
-    return watched(loss, hidden)
+    return watched(loss, floats)
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, use: _Use) -> tuple[Any, Any]:
@@ -89,8 +118,7 @@ def _transpose(cotangent: Any, _: Any, loss: Any, *, use: _Use) -> list[Any]:
     if type(cotangent) is ad.Zero or use.is_gradient:
         return [cotangent, None]
     use = dataclasses.replace(use, is_gradient=True).checked()
-    if use.varied is not None:
-        use.promise.confirm(use.varied)
+    use.promise.check_varied(use.varied)
     return [_marker_p.bind(cotangent, loss, use=use), None]
 
 
@@ -104,18 +132,16 @@ def _lowered(context: Any, x: Any, _: Any, *, use: _Use) -> list[Any]:
     promise, (platforms, device_count) = use.promise, lowering_target(context)
     if use.is_gradient and platforms != {promise.platform}:
         raise ValueError(
-            f"The gradient of {promise.name}, called at {promise.source}, is being compiled for "
+            f"The gradient of {promise} is being compiled for "
             f"{' and '.join(sorted(platforms))}, but its budget was measured on {promise.platform}. Give the "
             "arguments a sharding over a Mesh of the one kind of device that will run it, such as "
             'remat.devices("h100"), so that remat can see it.'
         )
-    if use.is_gradient and device_count == 1 < promise.device_count:
-        raise BudgetError(
-            f"The gradient of {promise.name}, called at {promise.source}, is being compiled for one device, "
-            f"but its plan is for arguments sharded over {promise.device_count}. Shard them as they were, or "
-            "plan again for one device.",
-            minimum_bytes=promise.peak_bytes * promise.device_count,
-            minimum_is_estimate=True,
+    if use.is_gradient and (device_count or math.inf) < promise.device_count:
+        promise.check_room(
+            promise.device_count,
+            f"is being compiled for {device_count} device(s), but its plan is for arguments sharded over "
+            f"{promise.device_count}. Shard them as they were, or plan again for these devices.",
         )
     return [x]
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import jax
@@ -15,6 +16,7 @@ from remat.graph.costs import eqn_cost
 from remat.graph.digests import type_text
 from remat.graph.ir import flatten, inner_eqns, is_call_or_checkpoint, needed_ops
 from remat.graph.shards import Split, op_shards, split_of, splits
+from remat.planner.gradients import gradient, traced_gradient
 from remat.planner.operands import compilable, hidden_mesh, is_on_host, pinned, struct_of, target_of
 from remat.planner.program import Argnums, Evaluate, Program
 from remat.targets.measuring import Measurement, device_bytes, digest_of, measure
@@ -50,7 +52,7 @@ class Meter:
         check_shardings_visible(program)
         return cls.of(program, argnums, compiler_options)
 
-    @cached_property
+    @functools.cached_property
     def target(self) -> Target:
         return target_of(self.structs, self.program.jaxpr, self.examples, self.compiler_options)
 
@@ -68,9 +70,7 @@ class Meter:
 
     def flops(self, evaluate: Evaluate) -> int:
         """The FLOPs of the step on one device, counted from its jaxpr."""
-        graph = flatten(
-            jax.make_jaxpr(self.program.gradient(evaluate, self.varied))(*self.structs), is_call_or_checkpoint
-        )
+        graph = flatten(jax.make_jaxpr(gradient(evaluate, self.varied))(*self.structs), is_call_or_checkpoint)
         found = splits(graph, dict(zip(graph.inputs, self.splits, strict=True)))
         return sum(
             eqn_cost(op.eqn).flops // op_shards(op, found) for op in needed_ops(graph.ops, graph.outputs)
@@ -89,9 +89,18 @@ class Meter:
         """`evaluate`, with its operands sharded as measured, however they come."""
         return lambda *operands: evaluate(*map(pinned, operands, self.structs))
 
+    def for_later(self, evaluate: Evaluate) -> Callable[[tuple[int, ...]], Measurement]:
+        """A way to measure the gradient of other operands. It holds no tracer, so it may outlive the call."""
+        structs, target = self.structs, self.target
+        graph = flatten(jax.make_jaxpr(self.pinned(evaluate))(*structs), opens=lambda eqn: False)
+        return functools.cache(
+            lambda varied: measure(
+                traced_gradient(graph, varied, compilable(structs, target)), structs, target
+            )
+        )
+
     def _traced(self, evaluate: Evaluate) -> jax.stages.Traced:
-        step = jax.jit(self.program.gradient(self.pinned(evaluate), self.varied))
-        return step.trace(*compilable(self.structs, self.target))
+        return traced_gradient(self.pinned(evaluate), self.varied, compilable(self.structs, self.target))
 
     def _refuse_multiples_of(self, elements: int) -> None:
         graph = self.program.normal_form[0]

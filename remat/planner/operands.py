@@ -75,7 +75,7 @@ def placed_on(device: jax.Device, array: Any, path: str) -> jax.ShapeDtypeStruct
     """`array`'s type on one device, in a mesh, so that even a trace shows which kind of device that is."""
     struct = struct_of(array)
     if struct.sharding is None or struct.sharding.num_devices == 1:
-        return _placed(struct, NamedSharding(Mesh(np.array([device]), ("device",)), jax.P()))
+        return with_split(struct, Mesh(np.array([device]), ("device",)), ((),) * struct.ndim)
     raise ValueError(
         f"device= is for one device, but {path} is sharded over {struct.sharding.num_devices}. Leave it out, "
         "and make the arguments' Mesh from remat.devices(name, count)."

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import numbers
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cached_property
@@ -10,7 +9,6 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jax.experimental import checkify
 
 from remat._compat import op_name
 from remat.graph.derivatives import is_inexact
@@ -100,13 +98,6 @@ class Program:
         constants = {value: replaced.get(id(const), const) for value, const in graph.constants.items()}
         return constants | dict(zip(graph.inputs, operands, strict=False))
 
-    def without_call(self) -> Program:
-        """A copy that can only be evaluated and measured. It may outlive the trace that made the call."""
-        self.normal_form  # noqa: B018 (it needs the call)
-        bare = copy.copy(self)
-        del bare.call, bare.operands
-        return bare
-
     def unplanned(self, *operands: Any) -> list[Any]:
         """The function's own equations, its checkpoints included."""
         graph = flatten(self.jaxpr, opens=lambda eqn: False)
@@ -165,39 +156,6 @@ class Program:
         """The function without its checkpoints."""
         graph = self.normal_form[0]
         return graph.evaluate(self.environment(graph, operands))
-
-    def gradient(self, evaluate: Evaluate, varied: Sequence[int]) -> Callable[..., Any]:
-        """`value_and_grad` of `evaluate` as a function of all the operands."""
-
-        def step(*operands: Any) -> Any:
-            loss = self.of_varied(evaluate, varied, operands)
-            return jax.value_and_grad(loss, has_aux=True)([operands[index] for index in varied])
-
-        return step
-
-    def traced_gradient(
-        self, evaluate: Evaluate, varied: Sequence[int], structs: Sequence[jax.ShapeDtypeStruct]
-    ) -> jax.stages.Traced:
-        """`gradient`, ready to compile. With `checkify.check`s that is under `checkify`, as the user's is."""
-        step = self.gradient(evaluate, varied)
-        traced = jax.jit(step).trace(*structs)
-        # Only the gradient shows the checks in derivative rules.
-        eqns = all_eqns(traced.jaxpr) if traced.jaxpr.effects else ()
-        if any(eqn.primitive.name == "check" and not eqn.params["debug"] for eqn in eqns):
-            return jax.jit(checkify.checkify(step)).trace(*structs)
-        return traced
-
-    @staticmethod
-    def of_varied(evaluate: Evaluate, varied: Sequence[int], operands: Sequence[Any]) -> Callable[..., Any]:
-        """`evaluate` as a function from a list of the `varied` operands to `(loss, other results)`."""
-
-        def loss(changed: list[Any]) -> tuple[Any, list[Any]]:
-            first, *rest = evaluate(
-                *(dict(enumerate(operands)) | dict(zip(varied, changed, strict=True))).values()
-            )
-            return first, rest
-
-        return loss
 
 
 def as_tuple(argnums: Argnums) -> tuple[int, ...]:

@@ -3,27 +3,27 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import threading
 from collections import OrderedDict
 from pathlib import Path
 from typing import Any
 
 from remat._errors import BudgetError
-from remat._units import Share, show_bytes
+from remat._units import Share
 from remat.graph.sources import caller
-from remat.placement.hosts import all_alike, several
+from remat.placement.hosts import several
 from remat.planner.guard import Promise, guarded
 from remat.planner.hints import proved
 from remat.planner.identity import Identity
 from remat.planner.measure import Meter, check_measurable, check_shardings_visible
 from remat.planner.operands import hidden_mesh, is_differentiated, is_staged, mesh_of
 from remat.planner.planning import Planner, measured_again
-from remat.planner.program import Program
+from remat.planner.program import Evaluate, Program
 from remat.planner.records import Options, Record
 from remat.planner.setting import Setting, mesh_axes
 from remat.planner.storage import folders
 from remat.regions.forms import are_plain
+from remat.targets.measuring import device_bytes
 
 _MOST_PLANS = 256
 
@@ -44,9 +44,10 @@ class Plans:
         assert evaluate is not None, "the planner's own decisions are sound"
         if not staged or are_plain():  # In plain forms, whoever reads the trace measures for itself.
             return program.call.finish(evaluate(*program.operands))
-        loss, *rest = meter.pinned(evaluate)(*program.operands)
-        hidden = {} if any(map(is_differentiated, program.operands)) else program.floats
-        return program.call.finish([guarded(loss, hidden, _promise(record, meter)), *rest])
+        # A mesh that the trace does not show is only assumed, and may be of another size than the real one.
+        shows_mesh = hidden_mesh(program.operands) is not None
+        loss, *rest = (meter.pinned(evaluate) if shows_mesh else evaluate)(*program.operands)
+        return program.call.finish([guarded(loss, program.floats, _promise(record, meter, evaluate)), *rest])
 
     def get(self, program: Program, *, measured: bool = True) -> tuple[Record, Meter]:
         identity = self._identity(program)
@@ -107,16 +108,12 @@ class AutoPlans(Plans):
         if self._folder is None:
             return planner.within(self._budget, hint)
         request = Identity.of(meter.program), Setting.of(meter), self._budget, self.options
-        stored = folders.load(path := folders.path_for(self._folder, *request))
-        trusted = stored if stored and _holds(stored, meter) else None
-        if several():
-            # Every process must compile the same programs, so a file counts only if all have its like. One
-            # whose devices seem to be its own cannot ask the others, which may not be making this call.
-            decisions = repr([trusted.layout] if trusted else [])
-            agreed = meter.target.spans_every_process and all_alike(decisions)
-            stored = trusted = trusted if agreed else None
-        if trusted:
-            return dataclasses.replace(trusted, examples=meter.target.devices)
+        path = folders.path_for(self._folder, *request)
+        # Every process must compile the same programs, whatever its folder holds. To ask the others would
+        # hang if one has no folder, or is not making this call.
+        stored = None if several() else folders.load(path)
+        if stored and _holds(stored, meter):
+            return dataclasses.replace(stored, examples=meter.target.devices)
         folders.save(record := planner.within(self._budget, stored.layout if stored else hint), path)
         return record
 
@@ -169,28 +166,19 @@ def _holds(record: Record, meter: Meter) -> bool:
     return evaluate is not None and meter.digest(evaluate) == record.digest
 
 
-def _promise(record: Record, meter: Meter) -> Promise:
-    program, source = meter.program, caller()
-    name, paths, target = program.name, [path for path, _ in program.arguments], meter.target
-    later = dataclasses.replace(meter, program=program.without_call())
-
-    @functools.cache
-    def confirm(varied: tuple[int, ...]) -> None:
-        if varied == later.varied:
-            return
-        evaluate = proved(later, record.layout)
-        assert evaluate is not None, "it has been evaluated"
-        found = dataclasses.replace(later, varied=varied).measure(evaluate)
-        if not found.fits(record.budget_bytes):
-            changed = min(set(varied) ^ set(later.varied))
-            raise BudgetError(
-                f"The gradient of {name}, called at {source}, needs {show_bytes(found.temp_bytes)} and has a "
-                f"budget of {show_bytes(record.budget_bytes)}. A jit or a loop hid which arguments are "
-                f"differentiated, and {paths[changed] if changed < len(paths) else 'a closed-over array'} "
-                f"{'is' if changed in varied else 'is not'}, against what "
-                f"argnums={record.options.argnums} says. Set argnums to match, or write jit(grad(f)).",
-                minimum_bytes=found.temp_bytes,
-                minimum_is_estimate=bool(found.refusal),
-            )
-
-    return Promise(name, source, record.peak_bytes, target.platform, len(target.devices), confirm)
+def _promise(record: Record, meter: Meter, evaluate: Evaluate) -> Promise:
+    program, target = meter.program, meter.target
+    gradient_bytes = sum(device_bytes(meter.structs[index]) for index in meter.varied)
+    return Promise(
+        name=program.name,
+        source=caller(),
+        paths=tuple(path for path, _ in program.arguments),
+        budget_bytes=record.budget_bytes,
+        step_bytes=record.peak_bytes + gradient_bytes,
+        unplanned_step_bytes=record.unplanned_bytes + gradient_bytes,
+        platform=target.platform,
+        device_count=len(target.devices),
+        varied=meter.varied,
+        saw_gradient=any(map(is_differentiated, program.operands)),
+        measure=meter.for_later(evaluate),
+    )

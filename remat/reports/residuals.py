@@ -13,6 +13,7 @@ from remat._compat import scan_arity
 from remat.graph.digests import type_text
 from remat.graph.ir import Graph, Op, Value, flatten, inner_jaxprs, is_call_or_checkpoint
 from remat.graph.shards import shard_count, splits
+from remat.planner.gradients import of_varied
 from remat.planner.measure import Meter
 
 # Differentiation wraps residuals in these, under its own source lines.
@@ -41,7 +42,7 @@ def residuals(meter: Meter) -> Iterator[Residual]:
 
 def _forward_jaxpr(meter: Meter) -> Any:
     def forward(*operands: Any) -> list[Any]:
-        loss = meter.program.of_varied(meter.program.unplanned, meter.varied, operands)
+        loss = of_varied(meter.program.unplanned, meter.varied, operands)
         return jax.tree.leaves(jax.vjp(loss, [operands[index] for index in meter.varied], has_aux=True)[1])
 
     return jax.make_jaxpr(forward)(*meter.structs)

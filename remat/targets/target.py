@@ -57,11 +57,6 @@ class Target:
         stated = (getattr(device, "device_memory_bytes_limit", None) for device in self.devices[:1])
         return next(stated, None) or memory_bytes_of(self.kind)
 
-    @property
-    def spans_every_process(self) -> bool:
-        processes = {device.process_index for device in self.devices if device in jax.devices()}
-        return len(processes) == int(jax.process_count())
-
     @cached_property
     def digest(self) -> str:
         """Equal for two targets only if their compilers give any program the same memory."""

@@ -41,3 +41,29 @@ def test_the_estimate_is_per_device(loss):
 def test_what_fuses_into_a_reduction_takes_no_memory():
     distances = jax.make_jaxpr(lambda x: jnp.exp(-((x[:, None] - x) ** 2)).sum())(X)
     assert estimated_temp_bytes(distances, [((), ())]) == 0
+
+
+TABLE, IDS = jax.ShapeDtypeStruct((512, 64), "f"), jax.ShapeDtypeStruct((2**16,), "int32")
+
+
+@pytest.mark.parametrize(
+    "lookup",
+    [
+        lambda table, ids: jax.ops.segment_sum(table[ids], ids, 512),
+        lambda table, ids: table[ids.reshape(512, -1)].sum(1),
+        lambda table, ids: jax.nn.one_hot(ids[:512], 2**16) @ jnp.tile(table[:, :1], (128, 1)),
+    ],
+    ids=["messages over edges", "embedding bags", "one-hot"],
+)
+def test_what_a_gpu_fuses_into_lookups_takes_no_memory(lookup):
+    step = jax.make_jaxpr(jax.grad(lambda *args: jnp.tanh(lookup(*args)).sum()))(TABLE, IDS)
+    assert estimated_temp_bytes(step, [((), ()), ((),)]) < 2**16 * 64 * 4 / 8
+
+
+def test_a_batch_stays_split_through_a_scatter():
+    route = jax.vmap(lambda x, ids: jnp.zeros((64, 16)).at[ids].add(x) @ jnp.ones((16, 16)))
+    jaxpr = jax.make_jaxpr(route)(jnp.zeros((8, 4, 16)), jnp.zeros((8, 4), int))
+    whole, split = (
+        estimated_temp_bytes(jaxpr, [(rows, (), ()), (rows, ())]) for rows in ((), (("data", 8),))
+    )
+    assert split < whole / 4

@@ -28,25 +28,20 @@ def main(process, port, folder):
             program = jax.jit(jax.grad(planned)).lower(*args).as_text()
         print(json.dumps([name, done()[1], zlib.crc32(program.encode())]), flush=True)
 
-    def cached(args):
-        planned = remat.auto(chain, budget=0.8, tile=False, cache_dir=folder)
+    def cached(args, cache_dir=folder):
+        planned = remat.auto(chain, budget=0.8, tile=False, cache_dir=cache_dir)
         planned.plan_for(*args).save(folder.with_suffix(".json"))
         return planned
 
-    def empty_in(one):
-        for file in folder.iterdir() if process == one else ():
-            file.unlink()
-
     attempt("cold", cached, everywhere)
-    attempt("warm", cached, everywhere)
-    attempt("saved", lambda _: remat.Plan.load(folder.with_suffix(".json")).apply(chain), everywhere)
-    empty_in(1)
+    for file in folder.iterdir() if process == 1 else ():
+        file.unlink()
     attempt("warm in one", cached, everywhere)
-    attempt("local", cached, (ws, x))
-    empty_in(0)
-    attempt("local, warm in one", cached, (ws, x))
+    own = folder if process == 0 else None
+    attempt("a folder in one", lambda args: cached(args, own), everywhere)
+    attempt("saved", lambda _: remat.Plan.load(folder.with_suffix(".json")).apply(chain), everywhere)
     if process == 0:  # which must not wait for the other
-        remat.auto(chain, budget="1GiB", cache_dir=folder).plan_for(ws, x)
+        remat.auto(chain, budget="1GiB", cache_dir=folder).plan_for(*everywhere)
 
 
 if __name__ == "__main__":

@@ -89,13 +89,41 @@ def test_other_uses_of_vmap_are_right(fitted, name):
     assert_trees_close(*(jax.jit(NO_BATCHED_GRADIENT[name](f))(*BATCHED) for f in (fitted, chain)))
 
 
+def test_a_budget_with_room_for_the_whole_batch_is_not_refused(fitted):
+    with pytest.raises(remat.BudgetError) as refusal:
+        jax.jit(mapped(jax.grad(fitted))).lower(*BATCHED)
+    budget = refusal.value.minimum_bytes
+    step = jax.jit(mapped(jax.grad(auto(chain, budget=budget)))).lower(*BATCHED).compile()
+    assert step.memory_analysis().temp_size_in_bytes <= budget
+    assert_trees_close(step(*BATCHED), jax.jit(mapped(jax.grad(chain)))(*BATCHED))
+
+
+def test_a_gradient_that_jit_hid_only_in_part_is_measured_too():
+    planned = auto(lambda gain, ws: gain * chain(ws, X), budget=1.0)
+    with pytest.raises(remat.BudgetError, match="hid from the plan"):
+        temp_bytes(lambda gain, ws: jax.jit(lambda ws: planned(gain, ws))(ws), 1.0, WS, argnums=(0, 1))
+
+
+def test_a_loss_that_closes_over_a_tracer_leaks_nothing():
+    def loss(ws, x):
+        return auto(lambda ws: chain(ws, x), budget="1GiB")(ws)
+
+    with jax.checking_leaks():
+        assert_trees_close(jax.jit(jax.grad(jax.jit(loss)))(WS[:1], X), jax.grad(chain)(WS[:1], X))
+
+
+def test_a_planned_loss_is_the_same_program_as_a_plain_one():
+    plan = remat.plan(chain, WS[:1], X, budget="1GiB")
+    assert_trees_close(jax.jit(plan.apply(auto(chain, budget="1GiB")))(WS[:1], X), chain(WS[:1], X))
+
+
 def test_a_gradient_that_jit_hid_is_measured_when_it_shows():
     def loss(gain, ws, x):
         return gain * chain(ws, x)
 
     args = jnp.float32(1), *ARGS
     budget = int(0.7 * temp_bytes(loss, *args, argnums=1))
-    with pytest.raises(remat.BudgetError, match=r"args\[0\] is not, against what argnums=\(0,\)"):
+    with pytest.raises(remat.BudgetError, match=r"args\[1\]\[0\] is differentiated\. Set argnums"):
         temp_bytes(jax.jit(auto(loss, budget=budget)), *args, argnums=1)
     for planned, limit in (auto(loss, budget=budget, argnums=1), budget), (auto(loss, budget="1GiB"), 2**30):
         with jax.checking_leaks():

@@ -23,7 +23,5 @@ def test_processes_reach_one_plan_by_the_same_compilations_whatever_their_caches
     first, second = ([json.loads(line) for line in out.splitlines() if line[:2] == '["'] for out in outputs)
     assert first == second
     compiles = {name: count for name, count, _ in first}
-    assert (compiles["warm"], compiles["saved"]) == (0, 1)
-    assert compiles["warm in one"] == compiles["cold"] > 1
-    assert compiles["local, warm in one"] == compiles["local"] > 1
-    assert len({program for name, _, program in first if "local" not in name}) == 1
+    assert compiles["cold"] == compiles["warm in one"] == compiles["a folder in one"] > compiles["saved"] == 1
+    assert len({program for *_, program in first}) == 1

@@ -167,7 +167,7 @@ def test_a_sharded_plan_holds_under_in_shardings():
     plan = remat.plan(chain, *jax.device_put(args, shardings), budget=0.8, tile=False)
     step = jax.jit(jax.value_and_grad(plan.apply(chain)), in_shardings=shardings).lower(*args).compile()
     assert step.memory_analysis().temp_size_in_bytes <= plan.budget_bytes
-    with pytest.raises(remat.BudgetError, match=r"for one device.*sharded over 4"):
+    with pytest.raises(remat.BudgetError, match=r"for 1 device.*sharded over 4"):
         temp_bytes(plan.apply(chain), *args)
 
 

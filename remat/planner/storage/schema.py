@@ -76,6 +76,8 @@ _SIGNED = {1: ("peak_bytes", "budget_bytes", "layout"), 2: ("peak_bytes", "budge
 
 def checksum(document: Json) -> str:
     signed = [document.get(key) for key in _SIGNED[document["version"]]]
+    if document["version"] > 1:
+        signed += [document["request"]["target"][key] for key in ("mesh", "splits")]
     return hashlib.sha256(json.dumps(signed, sort_keys=True).encode()).hexdigest()[:16]
 
 

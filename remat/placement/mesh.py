@@ -17,7 +17,7 @@ from jax.sharding import AbstractMesh, AxisType, Mesh
 
 @dataclass(frozen=True)
 class _Grid:
-    """Everything that tells two meshes apart, which is more than `ProcessMesh.__eq__` compares."""
+    """Everything that tells two meshes apart."""
 
     shape: tuple[int, ...]
     ids: tuple[int, ...] | None  # None for the mesh of a tracer, whose devices JAX hides
@@ -31,7 +31,8 @@ class ProcessMesh:
     """A grid of indices into `jax.devices()`, in any order, with a name for each axis.
 
     Building one touches no device. It is a pytree without leaves, so a jitted function can take or
-    return it. Two are equal when their shapes, ids and names are. `ids` may also be a `jax.sharding.Mesh`.
+    return it. Two are equal when their shapes, devices, names and axis types are. `ids` may also be a
+    `jax.sharding.Mesh`.
 
     >>> mesh = ProcessMesh([[2, 4, 5], [0, 1, 3]], ["data", "model"])
     >>> mesh.shape, mesh.process_ids
@@ -145,14 +146,11 @@ class ProcessMesh:
             raise ValueError(f"The mesh has no axis named {name!r}; its axes are {self.dim_names}.")
         return self._grid.names.index(name)
 
-    def _identity(self) -> tuple[Any, ...]:
-        return self._grid.shape, self._grid.ids, self._grid.names
-
     def __eq__(self, other: object) -> bool:
-        return self._identity() == other._identity() if isinstance(other, ProcessMesh) else NotImplemented
+        return self._grid == other._grid if isinstance(other, ProcessMesh) else NotImplemented
 
     def __hash__(self) -> int:
-        return hash(self._identity())
+        return hash(self._grid)
 
     def __repr__(self) -> str:
         ids = f"<shape {self.shape}>" if self._grid.ids is None else self.mesh.tolist()

@@ -90,3 +90,10 @@ def test_building_a_mesh_initialises_no_backend():
         "remat.jit(abs); jax.config.update('jax_num_cpu_devices', 3); assert len(jax.devices('cpu')) == 3"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_meshes_of_other_axis_types_are_other_static_arguments():
+    meshes = [ProcessMesh([0, 1], ["x"], axis_types=kind) for kind in (AxisType.Auto, AxisType.Explicit)]
+    count = jax.jit(lambda mesh: len(mesh.jax_mesh.explicit_axes), static_argnums=0)
+    assert meshes[0] != meshes[1]
+    assert [count(mesh) for mesh in meshes] == [0, 1]

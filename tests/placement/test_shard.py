@@ -73,7 +73,7 @@ def test_inside_jit_the_placement_shows_in_the_compiled_output(types, source):
     mesh = ProcessMesh(IDS, ["x", "y"], axis_types=types)
     x = shard_tensor(DATA, mesh, [Shard(0)]) if source == "sharded argument" else DATA
     compiled = jax.jit(place).lower(x).compile()
-    assert dist_attr(compiled.output_shardings) == DistAttr(MESH, ["y", "x"])
+    assert dist_attr(compiled.output_shardings) == DistAttr(mesh, ["y", "x"])
     np.testing.assert_array_equal(compiled(x), DATA)
 
 

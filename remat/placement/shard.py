@@ -16,6 +16,7 @@ from remat.placement.mesh import AnyMesh, ProcessMesh, as_process_mesh, on_platf
 from remat.placement.placements import DistAttr, Placement, Replicate, Shard
 from remat.trees.containers import key_orders, reordered
 from remat.trees.marks import frozen, is_array, is_frozen
+from remat.trees.ties import keeping_ties
 
 
 def shard_tensor(
@@ -52,10 +53,12 @@ def shard_tensor(
         placed = _put(_fitting(_cast(array, dtype), where), _attr(wanted, grid, array.shape, where).sharding)
         return frozen(placed) if stop_gradient or (stop_gradient is None and is_frozen(leaf)) else placed
 
+    def sharded(tree: Any) -> Any:
+        return jax.tree.map_with_path(shard, tree, is_leaf=lambda node: is_frozen(node) or _is_list(node))
+
     if _is_numbers(data):
         return shard((), data)
-    sharded = jax.tree.map_with_path(shard, data, is_leaf=lambda node: is_frozen(node) or _is_list(node))
-    return reordered(sharded, key_orders(data))
+    return reordered(keeping_ties(sharded, data), key_orders(data))
 
 
 def _attr(placements: Any, mesh: ProcessMesh, shape: tuple[int, ...], where: str) -> DistAttr:

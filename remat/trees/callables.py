@@ -28,7 +28,7 @@ def as_tree(fun: Callable[..., Any]) -> Callable[..., Any]:
         tree = _Closure(Whole(fun), _captured_objects(fun))
     elif type(fun) is functools.partial:
         tree = _Partial(as_tree(fun.func), fun.args, fun.keywords)
-    if any(map(nnx.is_object, jax.tree.leaves(tree, is_leaf=nnx.is_object))) or partition(tree)[0]:
+    if any(map(nnx.is_object, jax.tree.leaves(tree, is_leaf=nnx.is_object_or_frozen))) or partition(tree)[0]:
         return tree
     return Whole(fun)
 

@@ -59,7 +59,7 @@ class Call:
     @functools.cached_property
     def trainable(self) -> list[bool]:
         """For each array, False if `nnx.grad` passes over it, as it does a running statistic."""
-        nodes = jax.tree.leaves(self._tree, is_leaf=nnx.is_object)
+        nodes = jax.tree.leaves(self._tree, is_leaf=nnx.is_object_or_frozen)
         return [not nnx.is_state(node) for node in nodes for _ in partition(node)[0]]
 
     @functools.cached_property

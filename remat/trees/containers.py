@@ -11,6 +11,7 @@ from typing import Any
 import jax
 
 from remat.trees import nnx
+from remat.trees.frozen_arrays import is_frozen
 
 KeyOrders = Sequence[Sequence[Any]]
 
@@ -39,7 +40,7 @@ def unchanged(tree: Any, describe: Callable[[Sequence[Any]], str]) -> Iterator[N
             return True
         if (items := _items(node)) is not None:
             watched.append((path, node, _identities(items), items))  # `items` keeps the ids taken.
-        return False
+        return is_frozen(node)
 
     jax.tree.leaves_with_path(tree, watch, is_leaf_takes_path=True)
     yield
@@ -62,7 +63,7 @@ def _nodes(tree: Any, wanted: Callable[[Any], bool]) -> list[Any]:
     def visit(node: Any) -> bool:
         if wanted(node) and _is_node(node):
             found.append(node)
-        return False
+        return is_frozen(node)  # Flattening it would add an op to the trace.
 
     jax.tree.leaves(tree, is_leaf=visit)
     return found

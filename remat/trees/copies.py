@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from remat.trees.containers import key_orders, reordered
 from remat.trees.marks import is_array, without_gradient
+from remat.trees.ties import keeping_ties
 
 
 def detach(tree: Any) -> Any:
@@ -64,8 +65,8 @@ def clone_and_clear_dataptr(tree: Any, clear_dataptr: bool = False) -> Any:
 
 
 def map_arrays(change: Callable[[Any], Any], tree: Any) -> Any:
-    """`tree` with `change` applied to each array, and with its dicts in their own order."""
-    changed = jax.tree.map(lambda leaf: change(leaf) if is_array(leaf) else leaf, tree)
+    """`tree` with `change` applied to each array, its dicts in their own order and its ties kept."""
+    changed = keeping_ties(lambda t: jax.tree.map(lambda x: change(x) if is_array(x) else x, t), tree)
     return reordered(changed, key_orders(tree))
 
 

@@ -1,11 +1,8 @@
-"""The mark for arrays that want no gradient."""
+"""What counts as an array, and marking the arrays of a tree as wanting no gradient."""
 
 from __future__ import annotations
 
-import operator
-import re
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,6 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from remat.trees.containers import key_orders, reordered
+from remat.trees.frozen_arrays import Frozen as Frozen
+from remat.trees.frozen_arrays import is_frozen as is_frozen
+from remat.trees.frozen_arrays import without_gradient as without_gradient
+from remat.trees.ties import keeping_ties
 
 
 def is_array(leaf: Any) -> bool:
@@ -25,98 +26,6 @@ def is_array(leaf: Any) -> bool:
 def is_inexact(leaf: Any) -> bool:
     """Whether this leaf is a floating or complex array."""
     return is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.inexact)
-
-
-def is_frozen(leaf: Any) -> bool:
-    return isinstance(leaf, Frozen)
-
-
-@jax.tree_util.register_pytree_with_keys_class
-class Frozen:
-    """An array behind `stop_gradient`. It is a pytree node, so the mark survives transformations."""
-
-    __slots__ = ("value",)
-    __array_priority__ = 100  # NumPy's operators must defer to ours, since `value` may be a tracer.
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def tree_flatten_with_keys(self) -> tuple[tuple[tuple[Any, Any]], None]:
-        return ((jax.tree_util.GetAttrKey("value"), self.value),), None
-
-    def tree_flatten(self) -> tuple[tuple[Any], bool | None]:
-        if (kind := _entering_custom_derivative()) is None:
-            return (self.value,), None
-        # The rule would differentiate the bare array, so the gradient is cut on the way in. A custom_vjp
-        # keeps the mark, because its backward rule must return the structure that came in.
-        return (without_gradient(self.value),), kind == "jvp" or None
-
-    @classmethod
-    def tree_unflatten(cls, unmark: bool | None, children: Any) -> Any:
-        return children[0] if unmark else cls(*children)
-
-    def __jax_array__(self) -> jax.Array:
-        return jnp.asarray(without_gradient(self.value))
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.array(self.value, dtype=dtype, copy=copy)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name in _NOT_FORWARDED:
-            raise AttributeError(f"A frozen array has no attribute {name!r}.")
-        return getattr(self.value if name in _METADATA else self.__jax_array__(), name)
-
-    def __len__(self) -> int:
-        return len(self.value)
-
-    def __iter__(self) -> Iterator[jax.Array]:
-        return iter(self.__jax_array__())
-
-    def __format__(self, spec: str) -> str:
-        return format(self.value, spec) if spec else repr(self)
-
-    def __repr__(self) -> str:
-        return f"frozen({self.value!r})"
-
-    __hash__ = None  # type: ignore[assignment]
-
-
-# JAX takes anything with an `aval` for a plain array, which would drop the mark unseen.
-_NOT_FORWARDED = frozenset({"value", "aval"})
-_METADATA = frozenset({"shape", "dtype", "ndim", "size", "nbytes", "sharding", "weak_type", "is_deleted"})
-_CUSTOM_CALL = re.compile(r"custom_(jvp|vjp)\d?\.__call__")
-_UNARY = "neg pos abs invert getitem lt le eq ne gt ge".split()  # noqa: SIM905
-_BINARY = "add sub mul matmul truediv floordiv mod pow and or xor lshift rshift".split()  # noqa: SIM905
-
-
-def _entering_custom_derivative() -> str | None:
-    """Which of "jvp" and "vjp" is flattening its arguments, if one is. JAX has no hook that says so."""
-    flatten = sys._getframe(1).f_back
-    caller = flatten and flatten.f_back
-    found = caller and _CUSTOM_CALL.fullmatch(caller.f_code.co_qualname)
-    return found[1] if found else None
-
-
-def _forward(name: str, apply: Callable[..., Any], *, reflected: bool = False) -> None:
-    def method(*operands: Any) -> Any:
-        plain = [x.__jax_array__() if is_frozen(x) else x for x in operands]
-        return apply(*(reversed(plain) if reflected else plain))
-
-    setattr(Frozen, f"__{name}__", method)
-
-
-for _name in _UNARY + _BINARY:
-    _forward(_name, getattr(operator, f"__{_name}__"))
-for _name in _BINARY:
-    _forward(f"r{_name}", getattr(operator, f"__{_name}__"), reflected=True)
-for _builtin in (bool, int, float, complex, round, divmod):
-    _forward(_builtin.__name__, _builtin)
-_forward("index", operator.index)
-
-
-def without_gradient(array: Any) -> Any:
-    """`stop_gradient`, skipped for a concrete array, which has no gradient and keeps its buffer."""
-    return jax.lax.stop_gradient(array) if isinstance(array, jax.core.Tracer) else array
 
 
 def frozen(tree: Any) -> Any:
@@ -147,4 +56,5 @@ def requires_grad(tree: Any) -> Any:
 
 
 def _mapped(change: Callable[[Any], Any], tree: Any) -> Any:
-    return reordered(jax.tree.map(change, tree, is_leaf=is_frozen), key_orders(tree))
+    changed = keeping_ties(lambda hollow: jax.tree.map(change, hollow, is_leaf=is_frozen), tree)
+    return reordered(changed, key_orders(tree))

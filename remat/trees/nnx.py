@@ -9,6 +9,8 @@ from typing import Any
 
 import jax
 
+from remat.trees.frozen_arrays import is_frozen
+
 Path = tuple[Any, ...]
 Changes = list[tuple[int, Any]]
 
@@ -68,7 +70,8 @@ class Objects:
         graphdef, state = nnx.split(roots, graph=True)
         flat = nnx.to_flat_state(state)
         entries = [entry for _, entry in flat]
-        return cls(roots, graphdef, [path for path, _ in flat], entries, [*map(jax.tree.leaves, entries)])
+        held = [[x.value if is_frozen(x) else x for x in jax.tree.leaves(e, is_frozen)] for e in entries]
+        return cls(roots, graphdef, [path for path, _ in flat], entries, held)
 
     def changes(self) -> Changes:
         """The position and the new content of each entry that changed since the split."""
@@ -83,7 +86,7 @@ class Objects:
 
     def locate(self, tree: Any) -> dict[int, Path]:
         """For each leaf of `tree` that is one of these objects, or a part of one, where it is among them."""
-        leaves = jax.tree.leaves(tree, is_leaf=is_object) if self.roots else []
+        leaves = jax.tree.leaves(tree, is_leaf=is_object_or_frozen) if self.roots else []
         if not any(map(is_object, leaves)):
             return {}
         paths = {id(node): path for path, node in self._nodes().items() if is_object(node)}
@@ -93,7 +96,7 @@ class Objects:
         """`tree` with these objects in the places where `locate` found their twins."""
         if not located:
             return tree
-        (leaves, treedef), nodes = jax.tree.flatten(tree, is_leaf=is_object), self._nodes()
+        (leaves, treedef), nodes = jax.tree.flatten(tree, is_leaf=is_object_or_frozen), self._nodes()
         return jax.tree.unflatten(
             treedef, [nodes[located[i]] if i in located else x for i, x in enumerate(leaves)]
         )
@@ -112,7 +115,7 @@ class Objects:
 
 def take_apart(tree: Any) -> tuple[Any, Objects]:
     """`tree` with plain data in place of its NNX objects, and those objects."""
-    leaves, treedef = jax.tree.flatten(tree, is_leaf=is_object)
+    leaves, treedef = jax.tree.flatten(tree, is_leaf=is_object_or_frozen)
     places = [index for index, leaf in enumerate(leaves) if is_object(leaf)]
     objects = Objects.of([leaves[place] for place in places])
     if not places:
@@ -130,7 +133,7 @@ def put_together(tree: Any, like: Objects) -> tuple[Any, Objects]:
     if not like.roots:
         return tree, like
     nnx = sys.modules["flax.nnx"]
-    leaves, treedef = jax.tree.flatten(tree, is_leaf=lambda node: isinstance(node, _Contents))
+    leaves, treedef = jax.tree.flatten(tree, is_leaf=lambda x: isinstance(x, _Contents) or is_frozen(x))
     places = [index for index, leaf in enumerate(leaves) if isinstance(leaf, _Contents)]
     entries = [entry for place in places for entry in leaves[place].entries]
     roots = nnx.merge(like.graphdef, nnx.from_flat_state(zip(like.paths, entries, strict=True)))
@@ -143,6 +146,11 @@ def explain(error: Exception) -> None:
     """Add the way out to Flax's refusal to change an object from another trace."""
     if type(error).__name__ == "TraceContextError" and _ADVICE not in getattr(error, "__notes__", ()):
         error.add_note(_ADVICE)
+
+
+def is_object_or_frozen(node: Any) -> bool:
+    """Where a search for objects stops. Flattening a frozen array would add an op to the trace."""
+    return is_object(node) or is_frozen(node)
 
 
 def _assign(node: Any, parents: Sequence[Any], last: Any, content: Any) -> None:

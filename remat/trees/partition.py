@@ -80,7 +80,7 @@ def partition(tree: Any, *, ordered: bool = False) -> tuple[list[Any], Static]:
     >>> static.fill([2 * array for array in arrays])
     {'act': 'relu', 'w': Array([2., 2.], dtype=float32)}
     """
-    leaves, treedef = jax.tree.flatten(tree, is_leaf=is_frozen)
+    leaves, treedef = jax.tree.flatten(tree, is_leaf=_is_marked)
     arrays = [_plain(leaf) for leaf in leaves if is_array(_plain(leaf))]
     orders = tuple(map(tuple, key_orders(tree))) if ordered else ()
     return arrays, Static(treedef, tuple(map(_hollow, leaves)), orders)
@@ -88,7 +88,12 @@ def partition(tree: Any, *, ordered: bool = False) -> tuple[list[Any], Static]:
 
 def array_paths(tree: Any) -> list[tuple[Any, ...]]:
     """The key path of each array that `partition` returns."""
-    return [path for path, leaf in jax.tree.leaves_with_path(tree, is_frozen) if is_array(_plain(leaf))]
+    return [path for path, leaf in jax.tree.leaves_with_path(tree, _is_marked) if is_array(_plain(leaf))]
+
+
+def _is_marked(node: Any) -> bool:
+    """A map can leave anything in a mark, such as a label. That is structure, which compares by value."""
+    return is_frozen(node) and is_array(node.value)
 
 
 def _plain(leaf: Any) -> Any:

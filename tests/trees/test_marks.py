@@ -1,6 +1,7 @@
 import copy
 import pickle
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +10,9 @@ import pytest
 
 from remat import frozen, requires_grad, thaw
 from tests.helpers import assert_trees_close
+from tests.libraries import optional
+
+nnx, train_state = optional("flax.nnx"), optional("flax.training.train_state")
 
 X = jnp.array([[1.0, 2.0], [3.0, 4.0]])
 
@@ -75,3 +79,63 @@ def test_the_mask_keeps_weight_decay_off_frozen_arrays():
         new = optax.apply_updates(params, tx.update(gradient, tx.init(params), params)[0])
         assert_trees_close(new["base"], params["base"], rtol=0)
         assert (new["head"] < X).all()
+
+
+def test_the_leaves_of_a_frozen_array_have_no_gradient():
+    def penalty(p):
+        by_path = sum((w**2).sum() for _, w in jax.tree.leaves_with_path(p))
+        return by_path + optax.tree.norm(p, squared=True) + sum(jax.tree.leaves(jax.tree.map(jnp.sum, p)))
+
+    for loss in (penalty, jax.jit(penalty)):
+        assert_trees_close(jax.grad(loss)([frozen(X), X]), [frozen(0 * X), 4 * X + 1])
+
+
+def test_marking_adds_nothing_to_a_trace():
+    assert not jax.make_jaxpr(lambda x: thaw(frozen({"w": x})))(X).eqns
+
+
+NOISY = optax.chain(optax.add_noise(1.0, 0.0, key=0), optax.adamw(0.1, weight_decay=0.5))
+
+
+def product_loss(p):
+    return (p["base"] @ p["head"]).sum()
+
+
+@pytest.mark.parametrize("apply", [optax.apply_updates, eqx.apply_updates], ids=["optax", "equinox"])
+@pytest.mark.parametrize("stage", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_no_update_moves_a_frozen_array(apply, stage):
+    params = {"base": frozen(X), "head": X}
+    assert_trees_close(stage(apply)(params, params), {"base": frozen(X), "head": 2 * X}, rtol=0)
+
+
+def test_weight_decay_gives_a_frozen_array_no_update():
+    params, tx = {"base": frozen(X), "head": X}, optax.add_decayed_weights(0.5)
+    updates, _ = tx.update(jax.tree.map(jnp.zeros_like, params), tx.init(params), params)
+    assert_trees_close(updates, {"base": frozen(0 * X), "head": X / 2})
+
+
+def test_a_frozen_array_stays_in_a_train_state():
+    state = train_state.TrainState.create(apply_fn=None, params={"base": frozen(X), "head": X}, tx=NOISY)
+    state = jax.jit(lambda s: s.apply_gradients(grads=jax.grad(product_loss)(s.params)))(state)
+    assert_trees_close(state.params["base"], frozen(X), rtol=0)
+    assert (state.params["head"] != X).all()
+
+
+@pytest.mark.parametrize("how", ["the value", "the module"])
+def test_a_frozen_array_stays_under_an_nnx_optimizer(how):
+    model = nnx.Sequential(*(nnx.Linear(2, 2, use_bias=False, rngs=nnx.Rngs(seed)) for seed in range(2)))
+    before = [layer.kernel[...] for layer in model.layers]
+    if how == "the value":
+        model.layers[0].kernel = nnx.Param(frozen(before[0]))
+    else:
+        model.layers[0] = frozen(model.layers[0])
+    optimizer = nnx.Optimizer(model, NOISY, wrt=nnx.Param)
+
+    @nnx.jit
+    def step(model, optimizer):
+        optimizer.update(model, nnx.grad(lambda m: m(X).sum())(model))
+
+    step(model, optimizer)
+    step(model, optimizer)
+    assert_trees_close(model.layers[0].kernel.get_raw_value(), frozen(before[0]), rtol=0)
+    assert (model.layers[1].kernel[...] != before[1]).all()

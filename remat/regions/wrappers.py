@@ -14,6 +14,7 @@ from jax.ad_checkpoint import checkpoint_name
 from remat.regions.modules import checkpointed_class, checkpointed_module, is_module_class
 from remat.regions.policy import PolicyLike, as_policy
 from remat.regions.running import Region
+from remat.regions.sequences import Feed, Layer, layers_of
 from remat.trees.callables import as_tree
 from remat.trees.copies import map_arrays
 
@@ -86,12 +87,13 @@ def checkpoint_sequential(
     """Apply `functions` to `x` in turn, as `segments` runs of equal length, each a region but the last.
 
     The last also takes the remainder. Its backward pass comes first, so replaying it would save nothing.
-    About the square root of the number of functions keeps the least.
+    About the square root of the number of functions keeps the least. `functions` may also be a
+    `Sequential` of Flax or Equinox, and the result is then that of calling it.
 
     >>> checkpoint_sequential([lambda x: 2 * x] * 7, 3, jax.numpy.ones(1))
     Array([128.], dtype=float32)
     """
-    functions = list(getattr(functions, "layers", functions))  # The Sequential of Flax or Equinox.
+    functions, feeds = layers_of(functions)
     for function in functions:
         _require_callable(function)
     if not 1 <= operator.index(segments) <= len(functions):
@@ -100,8 +102,8 @@ def checkpoint_sequential(
     starts = range(0, length * segments, length)
     region = Region(as_policy(policy))
     for start, stop in itertools.pairwise(starts):
-        x = region(_segment, [as_tree(function) for function in functions[start:stop]], x)
-    return _segment(functions[starts[-1] :], x)
+        x = region(_segment, [as_tree(function) for function in functions[start:stop]], x, feeds[start:stop])
+    return _segment(functions[starts[-1] :], x, feeds[starts[-1] :])
 
 
 def name(tree: T, label: str) -> T:
@@ -134,9 +136,9 @@ def _wrap(region: Region, fun: Any) -> Any:
     return checkpointed
 
 
-def _segment(functions: Sequence[Callable[[Any], Any]], x: Any) -> Any:
-    for function in functions:
-        x = function(x)
+def _segment(functions: Sequence[Layer], x: Any, feeds: Sequence[Feed]) -> Any:
+    for function, feed in zip(functions, feeds, strict=True):
+        x = feed(function, x)
     return x
 
 

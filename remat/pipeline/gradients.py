@@ -8,8 +8,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from remat.pipeline.cotangents import is_entry
+from remat.pipeline.devices import is_local, put, without_mesh
 from remat.trees.marks import Frozen, is_frozen, is_inexact
 from remat.trees.partition import partition
+from remat.trees.ties import KeyPath, Tie, Ties, hollowed
 
 
 def wants_gradient(tree: Any) -> list[bool]:
@@ -28,3 +31,27 @@ def as_gradients(params: Any, gradients: Iterable[Any]) -> Any:
         return next(supply) if is_inexact(leaf) else None
 
     return jax.tree.map(gradient, params, is_leaf=is_frozen)
+
+
+def added_over_ties(params: Any, gradients: Any) -> Any:
+    """The gradients of the hollow form of `params`, from those that have one for each place of a variable.
+
+    Each total is on the devices of the variable's first place.
+    """
+    ties = Ties.marked_in(params := hollowed(params))
+    if not ties:
+        return gradients
+    found = dict(jax.tree.leaves_with_path(gradients, is_entry))
+    with without_mesh("A pipeline"):
+        for path, gradient in found.items():
+            if (origin := ties.origin(path)) != path and is_inexact(gradient):
+                sharding = found[origin].sharding
+                arrived = put(gradient, sharding)
+                if is_local(sharding.mesh):
+                    found[origin] += arrived
+    marks = dict(jax.tree.leaves_with_path(params, lambda node: is_entry(node) or isinstance(node, Tie)))
+
+    def total(path: KeyPath, _: Any) -> Any:
+        return marks[path] if isinstance(marks.get(path), Tie) else found[path]
+
+    return jax.tree.map_with_path(total, gradients, is_leaf=is_entry)

@@ -14,12 +14,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from remat.pipeline.cotangents import cotangents_for, is_entry, scale_of
-from remat.pipeline.gradients import as_gradients, wants_gradient
+from remat.pipeline.gradients import wants_gradient
 from remat.pipeline.programs import Passes, call_stateless, differentiate, run_with_zeros
+from remat.pipeline.weights import Sums, with_ties_of
 from remat.placement import jit
 from remat.trees.copies import map_arrays
-from remat.trees.marks import is_frozen, is_inexact
+from remat.trees.marks import is_inexact
 from remat.trees.partition import Static, Whole, partition
+from remat.trees.ties import Ties, hollowed, tied
 
 
 class ScheduleNode:
@@ -27,7 +29,8 @@ class ScheduleNode:
 
     Both compile once per shape, so what the function closes over is read only then, as under `jax.jit`.
     Between them the node holds the residuals that depend on its inputs, and no copy of the weights.
-    With `params`, the function takes those first, and their gradients add up in `param_grads`.
+    With `params`, the function takes those first, and their gradients add up in `param_grads`: in at
+    least float32, and then rounded to each parameter's dtype.
 
     >>> node = ScheduleNode(lambda x: 2 * x, name="double")
     >>> node.forward(jnp.ones(2))
@@ -41,10 +44,19 @@ class ScheduleNode:
             raise TypeError(f"fwd_func must be callable, but it is a {type(fwd_func).__name__}.")
         self.fwd_func = fwd_func
         self.name = name
-        self.params = params
-        self.param_grads: Any = None
+        self._params = params
         self._compiled = _Compiled.shared_by(fwd_func)
+        self.clear_grads()
         self.reset()
+
+    @property
+    def params(self) -> Any:
+        """NNX variables that were shared stay so when an update, which copies them apart, is assigned."""
+        return self._params
+
+    @params.setter
+    def params(self, params: Any) -> None:
+        self._params = with_ties_of(self._params, params, repr(self))
 
     def reset(self) -> None:
         """Free the residuals, and forget the inputs, outputs, labels and loss factor."""
@@ -56,14 +68,16 @@ class ScheduleNode:
 
     def clear_grads(self) -> None:
         """Start `param_grads` again from zero."""
-        self.param_grads = None
+        self.param_grads: Any = None
+        self._sums = Sums()
 
     def forward(self, inputs: Any = (), **kwargs: Any) -> Any:
         """`fwd_func(inputs, **kwargs)`, with any `params` first and `labels` last, over the loss factor."""
         self.inputs = self.outputs = self._pending = None
-        fixed, shared = partition((self.params, _as_pytree(self.fwd_func)))
-        varying, own = partition((inputs, self.labels, kwargs, self._divisor()), ordered=True)
-        trained, differentiated = wants_gradient(self.params), wants_gradient(inputs)
+        params, given = hollowed(self.params), hollowed(inputs)
+        fixed, shared = partition((params, _as_pytree(self.fwd_func)))
+        varying, own = partition((given, self.labels, kwargs, self._divisor()), ordered=True)
+        trained, differentiated = wants_gradient(params), wants_gradient(given)
         wanted = (*_padded(trained, len(fixed)), *_padded(differentiated, len(varying)))
         # The caller may refill a NumPy buffer before the backward pass reads it.
         varying = [array.copy() if isinstance(array, np.ndarray) else array for array in varying]
@@ -71,7 +85,7 @@ class ScheduleNode:
         passes = trace.passes
         known = dict(zip((*passes.fixed, *passes.varying), (*fixed, *varying), strict=True)) | made
         reads = {value: known[value] for value in passes.backward["B"].program.reads if value in known}
-        self._pending = _Pending(trace, reads, self.params, _wanted_entries(inputs))
+        self._pending = _Pending(trace, reads, self.params, _gradient_positions(inputs))
         self.inputs = inputs
         self.outputs = trace.result.fill(map(_shape_of, outputs))
         return trace.result.fill(outputs)
@@ -89,12 +103,13 @@ class ScheduleNode:
             cotangents = [scale_of(scaler, "scaler")] * len(trace.shapes)
         else:
             cotangents = cotangents_for(trace.result.fill(trace.shapes), output_grad, repr(self))
-        totals, gradients = self._compiled.backward(trace, pending.reads, cotangents, self._totals(pending))
+        totals = self._sums.behind(self.param_grads, pending.params, repr(self))
+        totals, rounded, gradients = self._compiled.backward(trace, pending.reads, cotangents, totals)
         if pending.params is not None:
-            self.param_grads = as_gradients(pending.params, totals)
+            self._sums = Sums(totals, rounded)
+            self.param_grads = self._sums.shown_as(pending.params)
         self.reset()
-        supply = iter(gradients)
-        return tuple(next(supply) if wanted else None for wanted in pending.wanted_entries)
+        return tuple(None if position is None else gradients[position] for position in pending.positions)
 
     def cache_info(self) -> tuple[Any, Any]:
         """The compile guard's counts, forward and backward. Nodes of one function share them."""
@@ -109,18 +124,6 @@ class ScheduleNode:
         if np.ndim(factor) or np.asarray(factor).dtype.kind not in "iuf" or factor == 0:
             raise ValueError(f"{self!r} has scale_loss_factor={factor!r}. Give a non-zero number, or None.")
         return np.asarray(factor, float)  # An array, so that a new factor needs no new program.
-
-    def _totals(self, pending: _Pending) -> list[Any]:
-        """What the parameters' new gradients are added to."""
-        pairs = zip(partition(pending.params)[0], wants_gradient(pending.params), strict=True)
-        trained = [array for array, wanted in pairs if wanted]
-        if self.param_grads is None:
-            return [jnp.zeros_like(array) for array in trained]
-        leaves = jax.tree.leaves(self.param_grads, is_leaf=is_frozen)
-        totals = [leaf for leaf in leaves if is_inexact(leaf)]
-        if [total.shape for total in totals] != [array.shape for array in trained]:
-            raise ValueError(f"{self!r} has param_grads that do not match its params. Call clear_grads().")
-        return totals
 
 
 class ScheduleChunk:
@@ -195,7 +198,7 @@ class _Pending:
     trace: _Trace
     reads: dict[int, Any]
     params: Any
-    wanted_entries: list[bool]
+    positions: list[int | None]
 
 
 class _Compiled:
@@ -219,7 +222,11 @@ def _forward(signature: _Signature, fixed: list[Any], varying: list[Any]) -> Any
     def flat(*arrays: Any) -> list[Any]:
         params, fun = signature.shared.fill(arrays[: len(fixed)])
         inputs, labels, kwargs, divisor = signature.own.fill(arrays[len(fixed) :])
-        args = [*([] if params is None else [params]), inputs, *([] if labels is None else [labels])]
+        args = [
+            *([] if params is None else [tied(params)]),
+            tied(inputs),
+            *([] if labels is None else [labels]),
+        ]
         result = call_stateless(fun, *args, **kwargs)
         outputs, static = partition(result if divisor is None else _divided(result, divisor), ordered=True)
         results.append(static)
@@ -245,7 +252,11 @@ def _backward(trace: _Trace, reads: dict[int, Any], cotangents: list[Any], total
     given = dict(zip(passes.seeds, cotangents, strict=True))
     env = run_with_zeros(backward.program, reads | seeds, [seed for seed in seeds if given[seed] is None])
     gradients = [jnp.asarray(env[value]) for value in backward.gradients.values()]
-    return [a + b for a, b in zip(totals, gradients, strict=False)], gradients[len(totals) :]
+    sums = [total + gradient.astype(total.dtype) for total, gradient in zip(totals, gradients, strict=False)]
+    rounded = [
+        None if s.dtype == g.dtype else s.astype(g.dtype) for s, g in zip(sums, gradients, strict=False)
+    ]
+    return sums, rounded, gradients[len(totals) :]
 
 
 def _like(shape: Any, value: Any) -> Any:
@@ -281,8 +292,13 @@ def _apply(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return fun(*args, **kwargs)
 
 
-def _wanted_entries(inputs: Any) -> list[bool]:
-    return [is_inexact(leaf) for leaf in jax.tree.leaves(inputs, is_leaf=is_entry)]
+def _gradient_positions(inputs: Any) -> list[int | None]:
+    """For each entry of `inputs`, which of the gradients is its own. A shared variable's places have one."""
+    ties, entries = Ties.of(inputs), jax.tree.leaves_with_path(inputs, is_entry)
+    origins = [ties.origin(path) if is_inexact(leaf) else None for path, leaf in entries]
+    distinct = dict.fromkeys(origin for origin in origins if origin is not None)
+    positions = {origin: position for position, origin in enumerate(distinct)}
+    return [None if origin is None else positions[origin] for origin in origins]
 
 
 def _padded(flags: Sequence[bool], length: int) -> list[bool]:

@@ -182,3 +182,15 @@ def test_dicts_keep_their_order_from_node_to_node():
     nodes = [ScheduleNode(lambda x: {"z": x, "a": 3 * x}), ScheduleNode(lambda d: next(iter(d.values())))]
     chunk = ScheduleChunk(nodes)
     assert (chunk.forward(jnp.ones(())), chunk.backward()) == (1, (1,))
+
+
+@pytest.mark.parametrize(("dtype", "large"), [("bfloat16", 256), ("float16", 2048)])
+def test_narrow_gradients_add_up_in_float32_until_the_user_replaces_them(dtype, large):
+    one = jnp.ones((), dtype)
+    node = ScheduleNode(lambda p, x: (p["a"] + p["b"]) * x, params={"a": one, "b": one})
+    for step, x in enumerate([large, 1, 1, 1, 1]):
+        node.forward(x * one)
+        node.backward()
+        if step == 1:
+            node.param_grads["b"] = 0 * one
+    assert_trees_close(node.param_grads, {"a": (large + 4) * one, "b": 3 * one}, rtol=0)

@@ -8,19 +8,21 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 from jax import lax
 from jax.sharding import AxisType, Mesh
 
-from remat.graph.ir import Graph, Op, Value, flatten
+from remat.graph.ir import Graph, Op, Value, body_of, flatten
 from remat.pipeline.devices import is_local, put, stand_in, type_on
 from remat.pipeline.executables import Executable
 from remat.pipeline.programs.cutting import program, rewritten
 from remat.pipeline.stages import Tree
 from remat.trees.partition import Static, array_paths, partition
+from remat.trees.ties import KeyPath
 
 
 class _Home(NamedTuple):
@@ -30,6 +32,22 @@ class _Home(NamedTuple):
     mesh: Mesh
 
 
+@dataclass(frozen=True)
+class View:
+    """How a function sees the arrays of the stages. This one shows them as they are."""
+
+    def call(self, fun: Callable[..., Any], args: Sequence[Any]) -> Any:
+        return fun(*args)
+
+    def simplified(self, graph: Graph) -> Graph:
+        """The graph of `call`, without the work that only the view added."""
+        return graph
+
+    def owners(self, first: Any) -> dict[KeyPath, Any]:
+        """The leaves of the first argument, under each path by which a result can belong to one."""
+        return by_path(first)
+
+
 class Spread:
     """`fun`, compiled for each round and mesh.
 
@@ -37,11 +55,12 @@ class Spread:
     parameter do. Any other result goes to `default`.
     """
 
-    def __init__(self, fun: Callable[..., Any], default: Mesh, arguments: Tree) -> None:
-        graph, self._result = _traced(fun, arguments)
+    def __init__(self, fun: Callable[..., Any], default: Mesh, view: View, arguments: Tree) -> None:
+        graph, self._result = _traced(lambda *args: view.call(fun, args), arguments)
+        graph = view.simplified(graph)
         self._inputs = graph.inputs
         results = self._result.fill(_plain(graph.avals[value]) for value in graph.outputs)
-        self._targets = _targets(results, arguments.static.fill(arguments.shapes)[0], default)
+        self._targets = _targets(results, view.owners(arguments.static.fill(arguments.shapes)[0]), default)
         types = dict(zip(graph.inputs, arguments.shapes, strict=True))
         self._homes = homes = _homes(graph, {v: _auto(shape.sharding.mesh) for v, shape in types.items()})
         last = 1 + max((home.round for home in homes.values()), default=0)
@@ -82,7 +101,14 @@ def _traced(fun: Callable[..., Any], arguments: Tree) -> tuple[Graph, Static]:
 
 
 def _selected(op: Op, operands: Sequence[Any]) -> list[Any] | None:
-    """A conditional as all of its branches and a choice, since one op over all leaves could not be spread."""
+    """A conditional as all of its branches and a choice, since one op over all leaves could not be spread.
+
+    No derivative is taken of the result, so what only steers derivatives goes too.
+    """
+    if op.name == "stop_gradient":
+        return list(operands)
+    if op.name in ("custom_jvp_call", "custom_vjp_call"):
+        return rewritten(body_of(op.eqn), operands, _selected)
     if op.name != "cond" or op.has_side_effects or op.params.get("branches_platforms"):
         return None
     branches = [rewritten(branch, operands[1:], _selected) for branch in op.params["branches"]]
@@ -130,13 +156,20 @@ def _programs(
     return dict(reversed(programs.items()))
 
 
-def _targets(results: Any, like: Any, default: Mesh) -> list[Any]:
-    owners = dict(zip(array_paths(like), partition(like)[0], strict=True))
+def by_path(tree: Any) -> dict[KeyPath, Any]:
+    return dict(zip(array_paths(tree), partition(tree)[0], strict=True))
 
-    def target(path: tuple[Any, ...], shape: Any) -> Any:
-        owner = next((owners[path[start:]] for start in range(len(path) + 1) if path[start:] in owners), None)
-        if owner is None:
+
+def owner_of(path: KeyPath, owners: Collection[KeyPath]) -> KeyPath | None:
+    """The longest of `owners` that ends `path`."""
+    return next((path[start:] for start in range(len(path) + 1) if path[start:] in owners), None)
+
+
+def _targets(results: Any, owners: Mapping[KeyPath, Any], default: Mesh) -> list[Any]:
+    def target(path: KeyPath, shape: Any) -> Any:
+        if (found := owner_of(path, owners)) is None:
             return type_on(shape, default)
+        owner = owners[found]
         same = owner.shape == shape.shape
         return shape.update(sharding=owner.sharding) if same else type_on(shape, owner.sharding.mesh)
 

@@ -86,7 +86,11 @@ class Layout:
 
     def divided(self, arrays: Sequence[Any], form: Form) -> list[Any]:
         """The tree of `arrays`, once per stage."""
-        slots, treedef = _slots(form.static.fill(arrays))
+        return self.apart(form.static.fill(arrays))
+
+    def apart(self, tree: Any) -> list[Any]:
+        """The inverse of `joined`."""
+        slots, treedef = _slots(tree)
         trees = []
         for owned in self.owned:
             own = [None if _holds_array(slot) else slot for slot in slots]

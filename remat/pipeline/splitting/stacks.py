@@ -6,7 +6,7 @@ import functools
 import itertools
 import operator
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,13 +14,22 @@ from jax import lax
 
 from remat._compat import scan_arity
 from remat.graph.axes import Cut, Prover, Tile
-from remat.graph.axes.cuts import Split, port_shapes
+from remat.graph.axes.cuts import SUMMED, Split, port_shapes
 from remat.graph.axes.lanes import LANES
 from remat.graph.ir import Graph, Op, Value
 from remat.pipeline.splitting.editing import Builder, reached
 
 # A longer stack is more likely one of time steps than one of layers.
 MOST_LAYERS = 512
+
+# How the results of reducing each part make the result of reducing the stack. Sums have a lane.
+_MERGES = {
+    "reduce_and": lax.bitwise_and,
+    "reduce_max": lax.max,
+    "reduce_min": lax.min,
+    "reduce_or": lax.bitwise_or,
+    "reduce_prod": lax.mul,
+}
 
 
 @dataclass(frozen=True)
@@ -92,6 +101,11 @@ def unstacked(graph: Graph, slicings: Mapping[int, Slicing], data: Collection[Va
     return _Unstacker(graph, data).rewrite(slicings)
 
 
+def in_parts(graph: Graph) -> Graph:
+    """`graph`, with each concatenation of its inputs left as a stack for as long as its readers allow."""
+    return _Unstacker(graph, ()).rewrite({}, joins=graph.inputs)
+
+
 class _Unstacker:
     def __init__(self, graph: Graph, data: Collection[Value]) -> None:
         self.graph, self.prover, self.varying = graph, Prover(graph), reached(graph.ops, data)
@@ -99,12 +113,14 @@ class _Unstacker:
         self.names = self.builder.adopt(graph)
         self.stacks: dict[Value, _Stack] = {}
 
-    def rewrite(self, slicings: Mapping[int, Slicing]) -> Graph:
+    def rewrite(self, slicings: Mapping[int, Slicing], joins: Collection[Value] = ()) -> Graph:
         inputs = [
             part for i, value in enumerate(self.graph.inputs) for part in self._input(value, slicings.get(i))
         ]
         for op in self.graph.ops:
-            if self.stacks.keys().isdisjoint(op.inputs) or not self._by_parts(op):
+            if op.name == "concatenate" and all(value in joins for value in op.inputs):
+                self._stack(op)
+            elif self.stacks.keys().isdisjoint(op.inputs) or not self._by_parts(op):
                 results = self.builder.append(op, [self._whole(value, op) for value in op.inputs])
                 self.names.update(zip(op.outputs, results, strict=True))
         return self.builder.finish(inputs, [self._whole(value, None) for value in self.graph.outputs])
@@ -120,6 +136,11 @@ class _Unstacker:
         self.stacks[value] = _Stack(cut, slicing.edges, parts)
         return parts
 
+    def _stack(self, op: Op) -> None:
+        axis = op.params["dimension"]
+        edges = itertools.accumulate((self.graph.avals[value].shape[axis] for value in op.inputs), initial=0)
+        self.stacks[op.outputs[0]] = _Stack(Cut(axis), (*edges,), tuple(self.names[v] for v in op.inputs))
+
     def _by_parts(self, op: Op) -> bool:
         """Apply `op` without joining its stacks, if there is a way."""
         port, stack = next((port, self.stacks[v]) for port, v in enumerate(op.inputs) if v in self.stacks)
@@ -132,9 +153,14 @@ class _Unstacker:
             for row, value in enumerate(op.outputs):
                 part = self._rows(op.inputs[0], stack.cut, row, row + 1, op)
                 (self.names[value],) = self.builder.call(squeeze, part, beside=op)
+        elif op.name in _MERGES and stack.cut.axis in op.params["axes"] and op.inputs[0] not in self.varying:
+            parts = [self.builder.call(op.bind, part, beside=op)[0] for part in stack.parts]
+            self.names[op.outputs[0]] = self._merged(_MERGES[op.name], parts, op)
         elif (op.name in LANES or op.name == "reshape") and self.varying.isdisjoint(op.inputs):
             split = self.prover.split(op, port, stack.cut)
-            if split is None or any(isinstance(cut, Cut) and cut.outer > 1 for cut in split.outputs):
+            if split is None or not all(
+                c is SUMMED or (isinstance(c, Cut) and c.outer == 1) for c in split.outputs
+            ):
                 return False
             self._map(op, split, stack.edges)
         else:
@@ -160,8 +186,10 @@ class _Unstacker:
             if isinstance(cut, Cut):
                 self.stacks[value] = _Stack(cut, edges, parts)
             else:
-                total = self.builder.call(lambda *xs: functools.reduce(operator.add, xs), *parts, beside=op)
-                self.names[value] = total[0]
+                self.names[value] = self._merged(operator.add, parts, op)
+
+    def _merged(self, merge: Callable[[Any, Any], Any], parts: Sequence[Value], op: Op) -> Value:
+        return self.builder.call(lambda *xs: functools.reduce(merge, xs), *parts, beside=op)[0]
 
     def _scan(self, op: Op) -> bool:
         consts, carries = scan_arity(op.eqn)

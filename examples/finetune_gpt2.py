@@ -3,8 +3,8 @@
     pip install ".[finetune]"
     python examples/finetune_gpt2.py book.txt
 
-The model is written plainly, and `remat.auto` is called once. The run is made twice, with and without it,
-each in a process of its own so that the operating system's peak RSS shows the saving.
+The model is written plainly, without dropout, and `remat.auto` is called once. The run is made twice, with
+and without it, each in a process of its own so that the operating system's peak RSS shows the saving.
 """
 
 import argparse
@@ -30,29 +30,50 @@ import remat
 
 MIB = 2**20
 MODEL_FILES = "config.json", "model.safetensors", "tokenizer.json"
+# What a GPT-2's config.json means by leaving a setting out.
+DEFAULTS = {
+    "model_type": "gpt2",
+    "activation_function": "gelu_new",
+    "layer_norm_epsilon": 1e-5,
+    "scale_attn_weights": True,
+    "scale_attn_by_inverse_layer_idx": False,
+    "tie_word_embeddings": True,
+}
+ACTIVATIONS = {
+    **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), jax.nn.gelu),
+    **dict.fromkeys(("silu", "swish"), jax.nn.silu),
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "relu": jax.nn.relu,
+    "tanh": jnp.tanh,
+}
 
 
-def layer_norm(p, x):
-    return jax.nn.standardize(x, epsilon=1e-5) * p["weight"] + p["bias"]
+def layer_norm(p, x, config):
+    return jax.nn.standardize(x, epsilon=config["layer_norm_epsilon"]) * p["weight"] + p["bias"]
 
 
 def linear(p, x):
     return x @ p["weight"] + p["bias"]
 
 
-def block(p, x, heads):
-    qkv = linear(p["attn"]["c_attn"], layer_norm(p["ln_1"], x))
-    q, k, v = (part.reshape(*x.shape[:2], heads, -1) for part in jnp.split(qkv, 3, -1))
-    x += linear(p["attn"]["c_proj"], jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(x.shape))
-    return x + linear(p["mlp"]["c_proj"], jax.nn.gelu(linear(p["mlp"]["c_fc"], layer_norm(p["ln_2"], x))))
+def block(p, x, config, layer):
+    qkv = linear(p["attn"]["c_attn"], layer_norm(p["ln_1"], x, config))
+    q, k, v = (part.reshape(*x.shape[:2], config["n_head"], -1) for part in jnp.split(qkv, 3, -1))
+    scale = q.shape[-1] ** -0.5 if config["scale_attn_weights"] else 1.0
+    scale /= layer + 1 if config["scale_attn_by_inverse_layer_idx"] else 1
+    attended = jax.nn.dot_product_attention(q, k, v, scale=scale, is_causal=True)
+    x += linear(p["attn"]["c_proj"], attended.reshape(x.shape))
+    hidden = linear(p["mlp"]["c_fc"], layer_norm(p["ln_2"], x, config))
+    return x + linear(p["mlp"]["c_proj"], ACTIVATIONS[config["activation_function"]](hidden))
 
 
 def make_loss(config, wrap=lambda block: block):
     def loss(params, ids):
         x = params["wte"]["weight"][ids] + params["wpe"]["weight"][: ids.shape[1]]
         for layer in range(config["n_layer"]):
-            x = wrap(functools.partial(block, heads=config["n_head"]))(params["h"][str(layer)], x)
-        logits = layer_norm(params["ln_f"], x) @ params["wte"]["weight"].T
+            x = wrap(functools.partial(block, config=config, layer=layer))(params["h"][str(layer)], x)
+        head = params["wte" if config["tie_word_embeddings"] else "lm_head"]["weight"]
+        logits = layer_norm(params["ln_f"], x, config) @ head.T
         return optax.softmax_cross_entropy_with_integer_labels(logits[:, :-1], ids[:, 1:]).mean()
 
     return loss
@@ -70,14 +91,29 @@ def model_file(model, name):
         sys.exit(f"{model} is not a folder, and the hub gave no {name} for it: {error}")
 
 
+def load_config(model):
+    config = DEFAULTS | json.loads(Path(model_file(model, "config.json")).read_bytes())
+    for setting, known in (("model_type", ["gpt2"]), ("activation_function", sorted(ACTIVATIONS))):
+        if config[setting] not in known:
+            sys.exit(
+                f"{model} has {setting} {config[setting]!r}, but this script has only {', '.join(known)}."
+            )
+    return config
+
+
 def load_model(model):
-    """The configuration, and the weights as nested dicts."""
-    params = {}
+    """The configuration, and the weights as nested dicts. They are float32, since Adam fails in float16."""
+    config, params = load_config(model), {}
     for name, array in load_file(model_file(model, "model.safetensors")).items():
         *path, leaf = name.removeprefix("transformer.").split(".")
-        if path[-1] not in ("attn", "lm_head"):  # A stored causal mask, and a copy of the embedding.
-            functools.reduce(lambda node, key: node.setdefault(key, {}), path, params)[leaf] = array
-    return json.loads(Path(model_file(model, "config.json")).read_bytes()), params
+        if path[-1] != "attn":  # A stored causal mask.
+            parent = functools.reduce(lambda node, key: node.setdefault(key, {}), path, params)
+            parent[leaf] = array.astype(np.float32, copy=False)
+    if config["tie_word_embeddings"]:  # The file may hold that matrix under either name, or under both.
+        params.setdefault("wte", params.pop("lm_head", None))
+    elif "lm_head" not in params:
+        sys.exit(f"{model} has tie_word_embeddings false, but its weights have no lm_head.")
+    return config, params
 
 
 def read_text(path):

@@ -1,6 +1,7 @@
 """The fine-tuning example, on a GPT-2 of one small layer with random weights."""
 
 import json
+import math
 import operator
 import os
 import re
@@ -9,6 +10,8 @@ import shutil
 import sys
 from pathlib import Path
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
@@ -87,6 +90,71 @@ def test_it_meets_the_budget_and_learns_as_the_unplanned_run_does(text, model, m
     assert float(sizes[1]) <= float(sizes[2])
     assert f"float32[2,{POSITIONS},{VOCAB}] in" in output  # The logits are tiled.
     assert re.search(r"Peak RSS: [1-9]\d+ MiB unplanned, [1-9]\d+ MiB with remat.auto", output)
+
+
+def saved(folder, arrays, **settings):
+    (folder / "config.json").write_text(json.dumps({"n_layer": 2, "n_head": 2} | settings))
+    save_file(arrays, folder / "model.safetensors")
+    return folder
+
+
+def numpy_loss(arrays, ids, activation, epsilon, head, scales):
+    w = {name.removeprefix("transformer."): array.astype(float) for name, array in arrays.items()}
+
+    def norm(name, x):
+        x = x - x.mean(-1, keepdims=True)
+        return x / np.sqrt(x.var(-1, keepdims=True) + epsilon) * w[f"{name}.weight"] + w[f"{name}.bias"]
+
+    def dense(name, x):
+        return x @ w[f"{name}.weight"] + w[f"{name}.bias"]
+
+    x = w.get("wte.weight", w[head])[ids] + w["wpe.weight"][: len(ids)]
+    for h, scale in zip(("h.0", "h.1"), scales, strict=True):
+        q, k, v = dense(f"{h}.attn.c_attn", norm(f"{h}.ln_1", x)).reshape(-1, 3, 2, 4).transpose(1, 2, 0, 3)
+        scores = np.tril(np.exp(scale * q @ k.mT))
+        x = x + dense(f"{h}.attn.c_proj", np.hstack(scores / scores.sum(-1, keepdims=True) @ v))
+        x = x + dense(f"{h}.mlp.c_proj", activation(dense(f"{h}.mlp.c_fc", norm(f"{h}.ln_2", x))))
+    logits = (norm("ln_f", x) @ w[head].T)[:-1]
+    return np.mean(np.log(np.exp(logits).sum(-1)) - logits[range(len(logits)), ids[1:]])
+
+
+@pytest.mark.parametrize("dtype", [np.float16, jnp.bfloat16])
+def test_the_loss_follows_the_config_whatever_the_weights_dtype(tmp_path, dtype):
+    arrays = weights() | {name.replace("h.0", "h.1"): array for name, array in weights().items()}
+    arrays["lm_head.weight"] = arrays["lm_head.weight"][::-1]
+    arrays = {name: array.astype(dtype) for name, array in arrays.items()}
+    if dtype is np.float16:
+        settings = {"activation_function": "relu", "layer_norm_epsilon": 0.5, "tie_word_embeddings": False}
+        meaning = (lambda x: np.maximum(x, 0), 0.5, "lm_head.weight", (0.5, 0.5))
+    else:  # Tied, and stored only as the head.
+        del arrays["transformer.wte.weight"]
+        settings = {"activation_function": "gelu", "scale_attn_weights": False}
+        settings["scale_attn_by_inverse_layer_idx"] = True
+        meaning = (
+            lambda x: x * (1 + np.vectorize(math.erf)(x / 2**0.5)) / 2,
+            1e-5,
+            "lm_head.weight",
+            (1, 0.5),
+        )
+    config, params = EXAMPLE["load_model"](saved(tmp_path, arrays, **settings))
+    ids = np.arange(6) * 7
+    assert {array.dtype.name for array in jax.tree.leaves(params)} == {"float32"}
+    loss = jax.jit(EXAMPLE["make_loss"](config))(params, ids[None])
+    assert float(loss) == pytest.approx(numpy_loss(arrays, ids, *meaning), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"activation_function": "mish"}, "activation_function 'mish'"),
+        ({"model_type": "llama"}, "model_type 'llama'"),
+        ({"tie_word_embeddings": False}, "no lm_head"),
+    ],
+)
+def test_a_model_that_it_cannot_run_gets_a_message(tmp_path, settings, message):
+    arrays = {name: array for name, array in weights().items() if "lm_head" not in name}
+    with pytest.raises(SystemExit, match=message):
+        EXAMPLE["load_model"](saved(tmp_path, arrays, **settings))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

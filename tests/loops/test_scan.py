@@ -251,11 +251,12 @@ def test_the_binomial_schedule_takes_the_optimal_number_of_steps(length, checkpo
     steps = []
 
     def step(h, _):
-        jax.debug.callback(lambda _: steps.append(1), h)
-        return jnp.sin(h), None
+        # A pure callback runs whenever its result is needed, and the derivative needs this one.
+        factor = jax.pure_callback(lambda x: steps.append(1) or x, jax.typeof(h), lax.stop_gradient(h))
+        return jnp.sin(h * factor), None
 
-    jax.jit(jax.grad(lambda h: remat.scan(step, h, length=length, checkpoints=checkpoints)[0]))(1.0)
-    jax.effects_barrier()
+    loss = jax.value_and_grad(lambda h: remat.scan(step, h, length=length, checkpoints=checkpoints)[0])
+    jax.block_until_ready(jax.jit(loss)(jnp.float32(1)))
     assert len(steps) == binomial_steps(length, checkpoints) + 2 * length
 
 

@@ -18,6 +18,7 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from remat.graph.derivatives import perturbed_results
 from remat.graph.ir import Graph, Op, body_of, flatten
+from remat.graph.parts import equal_to
 from remat.graph.rewriting import Replacement, rewritten
 from remat.loops.arithmetic import reach_table
 from remat.loops.body import Arrays
@@ -48,9 +49,9 @@ class Binomial:
 
         loop.defvjp(self._forward_pass, self._backward_pass, symbolic_zeros=True)
         results = loop(*reverse_mode_only((consts, init, xs), self._advice))
-        if is_dissolved():  # A planner knows a loss by this trace, and then calls `with_settled_loops`.
-            return results
-        return _settled(loop.fun, (consts, init, xs), results)
+        if not is_dissolved():  # A planner knows a loss by this trace, and then calls `with_settled_loops`.
+            results = _settled(loop.fun, (consts, init, xs), results)
+        return equal_to(results, lambda *operands: self.forward(*operands)[:2], (consts, init, xs))
 
     @property
     def _advice(self) -> str:

@@ -11,12 +11,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from remat.graph.ir import Graph, flatten, is_call_or_checkpoint
 from remat.loops.axes import Marked, marked
 from remat.loops.body import Arrays, Body, compiled, trace
 from remat.loops.carries import as_arrays
 from remat.loops.checks import can_repeat, checked_count
+from remat.loops.exactness import drawn_keys, with_folded_keys
 from remat.loops.shardings import sharded_along, sharded_as, slice_type, unsharded
 from remat.loops.spans import Span, run_span
+from remat.regions.forms import plain_forms
 from remat.trees.callables import as_tree
 from remat.trees.calls import Call, lift
 
@@ -28,12 +31,17 @@ def chunked(
     in_axes: Any = 0,
     out_axes: Any = 0,
     reduce: Literal["sum"] | None = None,
+    exact: bool = True,
 ) -> Callable[..., Any]:
     """Run `fun` on slices of `size` along `in_axes`, and join the results along `out_axes` or add them.
 
     The axes are given as for `jax.vmap`; None, and any keyword argument, goes whole to every slice. The
     last slice may be short. The backward pass holds one slice's intermediates, for one more forward pass.
     Sums over slices, those in the gradient included, accumulate in float32 or wider.
+
+    A function whose result slices would change is refused, unless `exact` is False: then each slice is
+    computed as if it stood alone. Ops with no rule, such as kernels, are taken to keep the rows apart.
+    A key from which numbers are drawn for each row is folded with the position of each slice.
 
     >>> chunked(lambda w, x: jnp.sum(w * x), size=2, in_axes=(None, 0), reduce="sum")(10, jnp.arange(5))
     Array(100, dtype=int32)
@@ -42,17 +50,31 @@ def chunked(
     if reduce not in (None, "sum"):
         raise ValueError(f"reduce must be None, to join the results, or 'sum', to add them; got {reduce!r}.")
 
+    if not isinstance(exact, bool):
+        raise TypeError(f"exact must be True or False, but it is {exact!r}.")
+
     @functools.wraps(fun, updated=())
     def run(*args: Any, **kwargs: Any) -> Any:
         sliced = _Sliced.of(fun, args, kwargs, tuple(in_axes) if isinstance(in_axes, list) else in_axes)
         if sliced.length == 0:
             return fun(*args, **kwargs)
-        parts = [sliced.over(*span, summed=reduce == "sum") for span in _spans(sliced.length, size)]
+        spans = list(_spans(sliced.length, size))
+        traces = [sliced.traced(rows) for _, _, rows in spans]
+        axes = None if reduce else _result_axes(sliced.call, traces[0][0], out_axes)
+        keys = (
+            sliced.drawn_keys([rows for _, _, rows in spans], axes) if exact and size < sliced.length else []
+        )
+        parts = []
+        for (body, consts), span in zip(traces, spans, strict=True):
+            own = [
+                any(c is key for key in keys) if exact else size < sliced.length and _is_typed_key(c)
+                for c in consts
+            ]
+            parts.append(sliced.over(body, consts, own, *span, summed=axes is None))
         outputs = [list(each) for each in zip(*(part.outputs for part in parts), strict=True)]
-        if reduce == "sum":
+        if axes is None:
             results = zip(outputs, parts[0].dtypes, strict=True)
             return sliced.call.result([_added(each, dtype) for each, dtype in results])
-        axes = _result_axes(sliced.call, parts[0].outputs, out_axes)
         return sliced.call.result(sliced.placed([*map(_joined, outputs, axes)], axes))
 
     return run
@@ -90,10 +112,40 @@ class _Sliced:
                 )
         return cls(call, {i: marks[id(a)] for i, a in enumerate(call.arrays) if id(a) in marks}, length)
 
-    def over(self, start: int, count: int, size: int, *, summed: bool) -> _Part:
-        """Run `count` slices of `size`, from `start` on."""
-        body, consts = self._traced(size)
+    def drawn_keys(self, sizes: Sequence[int], joined: Sequence[int] | None) -> Arrays:
+        """The keys from which numbers are drawn for each row. Raises if slices would change the result."""
+        slices = {size: self._graph(size) for size in sizes}
+        try:
+            whole = self._graph(self.length)
+        except Exception as error:
+            error.add_note(
+                f"The function works on a slice of {sizes[0]} rows, but not on all {self.length}, whose result "
+                "chunked gives. Take the size from the arrays' shapes, or pass exact=False to compute each "
+                "slice as if it stood alone."
+            )
+            raise
+        arrays = {**whole.constants, **dict(zip(whole.inputs, self.call.arrays, strict=True))}
+        return [
+            arrays[value]
+            for value in drawn_keys(whole, slices, {i: m.axis for i, m in self.marks.items()}, joined)
+        ]
+
+    def over(
+        self,
+        body: Body,
+        consts: Arrays,
+        own: Sequence[bool],
+        start: int,
+        count: int,
+        size: int,
+        *,
+        summed: bool,
+    ) -> _Part:
+        """Run `count` slices of `size`, from `start` on. Each folds the consts that it needs its `own` of."""
         arrays, axes = zip(*((mark.array, mark.axis) for mark in self.marks.values()), strict=True)
+        if any(own):  # A slice learns where it is from one more sliced array.
+            body = with_folded_keys(body, own, size)
+            arrays, axes = (*arrays, jnp.arange(self.length, dtype=jnp.uint32)), (*axes, 0)
         span = Span(body, axes, start, count, size, summed, can_repeat(body, "chunked"))
         outputs = compiled(run_span, span=span)(consts, list(arrays))
         return _Part(outputs, [body.graph.avals[value].dtype for value in body.y])
@@ -103,14 +155,20 @@ class _Sliced:
         if not any(jax.typeof(mark.array).sharding.spec[mark.axis] for mark in self.marks.values()):
             first = next(iter(self.marks.values()))
             return [sharded_along(x, a, first.array, first.axis) for x, a in zip(results, axes, strict=True)]
-        body, _ = self._traced(self.length)
+        body, _ = self.traced(self.length)
         return [sharded_as(x, body.graph.avals[value]) for x, value in zip(results, body.y, strict=True)]
 
-    def _traced(self, size: int) -> tuple[Body, Arrays]:
-        arrays = self.call.arrays
+    def _avals(self, size: int) -> list[Any]:
         slices = {i: slice_type(mark.array, mark.axis, size) for i, mark in self.marks.items()}
-        avals = [slices.get(i) or jax.typeof(array) for i, array in enumerate(arrays)]
-        graph, closed = trace(self.call.pure, avals)
+        return [slices.get(i) or jax.typeof(array) for i, array in enumerate(self.call.arrays)]
+
+    def _graph(self, size: int) -> Graph:
+        with plain_forms(True):  # Only those have axis rules.
+            return flatten(jax.make_jaxpr(self.call.pure)(*self._avals(size)), is_call_or_checkpoint)
+
+    def traced(self, size: int) -> tuple[Body, Arrays]:
+        arrays = self.call.arrays
+        graph, closed = trace(self.call.pure, self._avals(size))
         if self.call.mutates_state:
             raise ValueError(
                 "chunked cannot carry a model's state, and this function changes some, which would then be "
@@ -130,12 +188,16 @@ def _spans(length: int, size: int) -> Iterator[tuple[int, int, int]]:
         yield count * size, 1, rest
 
 
+def _is_typed_key(array: Any) -> bool:
+    return not isinstance(array, jax.Ref) and bool(jnp.issubdtype(array.dtype, jax.dtypes.prng_key))
+
+
 def _array_results(fun: Any, /, *args: Any, **kwargs: Any) -> Any:
     return as_arrays(fun(*args, **kwargs))
 
 
-def _result_axes(call: Call, stacks: Arrays, out_axes: Any) -> list[int]:
-    slices = [jax.ShapeDtypeStruct(stack.shape[1:], stack.dtype) for stack in stacks]
+def _result_axes(call: Call, body: Body, out_axes: Any) -> list[int]:
+    slices = [jax.ShapeDtypeStruct(body.graph.avals[y].shape, body.graph.avals[y].dtype) for y in body.y]
     _, marks = marked(call.result(slices), out_axes, "out_axes", "result")
     axes = {id(mark.array): mark.axis for mark in marks.values()}
     if len(axes) < len(slices):

@@ -13,6 +13,7 @@ from jax import lax
 from remat.loops.body import Arrays, Body
 from remat.loops.shardings import sharded_as, unsharded, zeros_of
 from remat.loops.slices import graft
+from remat.regions.dissolving import is_dissolved
 from remat.regions.fence import fenced
 from remat.trees.marks import is_inexact
 
@@ -34,6 +35,8 @@ def run_span(consts: Arrays, arrays: Arrays, *, span: Span) -> Arrays:
     """Each result's sum over the slices, or its stack."""
     arrays = [*map(unsharded, arrays, span.axes)]
     apply = _on_slice(span, consts, arrays)
+    if span.checkpointed and not is_dissolved():
+        apply = jax.jit(apply)  # To hold the constants of `checkify`'s index checks, as a checkpoint cannot.
     if span.checkpointed and span.count > 1:
         apply = jax.checkpoint(apply, prevent_cse=False)
     elif span.checkpointed:  # one trip is no loop, and the compiler would interleave it with its neighbours

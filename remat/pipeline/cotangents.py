@@ -35,6 +35,21 @@ def scale_of(scaler: Any, what: str) -> Any:
     return scale.reshape(()) if isinstance(scale, jax.Array) else np.asarray(scale, float).reshape(())
 
 
+def checked_scale(scaler: Any) -> float | None:
+    """The number that a pipeline's `loss_scale` stands for. One that is on a device is waited for."""
+    if scaler is None:
+        return None
+    scale = float(scale_of(scaler, "loss_scale"))
+    with np.errstate(over="ignore"):
+        held = np.asarray(scale, jax.dtypes.canonicalize_dtype(float))
+    if held == 0 or not np.isfinite(held):
+        raise ValueError(
+            f"loss_scale is {scale}, but the gradients are multiplied and then divided by it, so it must be "
+            f"finite and not 0 in {held.dtype}. Give a scale such as 2**15, and a dynamic one a lower bound."
+        )
+    return scale
+
+
 def cotangents_for(outputs: Any, given: Any, owner: str) -> list[Any]:
     """One cotangent, or None for zero, per array of `outputs`. `given` has their structure or is flat."""
     entries = jax.tree.leaves_with_path(outputs, is_leaf=is_entry)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, ParamSpec, TypeVar
@@ -17,7 +18,7 @@ from jax.sharding import Mesh
 from remat._units import Size, parse_budget
 from remat.pipeline import budgets, hosts
 from remat.pipeline.batches import count_rows, microbatch_sizes, named_arrays, row_unit
-from remat.pipeline.cotangents import scale_of
+from remat.pipeline.cotangents import checked_scale, scale_of
 from remat.pipeline.devices import (
     is_local,
     keep_freed_memory,
@@ -31,12 +32,11 @@ from remat.pipeline.devices import (
 )
 from remat.pipeline.gradients import as_gradients
 from remat.pipeline.memory import PipelinePlan
-from remat.pipeline.objectives import Objective
 from remat.pipeline.recording import Recorder
 from remat.pipeline.runs import Run
 from remat.pipeline.schedules import Schedule
 from remat.pipeline.stages import Inputs, Stage, Tree
-from remat.pipeline.steps import Layout, Signature, Step
+from remat.pipeline.steps import Divide, Layout, Signature, Step
 from remat.placement.hosts import several
 from remat.placement.signature import context
 from remat.trees.marks import is_array
@@ -84,21 +84,22 @@ def _at_top_level(method: Callable[P, R]) -> Callable[P, R]:
 
 
 class Executor:
-    """Runs `stages` in the order of `schedule`, each on the mesh of its rank. See `devices.arrange`."""
+    """Runs the stages that have these `names` in the order of `schedule`, each on the mesh of its rank. See `devices.arrange`."""
 
     def __init__(
         self,
-        stages: Sequence[Stage],
-        objective: Objective,
+        names: Sequence[str],
+        divide: Divide,
         schedule: Schedule,
         meshes: Sequence[Mesh],
         budget: Size | None = None,
     ) -> None:
-        by_stage = tuple(meshes[schedule.rank_of(index)] for index in range(len(stages)))
+        by_stage = tuple(meshes[schedule.rank_of(index)] for index in range(len(names)))
         hosts.agreed(lambda: hosts.check_transfers(by_stage))
         keep_freed_memory(meshes)
         self._budget = None if budget is None else parse_budget(budget)
-        self.layout = Layout(tuple(stages), objective, schedule, by_stage)
+        self.layout = Layout(tuple(map(Stage, names)), schedule, by_stage)
+        self._divide = divide
         self._steps: dict[Signature, Step] = {}
 
     def place(self, params: Sequence[Any]) -> list[Any]:
@@ -120,40 +121,43 @@ class Executor:
     def evaluate(self, arguments: Arguments, *, trace: str | os.PathLike[str] | None = None) -> Outcome:
         step = self._compiled(arguments, False, f"evaluate, traced: {trace is not None}")
         _, (loss, metrics, _) = self._run(step, self._fixed(step, arguments), (), trace)
-        return Outcome(loss, step.summary.aux.fill(metrics), None)
+        return Outcome(loss, step.objective.aux.fill(metrics), None)
 
     @_at_top_level
     def value_and_grad(
         self, arguments: Arguments, *, loss_scale: Any = None, trace: str | os.PathLike[str] | None = None
     ) -> Outcome:
+        step = self._compiled(arguments, True, f"value_and_grad, traced: {trace is not None}", loss_scale)
         scale = scale_of(loss_scale, "loss_scale")
-        step = self._compiled(arguments, True, f"value_and_grad, traced: {trace is not None}")
         fixed = self._fixed(step, arguments)
         last = step.stages[0][-1]
         seeded = [index for index, seed in enumerate(last.passes.seeds) if seed is not None]
         # The loss's slope by a lone term is one number, which can scale the gradients afterwards.
-        is_lone = [shape.size for shape in last.seed_shapes] == [1]
+        is_lone = [shape.size for shape in last.seed_shapes] == [1] and step.objective.rescales
         seeds: list[Any] = [1] * len(seeded)
-        if seeded and not is_lone:
+        if seeded and step.objective.loss and not is_lone:
             _, (_, _, slopes) = self._run(self.compiled(arguments, trains=False), fixed, (), None)
             seeds = [slopes[index] for index in seeded]
         run, (loss, metrics, slopes) = self._run(step, fixed, self._seeds(step, seeds, scale), trace)
-        factor = slopes[seeded[0]] if is_lone and self.layout.objective.finish else None
+        factor = slopes[seeded[0]] if is_lone and step.objective.loss else None
         if loss_scale is not None:
             factor = (1 if factor is None else factor) / self._beside_loss(scale)
         gradients = [
             as_gradients(_placed_params(inputs, fixed[index]), self._gradients(step, run, index, factor))
             for index, inputs in enumerate(step.signature.inputs)
         ]
-        return Outcome(loss, step.summary.aux.fill(metrics), gradients)
+        return Outcome(loss, step.objective.aux.fill(metrics), gradients)
 
-    def _compiled(self, arguments: Arguments, trains: bool, call: str) -> Step:
-        signature = hosts.agreed(
-            lambda: self._signature(arguments, trains),
-            lambda _: self._describe(call, arguments),
+    def _compiled(self, arguments: Arguments, trains: bool, call: str, loss_scale: Any = None) -> Step:
+        # A process that refuses its scale must tell the others, which would wait for it.
+        signature, _ = hosts.agreed(
+            lambda: (self._signature(arguments, trains), checked_scale(loss_scale)),
+            lambda found: self._describe(
+                call if found[1] is None else f"{call}, loss_scale: {found[1]!r}", arguments
+            ),
         )
         if (step := self._steps.pop(signature, None)) is None:
-            step = hosts.agreed(lambda: Step(self.layout, signature), _describe_step)
+            step = hosts.agreed(lambda: Step(self.layout, signature, self._divide), _describe_step)
             if self._budget is not None:
                 budgets.fit(step, self._budget)
         self._steps[signature] = step  # The most recently used come last.
@@ -255,8 +259,14 @@ def gather(tree: Any) -> Any:
             return jax.random.wrap_key_data(to_host(jax.random.key_data(leaf)), dtype=leaf.dtype)
         return hosts.on_every_host(leaf)
 
-    hosts.agreed(lambda: None, lambda _: ["gather", "", "", hosts.describe(named_arrays([{"tree": tree}]))])
+    hosts.agreed(lambda: None, lambda _: ["gather", "", "", _describe_tree(tree)])
     return jax.tree.map(to_host, tree)
+
+
+def _describe_tree(tree: Any) -> str:
+    """Its arrays and its containers. A static field may print with its address, which no two share."""
+    structure = re.sub(r"0x[0-9a-f]+", "", str(jax.tree.structure(tree)))
+    return f"{hosts.describe(named_arrays([{'tree': tree}]))} in {structure}"
 
 
 def _placed_params(inputs: Inputs, arrays: Sequence[Any]) -> Any:

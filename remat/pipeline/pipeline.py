@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import jax
 
 from remat._units import Size
+from remat.pipeline.composition import divide
 from remat.pipeline.devices import arrange
 from remat.pipeline.executor import Arguments, Executor, gather
 from remat.pipeline.keywords import key_for, required_positions
@@ -20,7 +20,6 @@ from remat.pipeline.optimizer import across_stages
 from remat.pipeline.programs import call_stateless
 from remat.pipeline.reductions import Reduction
 from remat.pipeline.schedules import Schedule
-from remat.pipeline.stages import Microbatch, Stage
 
 
 class Pipeline:
@@ -33,9 +32,13 @@ class Pipeline:
         devices: A device or a mesh per rank, or one mesh whose first axis is the pipeline's. If there are
             too few, neighbouring ranks share.
         budget: The most that any device may hold in activations and working memory.
-        reduction: Whether the loss is a "mean" or a "sum" over examples, or "weighted": a pair
-            `(sum, weight)`, of which the step's loss is the total sum over the total weight.
+        reduction: "weighted" if `loss_fn` returns a pair `(sum, weight)`, of which the step's loss is the
+            total sum over the total weight. "mean" and "sum" are checked against the loss, and with
+            `exact=False` say how the microbatches' losses are combined.
         has_aux: Whether `loss_fn` returns `(loss, metrics)`.
+        exact: If False, each microbatch is computed as if it stood alone, as batch statistics need.
+            Otherwise a model whose result microbatches would change is refused.
+        assume_independent: Vouches that ops with no rule, such as kernels, keep the examples apart.
 
     Each stage compiles once per shape, and holds one microbatch's activations from each forward action to
     its backward one. It holds its weights, and their casts, once.
@@ -57,19 +60,20 @@ class Pipeline:
         schedule: str | Schedule = "1f1b",
         devices: Any = None,
         budget: Size | None = None,
-        reduction: str = "mean",
+        reduction: str | None = None,
         has_aux: bool = False,
+        exact: bool = True,
+        assume_independent: bool = False,
     ) -> None:
         self.stages = _checked(stages)
         self.has_aux = has_aux
-        loss = Reduction(loss_fn, reduction, has_aux)
+        loss = Reduction(loss_fn, reduction, has_aux, exact, assume_independent)
         self.schedule, self.meshes = arrange(len(self.stages), schedule, microbatches, devices)
-        core = [
-            Stage(functools.partial(_run_stage, stage, index == 0), getattr(stage, "name", "") or "")
-            for index, stage in enumerate(self.stages)
-        ]
-        core[-1] = replace(core[-1], fun=functools.partial(_run_last, core[-1].fun, loss))
-        self._executor = Executor(core, loss.objective, self.schedule, self.meshes, budget)
+        functions = [functools.partial(_apply, stage) for stage in self.stages]
+        names = [getattr(stage, "name", "") or "" for stage in self.stages]
+        self._executor = Executor(
+            names, functools.partial(divide, functions, loss), self.schedule, self.meshes, budget
+        )
 
     def place(self, params: Sequence[Any]) -> list[Any]:
         """Each stage's tree on its devices. A sharded array stays split over the axes that its stage has."""
@@ -140,14 +144,6 @@ def _checked(stages: Sequence[Any]) -> tuple[Any, ...]:
                 "a ScheduleNode or a ScheduleChunk."
             )
     return tuple(stages)
-
-
-def _run_stage(stage: Any, is_first: bool, params: Any, x: Any, microbatch: Microbatch) -> Any:
-    return _apply(stage, params, microbatch.batch["inputs"] if is_first else x, microbatch.key)
-
-
-def _run_last(run: Callable[..., Any], loss: Reduction, params: Any, x: Any, microbatch: Microbatch) -> Any:
-    return loss.terms(run(params, x, microbatch), microbatch)
 
 
 def _apply(stage: Any, params: Any, x: Any, key: Any) -> Any:

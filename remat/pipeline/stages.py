@@ -30,6 +30,7 @@ class Microbatch:
     Attributes:
         batch: This microbatch's rows of the stage's batch.
         extras: The stage's inputs that are not divided.
+        whole: Gives all rows of the stage's batch.
         key: The step's key, folded with the stage and then the microbatch. None if the step has none.
     """
 
@@ -37,17 +38,17 @@ class Microbatch:
     extras: Any
     key: Any
     rows: int
-    total_rows: int
+    number: Any
+    whole: Callable[[], Any]
+
+
+# `fun(params, x, microbatch)`, where `x` is the result of the stage before, and None for the first. The last
+# stage returns `(terms, reports)`, which an `Objective` makes the loss and the metrics of.
+StageFunction = Callable[[Any, Any, Microbatch], Any]
 
 
 @dataclass(frozen=True)
 class Stage:
-    """`fun(params, x, microbatch)`, where `x` is the result of the stage before, and None for the first.
-
-    The last stage returns `(terms, aux)`. The terms add up over the microbatches, to make the loss.
-    """
-
-    fun: Callable[[Any, Any, Microbatch], Any]
     name: str = ""
 
     def label(self, index: int) -> str:
@@ -89,6 +90,7 @@ class Job:
     """A stage with all that decides its programs. `kinds` are the kinds of action that it runs."""
 
     stage: Stage
+    fun: StageFunction
     index: int
     is_last: bool
     mesh: Mesh
@@ -118,13 +120,17 @@ class Job:
         supply = iter(arrays)
         params, whole, shared, x = ([next(supply) for _ in tree.shapes] for tree in trees)
         number, start = next(supply)
-        pairs = zip(whole, self.inputs.batch.shapes, strict=True)
-        batch = self.inputs.batch.static.fill(rows_of(a, start, self.rows, s.sharding) for a, s in pairs)
+
+        def rows(start: Any, count: int) -> Any:
+            pairs = zip(whole, self.inputs.batch.shapes, strict=True)
+            return self.inputs.batch.static.fill(rows_of(a, start, count, s.sharding) for a, s in pairs)
+
+        batch = rows(start, self.rows)
         extras, key = self.inputs.extras.static.fill(shared)
         if key is not None:
             key = jax.random.fold_in(jax.random.fold_in(key, self.index), number)
-        microbatch = Microbatch(batch, extras, key, self.rows, self.total_rows)
-        result = self.stage.fun(self.inputs.params.static.fill(params), self.x.static.fill(x), microbatch)
+        microbatch = Microbatch(batch, extras, key, self.rows, number, lambda: rows(0, self.total_rows))
+        result = self.fun(self.inputs.params.static.fill(params), self.x.static.fill(x), microbatch)
         outputs, static = partition(result, ordered=True)
         self.results.append(static)
         differentiable = len(partition(result[0])[0]) if self.is_last else len(outputs)
@@ -212,16 +218,17 @@ class CompiledStage:
 
 
 @contextmanager
-def blamed(stage: Stage, index: int, microbatch: int) -> Iterator[None]:
+def blamed(stage: Stage, index: int, microbatch: int | None) -> Iterator[None]:
     try:
         yield
     except Exception as error:
         raise located(error, stage, index, microbatch)  # noqa: B904
 
 
-def located(error: Exception, stage: Stage, index: int, microbatch: int) -> Exception:
+def located(error: Exception, stage: Stage, index: int, microbatch: int | None) -> Exception:
     """`error`, with its type and traceback, saying where it arose."""
-    where = f"In {stage.label(index)}, microbatch {microbatch}"
+    part = "traced for the whole batch" if microbatch is None else f"microbatch {microbatch}"
+    where = f"In {stage.label(index)}, {part}"
     if isinstance(error, jax.errors.JaxRuntimeError):  # Its text is not made from `args`.
         renamed: Exception = type(error)(f"{where}: {error}")
         return renamed

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,9 +16,9 @@ from jax.sharding import Mesh
 from remat.pipeline import hosts
 from remat.pipeline.devices import is_local, replicated, type_on
 from remat.pipeline.executables import total_type
-from remat.pipeline.objectives import Objective, Summary, metrics_of
+from remat.pipeline.objectives import Objective, Summary
 from remat.pipeline.schedules import Action, Schedule
-from remat.pipeline.stages import CompiledStage, Inputs, Job, Stage, Tree, blamed
+from remat.pipeline.stages import CompiledStage, Inputs, Job, Stage, StageFunction, Tree, blamed
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,6 @@ class Layout:
     """What a pipeline is, whatever it is called with. `meshes` has one entry per stage."""
 
     stages: tuple[Stage, ...]
-    objective: Objective
     schedule: Schedule
     meshes: tuple[Mesh, ...]
 
@@ -45,18 +44,23 @@ class Signature:
         return hash((self.sizes, self.trains, tuple(each.batch.shapes for each in self.inputs)))
 
 
+# What the stages run for these shapes, and how their outputs make the loss. It raises if they cannot.
+Divide = Callable[[Layout, Signature], tuple[Sequence[StageFunction], Objective]]
+
+
 class Step:
     """A compiled step. `stages[microbatch][stage]` is shared by the microbatches of one size."""
 
-    def __init__(self, layout: Layout, signature: Signature) -> None:
+    def __init__(self, layout: Layout, signature: Signature, divide: Divide) -> None:
         self.layout, self.signature = layout, signature
+        self._functions, self.objective = divide(layout, signature)
         sizes = signature.sizes
         self.order = _order(layout.schedule, len(sizes), signature.trains)
         chains = {rows: self._chain(rows) for rows in dict.fromkeys(sizes)}
         self.stages = [chains[rows] for rows in sizes]
         self.variants = list(chains.values())
         lasts = [chain[-1] for chain in self.stages]
-        self.summary = Summary(layout.objective, lasts, self._per_example_metrics())
+        self.summary = Summary(self.objective, lasts)
         self.totals = [_Totals(stage) for stage in self.stages[0]]
 
     @functools.cached_property
@@ -97,6 +101,7 @@ class Step:
         mesh = self.layout.meshes[index]
         return Job(
             stage=self.layout.stages[index],
+            fun=self._functions[index],
             index=index,
             is_last=index == len(self.layout.stages) - 1,
             mesh=mesh,
@@ -107,32 +112,6 @@ class Step:
             total_rows=sum(self.signature.sizes),
             kinds="".join(sorted({action.kind for action in self.order if action.stage == index})),
         )
-
-    def _per_example_metrics(self) -> list[bool]:
-        """Which metrics have a row per example: those whose leading axis follows the number of rows."""
-        found = {chain[-1].job.rows: metrics_of(chain[-1].result) for chain in self.variants}
-
-        def follows() -> list[bool]:
-            columns = zip(*found.values(), strict=True)
-            return [
-                [shape.shape[:1] for shape in column] == [(rows,) for rows in found] for column in columns
-            ]
-
-        if any(follows()) and len(found) == 1 < len(self.stages):  # One size may match by chance.
-            found |= self._metrics_at(sum(self.signature.sizes))
-        return follows()
-
-    def _metrics_at(self, rows: int) -> dict[int, Sequence[Any]]:
-        x = Tree.of(None, id)
-        for index, mesh in enumerate(self.layout.meshes):
-            job = self._job(index, rows, x, ())
-            try:
-                with jax.set_mesh(mesh):
-                    shapes = jax.eval_shape(job.flat, *job.inputs.shapes, *job.varying)
-            except Exception:  # The stages take only one size, so that size is all there is to go by.
-                return {}
-            x = Tree(tuple(shapes), job.results[-1])
-        return {rows: metrics_of(x)}
 
 
 class _Totals:

@@ -1,6 +1,6 @@
 """An unannotated loss, cut into pipeline stages by cost.
 
-`microbatching` turns the loss into one microbatch's contribution to it, `layout` chooses the cuts and gives
+`tracing` makes a graph of the loss, `layout` chooses the cuts in one microbatch's contribution to it and gives
 each parameter an owner, `chain` makes the stages, and `split` hands them to the executor.
 """
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -21,8 +22,8 @@ from remat.graph import kinds
 from remat.graph.costs import cost_of
 from remat.graph.derivatives import active_values
 from remat.graph.ir import Graph, Op, Value, all_eqns, body_of, free_values
-from remat.pipeline.splitting.editing import makers, reached, regions_of, run_in_regions
-from remat.pipeline.splitting.proof import is_scalar
+from remat.graph.parts import makers, reached
+from remat.pipeline.editing import regions_of, run_in_regions
 
 
 class Work(NamedTuple):
@@ -188,7 +189,9 @@ class Chain:
             stages = [earliest[value] for value in op.inputs if value in earliest]
             if stages and op.outputs and op.outputs[0] not in self.made:
                 earliest.update(dict.fromkeys(op.outputs, max(stages)))
-                if all(is_scalar(self.graph, value) for value in op.outputs):
+                if all(
+                    math.prod(getattr(self.graph.avals[value], "shape", (0,))) == 1 for value in op.outputs
+                ):
                     need = min(self.first_need.get(value, len(self.ops)) for value in op.outputs)
                     homes[op] = min(max(stages), _stage_at(edges, need))
         return homes

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import warnings
 from collections import OrderedDict
@@ -24,16 +23,13 @@ from remat.pipeline.devices import arrange, is_local, meshes_of, put, type_on
 from remat.pipeline.executor import Arguments, Executor, gather
 from remat.pipeline.gradients import as_gradients
 from remat.pipeline.keywords import key_for
-from remat.pipeline.objectives import Objective
 from remat.pipeline.optimizer import across_stages
 from remat.pipeline.reductions import Reduction
 from remat.pipeline.schedules import Schedule
 from remat.pipeline.splitting.forms import Form, abstract, as_plain, from_plain
 from remat.pipeline.splitting.layout import Layout
-from remat.pipeline.splitting.split import Shapes, Split, make_split, run_stage
+from remat.pipeline.splitting.split import Shapes, Split, divide, make_split
 from remat.pipeline.splitting.summary import Summary, summarise
-from remat.pipeline.splitting.tracing import Loss
-from remat.pipeline.stages import Stage
 from remat.regions.dissolving import dissolved
 from remat.regions.forms import plain_forms
 from remat.trees.containers import reordered
@@ -51,8 +47,10 @@ def auto_pipeline(
     schedule: str | Schedule = "1f1b",
     chunks: int | None = None,
     budget: Size | None = None,
-    reduction: str = "mean",
+    reduction: str | None = None,
     has_aux: bool = False,
+    exact: bool = True,
+    assume_independent: bool = False,
 ) -> AutoPipeline:
     """Cut `loss_fn(params, batch)` into stages of equal cost, with the loss and gradients of the whole batch.
 
@@ -61,8 +59,6 @@ def auto_pipeline(
     Args:
         devices: A device or a mesh for each rank. By default, all devices.
         chunks: Stages per rank, as for `Schedule.build`.
-        reduction: Needed only as "weighted", for a loss that returns `(sum, weight)`. remat reads from the
-            loss itself how it combines the examples, and falls back on "mean" or "sum" with a warning.
 
     Each new shape of batch costs two traces of the loss, and a compilation of each stage. A tied weight is
     copied once per step to each other stage that reads it.
@@ -78,16 +74,15 @@ def auto_pipeline(
     >>> jax.tree.map(jnp.shape, pipe.gather(gradients))
     {'first': (2, 2), 'second': (2, 2)}
     """
-    objective = Reduction(loss_fn, reduction, has_aux).objective
+    loss = Reduction(loss_fn, reduction, has_aux, exact, assume_independent)
     if isinstance(schedule, str):
         ranks = len(meshes_of(jax.devices() if devices is None else devices))
         schedule = Schedule.build(schedule, ranks=ranks, microbatches=microbatches, chunks=chunks)
     elif chunks is not None:
         raise ValueError("chunks goes with the name of a schedule. A Schedule already has its stages.")
     schedule, meshes = arrange(getattr(schedule, "stages", 0), schedule, microbatches, devices)
-    stages = [Stage(functools.partial(run_stage, index)) for index in range(schedule.stages)]
-    executor = Executor(stages, Objective(objective.finish), schedule, meshes, budget)
-    return AutoPipeline(Loss(loss_fn, has_aux, reduction), executor, replans=budget is not None)
+    executor = Executor([""] * schedule.stages, divide, schedule, meshes, budget)
+    return AutoPipeline(loss, executor, replans=budget is not None)
 
 
 @dataclass(frozen=True)
@@ -99,7 +94,7 @@ class _Call:
 class AutoPipeline:
     """What `auto_pipeline` returns."""
 
-    def __init__(self, loss: Loss, executor: Executor, *, replans: bool) -> None:
+    def __init__(self, loss: Reduction, executor: Executor, *, replans: bool) -> None:
         self._loss, self._executor, self._replans = loss, executor, replans
         self.schedule, self._meshes = executor.layout.schedule, executor.layout.meshes
         self._layout: Layout | None = None
@@ -158,7 +153,7 @@ class AutoPipeline:
         loss, aux, found = self._executor.value_and_grad(call.arguments, loss_scale=loss_scale, trace=trace)
         assert found is not None
         gradients = list(map(as_gradients, params, self._at_owners(call.split, found)))
-        return self._result(call.split, loss, aux), gradients
+        return self._result(loss, aux), gradients
 
     def evaluate(
         self,
@@ -171,7 +166,7 @@ class AutoPipeline:
         """The loss, or `(loss, aux)`, from forward passes that keep no activations."""
         call = self._agreed(lambda: self._call(params, batch, key))
         loss, aux, _ = self._executor.evaluate(call.arguments, trace=trace)
-        return self._result(call.split, loss, aux)
+        return self._result(loss, aux)
 
     def plan_for(self, params: Any, batch: Any, *, key: Any = None) -> Summary:
         """The cuts, each device's memory and the simulated bubble, to print.
@@ -187,7 +182,7 @@ class AutoPipeline:
             return summarise(split, self._executor.compiled(arguments))
 
     def __repr__(self) -> str:
-        name = getattr(self._loss.fun, "__name__", type(self._loss.fun).__name__)
+        name = getattr(self._loss.loss_fn, "__name__", type(self._loss.loss_fn).__name__)
         return f"auto_pipeline({name}, schedule={self.schedule!r})"
 
     def _placed_layout(self) -> Layout:
@@ -204,7 +199,7 @@ class AutoPipeline:
             raise ValueError(
                 "These parameters are already placed. Give your own tree, as `gather` returns it."
             )
-        if key is None and _needs_key(self._loss.fun):
+        if key is None and _needs_key(self._loss.loss_fn):
             key = jax.eval_shape(jax.random.key, 0)
         return self._split(form, batch, key, layout)
 
@@ -224,7 +219,7 @@ class AutoPipeline:
         mesh, batch = self._meshes[0], as_plain(batch)
         unit = row_unit([type_on(array, mesh) for array in partition(batch)[0]])
         sizes = microbatch_sizes(count_rows([{"batch": batch}]), self.schedule.microbatches, unit)
-        keys = tuple(abstract(key, mesh) for key in key_for(self._loss.fun, key).values())
+        keys = tuple(abstract(key, mesh) for key in key_for(self._loss.loss_fn, key).values())
         shapes = Shapes(params, Form.of(batch, mesh), keys, sizes)
         if layout is None or (split := self._splits.pop((shapes, layout), None)) is None:
             # Only a loop's plain form has axis rules, which prove that microbatches give the exact loss.
@@ -237,7 +232,7 @@ class AutoPipeline:
         self._splits[shapes, split.layout] = split
         if len(self._splits) > _SPLITS_KEPT:
             self._splits.popitem(last=False)
-        for doubt in split.doubts:
+        for doubt in split.layout.doubts:
             if doubt not in self._warned:
                 warnings.warn(doubt, RematWarning, stacklevel=7)
                 self._warned.add(doubt)
@@ -261,8 +256,8 @@ class AutoPipeline:
             [totals[position] for position in owned if position in totals] for owned in split.layout.owned
         ]
 
-    def _result(self, split: Split, loss: Any, packed: Any) -> Any:
-        return (loss, split.metrics(packed)) if self._loss.has_aux else loss
+    def _result(self, loss: Any, aux: Any) -> Any:
+        return (loss, aux) if self._loss.has_aux else loss
 
 
 def _needs_key(fun: Callable[..., Any]) -> bool:

@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from remat.graph.ir import all_eqns, free_values
+from remat.graph.ir import free_values, needed_ops
+from remat.graph.sources import Source
+from remat.pipeline import steps
+from remat.pipeline.editing import opened
 from remat.pipeline.executor import Arguments
+from remat.pipeline.microbatching import Microbatched, Roles, Traced, microbatched, with_own_keys
+from remat.pipeline.objectives import Objective
+from remat.pipeline.reductions import Reduction
 from remat.pipeline.splitting.chain import Stage
 from remat.pipeline.splitting.forms import Form
-from remat.pipeline.splitting.grafting import Arity
 from remat.pipeline.splitting.layout import Layout, choose_layout
-from remat.pipeline.splitting.microbatching import Microbatched, microbatched
-from remat.pipeline.splitting.tracing import Loss
-from remat.pipeline.stages import Microbatch
+from remat.pipeline.splitting.tracing import trace
+from remat.pipeline.stages import Microbatch, StageFunction
 from remat.trees.marks import is_inexact
-from remat.trees.partition import Static
 
 
 @dataclass(frozen=True)
@@ -50,10 +52,7 @@ class Split:
     shapes: Shapes
     layout: Layout
     loss: Microbatched
-    terms: int
-    aux: Static
     stages: Mapping[int, Sequence[Stage]]
-    doubts: tuple[str, ...]
 
     @functools.cached_property
     def trained(self) -> list[list[int]]:
@@ -94,13 +93,6 @@ class Split:
             extras.append(Extras(self, fixed, whole, key if has_key else None))
         return Arguments(params, batches, extras)
 
-    def metrics(self, packed: Sequence[Any]) -> Any:
-        return self.aux.fill(self._merge(packed) if self.aux.count else ())
-
-    @functools.cached_property
-    def _merge(self) -> Any:
-        return jax.jit(functools.partial(self.loss.metrics.merge, sizes=self.shapes.sizes))
-
     @functools.cached_property
     def _reads(self) -> list[tuple[list[int], bool, bool]]:
         """For each stage: the batch's leaves that it reads, and whether it reads the key and the totals."""
@@ -120,11 +112,18 @@ class Split:
         return [leaf for leaf, value in enumerate(totals.inputs) if value in read]
 
 
-def run_stage(index: int, params: Mapping[int, Any], x: Any, microbatch: Microbatch) -> Any:
-    """Stage `index` of the split that `Split.arguments` put among the extras."""
+def divide(layout: steps.Layout, signature: steps.Signature) -> tuple[list[StageFunction], Objective]:
+    """The stages and the objective of the split that `Split.arguments` put among the extras."""
+    extras = signature.inputs[0].extras
+    split = extras.static.fill(extras.shapes)[0].split
+    return [functools.partial(_run_stage, index) for index in range(len(layout.stages))], split.loss.objective
+
+
+def _run_stage(index: int, params: Mapping[int, Any], x: Any, microbatch: Microbatch) -> Any:
     split, fixed, whole, key = microbatch.extras
     leaves = range(len(split.shapes.batch.avals))
     data = [microbatch.batch["batch"].get(leaf) for leaf in leaves]
+    data = with_own_keys(data, microbatch.number) if split.loss.folds else data
     # Stages may repeat a draw, as of noise that the model adds and the loss predicts, so they share one key.
     data += [None if key is None else jax.random.fold_in(key, microbatch.batch["row"][0])] * len(
         split.shapes.key
@@ -134,52 +133,38 @@ def run_stage(index: int, params: Mapping[int, Any], x: Any, microbatch: Microba
     outputs = stages[index]({**params, **fixed}, x or (), dict(enumerate(data, len(split.layout.pieces))))
     if index < len(stages) - 1:
         return outputs
-    terms = outputs[0] if split.terms == 1 else outputs[: split.terms]
-    return terms, split.loss.metrics.pack(outputs[split.terms :], microbatch.rows)
+    return outputs[: split.loss.objective.terms], outputs[split.loss.objective.terms :]
 
 
-def make_split(loss: Loss, shapes: Shapes, layout: Layout | None, placement: Sequence[int]) -> Split:
+def make_split(loss: Reduction, shapes: Shapes, layout: Layout | None, placement: Sequence[int]) -> Split:
     """Trace the loss for the whole batch and for each size of microbatch, and cut it. A `layout` is kept."""
-    rows = sum(shapes.sizes)
-    whole = loss.trace(shapes.params, shapes.batch, shapes.key, rows)
-    jaxprs = {
-        size: whole.jaxpr if size == rows else _trace_part(loss, shapes, size)
-        for size in dict.fromkeys(shapes.sizes)
-    }
-    arity = Arity(len(shapes.params.avals), len(shapes.batch.avals), loss.terms)
-    parts = microbatched(whole.jaxpr, jaxprs, rows, arity, whole.aux_paths, is_mean=loss.reduction == "mean")
-    layout = layout or choose_layout(parts.graphs[shapes.sizes[0]], shapes.params, loss.terms, placement)
-    chains = {size: layout.chain(graph, shapes.params, loss.terms) for size, graph in parts.graphs.items()}
+    params, rows = shapes.params, sum(shapes.sizes)
+
+    @functools.cache
+    def jaxpr_of(size: int) -> tuple[Any, Any]:
+        try:
+            return trace(loss, params, shapes.batch, shapes.key, size)
+        except Exception as error:
+            if size != rows and loss.exact:
+                jaxpr_of(rows)  # A fault that the whole batch has too needs no note.
+                error.add_note(
+                    f"The loss works on the whole batch of {rows} examples, but not on a microbatch of "
+                    f"{size}. Take the batch size from the arrays' shapes, and put every array with a row "
+                    "per example in the batch."
+                )
+            raise
+
+    def traced(size: int, unrolled: Collection[Source]) -> Traced:
+        jaxpr, aux = jaxpr_of(size)
+        return Traced(opened(jaxpr, unrolled), aux)
+
+    trained = [position for position, mark in enumerate(params.static.frozen) if not mark]
+    batch = range(len(params.avals), len(params.avals) + len(shapes.batch.avals))
+    roles = Roles(trained, batch, batch, range(batch.stop, batch.stop + len(shapes.key)))
+    parts = microbatched(traced, shapes.sizes, roles, loss)
+    graphs = {size: replace(g, ops=needed_ops(g.ops, g.outputs)) for size, g in parts.graphs.items()}
+    terms = parts.objective.terms
+    layout = layout or choose_layout(graphs[shapes.sizes[0]], params, terms, placement)
+    chains = {size: layout.chain(graph, params, terms) for size, graph in graphs.items()}
     stages = {size: chain.stages(chain.edges(layout.marks), layout.owners) for size, chain in chains.items()}
-    doubts = [*parts.doubts, *layout.doubts]
-    if not shapes.key and _repeats_draws(whole.jaxpr, jaxprs[shapes.sizes[0]], shapes.batch):
-        doubts.append(
-            "Microbatching changes the loss: every microbatch draws the same random numbers. Give the loss "
-            "a `key` keyword and pass key= to each step, so that each microbatch gets a key of its own."
-        )
-    return Split(shapes, layout, parts, loss.terms, whole.aux, stages, tuple(doubts))
-
-
-def _trace_part(loss: Loss, shapes: Shapes, size: int) -> Any:
-    try:
-        return loss.trace(shapes.params, shapes.batch, shapes.key, size).jaxpr
-    except Exception as error:
-        error.add_note(
-            f"The loss works on the whole batch of {sum(shapes.sizes)} examples, but not on a microbatch of "
-            f"{size}. Take the batch size from the arrays' shapes, and put every array with a row per "
-            "example in the batch."
-        )
-        raise
-
-
-def _repeats_draws(whole: Any, part: Any, batch: Form) -> bool:
-    """Whether the loss draws numbers for each example, from keys that are not per example."""
-
-    def draws(jaxpr: Any) -> list[Any]:
-        return [eqn.outvars[0].aval for eqn in all_eqns(jaxpr) if eqn.primitive.name == "random_bits"]
-
-    def holds_keys(aval: Any) -> bool:
-        is_raw = aval.dtype == jnp.uint32 and aval.shape[1:] in ((), (2,))
-        return bool(aval.shape) and (is_raw or jnp.issubdtype(aval.dtype, jax.dtypes.prng_key))
-
-    return draws(whole) != draws(part) and not any(map(holds_keys, batch.avals))
+    return Split(shapes, layout, parts, stages)

@@ -17,7 +17,8 @@ from remat.graph.axes import Cut, Prover, Tile
 from remat.graph.axes.cuts import SUMMED, Split, port_shapes
 from remat.graph.axes.lanes import LANES
 from remat.graph.ir import Graph, Op, Value
-from remat.pipeline.splitting.editing import Builder, reached
+from remat.graph.parts import reached
+from remat.pipeline.editing import Builder
 
 # A longer stack is more likely one of time steps than one of layers.
 MOST_LAYERS = 512

@@ -28,6 +28,14 @@ class Builder:
         self.constants: Env = {}
         self.ops: list[Op] = []
 
+    @classmethod
+    def extending(cls, graph: Graph, without: Collection[Value] = ()) -> Builder:
+        """One that starts as `graph`, with the same names, but lacks the ops that make these values."""
+        builder = cls()
+        builder.avals, builder.constants = list(graph.avals), dict(graph.constants)
+        builder.ops = [op for op in graph.ops if not any(value in without for value in op.outputs)]
+        return builder
+
     def fresh(self, aval: Any) -> Value:
         self.avals.append(aval)
         return len(self.avals) - 1
@@ -56,9 +64,12 @@ class Builder:
         self.copy(graph.ops, names, (*beside.callers, _location(beside)) if beside else ())
         return [names[value] for value in graph.outputs]
 
+    def graph(self, inputs: Iterable[Value], outputs: Sequence[Value]) -> Graph:
+        return Graph(tuple(self.avals), self.constants, tuple(inputs), tuple(outputs), tuple(self.ops))
+
     def finish(self, inputs: Iterable[Value], outputs: Sequence[Value]) -> Graph:
-        ops = needed_ops(self.ops, outputs)
-        return Graph(tuple(self.avals), self.constants, tuple(inputs), tuple(outputs), ops)
+        """`graph`, without the ops that nothing needs."""
+        return replace(self.graph(inputs, outputs), ops=needed_ops(self.ops, outputs))
 
 
 def _location(op: Op) -> JaxprEqn:
@@ -106,25 +117,6 @@ def opened(jaxpr: Any, unrolled: Collection[Source] = ()) -> Graph:
 
 def _row_reader(row: int) -> Callable[..., list[Any]]:
     return lambda *stacks: [lax.index_in_dim(stack, row, keepdims=False) for stack in stacks]
-
-
-def reached(ops: Iterable[Op], sources: Iterable[Value]) -> set[Value]:
-    """`sources`, and every value that depends on them."""
-    found = set(sources)
-    for op in ops:
-        if not found.isdisjoint(op.inputs):
-            found.update(op.outputs)
-    return found
-
-
-def makers(ops: Sequence[Op], wanted: Iterable[Value], given: Collection[Value] = ()) -> list[Op]:
-    """The ops that make `wanted` from `given`. Unlike `needed_ops`, this leaves out side effects."""
-    live, kept = set(wanted), []
-    for op in reversed(ops):
-        if any(value in live and value not in given for value in op.outputs):
-            kept.append(op)
-            live.update(op.inputs)
-    return kept[::-1]
 
 
 def regions_of(op: Op) -> list[JaxprEqn]:

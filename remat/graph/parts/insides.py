@@ -1,0 +1,91 @@
+"""The graphs inside an op: its bodies, and its derivative rule."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from remat._compat import scan_arity
+from remat.graph.derivatives import is_inexact
+from remat.graph.ir import Graph, Op, body_of, flatten
+from remat.graph.kinds import CUSTOM_RULES
+from remat.graph.parts.reach import makers
+
+CALLS = CUSTOM_RULES | {"checkpoint", "cond", "jit", "shard_map"}
+LOOPS = frozenset({"scan", "while"})
+
+
+@dataclass(frozen=True, eq=False)
+class Inside:
+    """A graph, and the op's port that each of its inputs and outputs stands for.
+
+    Ports number an op's inputs, and then its outputs. A `backward` graph takes the op's `operands` and its
+    results' cotangents, and gives its operands' cotangents.
+    """
+
+    graph: Graph
+    inputs: Sequence[int]
+    outputs: Sequence[int]
+    backward: bool = False
+    operands: int = 0
+
+
+def bodies_of(op: Op) -> list[Inside]:
+    inputs, outputs = range(len(op.inputs)), range(len(op.inputs), len(op.inputs) + len(op.outputs))
+    if op.name == "cond":
+        return [Inside(_graph(branch), inputs[1:], outputs) for branch in op.params["branches"]]
+    if op.name == "while":
+        tested = op.params["cond_nconsts"]
+        return [
+            Inside(_graph(op.params["cond_jaxpr"]), [*inputs[:tested], *carried_ports(op)], ()),
+            Inside(_graph(op.params["body_jaxpr"]), inputs[tested:], outputs),
+        ]
+    return [Inside(_graph(body_of(op.eqn)), inputs, outputs)] if op.name in CALLS | LOOPS else []
+
+
+def carried_ports(op: Op) -> range:
+    """The operands that a loop carries."""
+    if op.name == "scan":
+        consts, carries = scan_arity(op.eqn)
+        return range(consts, consts + carries)
+    return range(len(op.inputs) - len(op.outputs), len(op.inputs)) if op.name == "while" else range(0)
+
+
+def rule_of(op: Op, moving: Sequence[int]) -> Inside:
+    """The rule of a custom_jvp or a custom_vjp, when the `moving` operands vary. It may raise anything."""
+    avals = [var.aval for var in (*op.eqn.invars, *op.eqn.outvars)]
+    inputs, outputs = range(len(op.inputs)), range(len(op.inputs), len(avals))
+    moved = [port for port in outputs if is_inexact(avals[port])]
+    backward = op.name == "custom_vjp_call"
+
+    def rule(primals: list[Any], derivatives: list[Any]) -> list[Any]:
+        def apply(*varied: Any) -> list[Any]:
+            return op.bind(*(dict(enumerate(primals)) | dict(zip(moving, varied, strict=True))).values())
+
+        varied = [primals[port] for port in moving]
+        if not backward:
+            results, dots = jax.jvp(apply, varied, derivatives)
+            return [*results, *(dots[port - len(inputs)] for port in moved)]
+        results, pull = jax.vjp(apply, *varied)
+        given = iter(derivatives)
+        return [
+            *pull([next(given) if is_inexact(y) else np.zeros(y.shape, jax.dtypes.float0) for y in results])
+        ]
+
+    takes, gives = (moved, moving) if backward else (moving, [*outputs, *moved])
+    with op.eqn.ctx.manager:
+        jaxpr = jax.make_jaxpr(rule)(avals[: len(inputs)], [avals[port] for port in takes])
+    return Inside(_graph(jaxpr), [*inputs, *takes], gives, backward, len(inputs))
+
+
+def without_effects(graph: Graph) -> Graph:
+    """Prints and checks fire for each part, and change no result."""
+    return replace(graph, ops=tuple(makers(graph.ops, graph.outputs)))
+
+
+def _graph(jaxpr: Any) -> Graph:
+    return without_effects(flatten(jaxpr))

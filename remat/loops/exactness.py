@@ -1,0 +1,115 @@
+"""The check that a function's slices make the result of the whole, for `chunked`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from remat.graph.derivatives import is_inexact
+from remat.graph.ir import Graph, Value, flatten, free_values
+from remat.graph.parts import Claim, Refusal, makers, prove
+from remat.loops.body import Body
+
+
+def drawn_keys(
+    whole: Graph, slices: Mapping[int, Graph], axes: Mapping[int, int], joined: Sequence[int] | None
+) -> set[Value]:
+    """Prove the slices right, or raise. Returns the keys that each slice must have its own of.
+
+    `axes` has the sliced inputs by position. The results are `joined` along these axes, or else added.
+    """
+    sliced = {whole.inputs[position]: axis for position, axis in axes.items()}
+    rows = next(whole.avals[value].shape[axis] for value, axis in sliced.items())
+    if joined is None:
+        kept = [p for p in range(len(whole.outputs)) if not _is_count({rows: whole, **slices}, p)]
+        whole = replace(whole, outputs=tuple(whole.outputs[p] for p in kept))
+        slices = {size: replace(g, outputs=tuple(g.outputs[p] for p in kept)) for size, g in slices.items()}
+    traced = [value for value, constant in whole.constants.items() if isinstance(constant, jax.core.Tracer)]
+    claim = Claim(
+        rows=rows,
+        axes=sliced,
+        trained=[value for value in (*whole.inputs, *traced) if is_inexact(whole.avals[value])],
+        keys=[v for v in (*whole.inputs, *whole.constants) if v not in sliced and _is_key(whole.avals[v])],
+        known=None,
+        losses=len(whole.outputs),
+        assumes=True,
+        assumes_sums=joined is None,
+        joined={} if joined is None else dict(zip(whole.outputs, joined, strict=True)),
+    )
+    proof = prove(whole, slices, claim)
+    if refusal := proof if isinstance(proof, Refusal) else proof.swap_in_rows():
+        raise refusal.error(part="slice", parts="slices", row="row")
+    assert not isinstance(proof, Refusal)
+    cuts = {report.value: report.cut for report in proof.reports}
+    for position, value in enumerate(whole.outputs):
+        if joined is None and not proof.adds_up(whole, value):
+            raise _error(whole, value, "is not a plain sum over the rows, so reduce='sum' contradicts it")
+        if joined is not None and not (
+            (cut := cuts.get(value)) and (cut.axis, cut.outer) == (joined[position], 1)
+        ):
+            raise _error(whole, value, f"does not have the rows in order along axis {joined[position]}")
+    return set(proof.drawn)
+
+
+def with_folded_keys(body: Body, own: Sequence[bool], size: int) -> Body:
+    """`body` with its rows' positions as a last sliced array, the first of which is folded into these keys."""
+    count = len(body.consts)
+
+    def folded(*arrays: Any) -> Sequence[Any]:
+        pairs = zip(arrays[:count], own, strict=True)
+        consts = [_folded(const, arrays[-1][0]) if flag else const for const, flag in pairs]
+        return replace(body.graph, inputs=(*body.consts, *body.x))(*consts, *arrays[count:-1])
+
+    avals = [body.graph.avals[value] for value in (*body.consts, *body.x)]
+    graph = flatten(
+        jax.make_jaxpr(folded)(*avals, jax.ShapeDtypeStruct((size,), jnp.uint32)), lambda _: False
+    )
+    return Body(graph, graph.inputs[:count], (), graph.inputs[count:], (), graph.outputs)
+
+
+def _folded(keys: Any, number: Any) -> Any:
+    if keys.ndim > (keys.dtype == jnp.uint32):
+        return jax.vmap(_folded, (0, None))(keys, number)
+    return jax.random.fold_in(keys, number)
+
+
+def _is_key(aval: Any) -> bool:
+    """Whether an array is random keys, or has the form of old-style ones."""
+    if not hasattr(aval, "dtype") or isinstance(aval, jax.ref.AbstractRef):
+        return False
+    is_raw = aval.dtype == jnp.uint32 and aval.shape[-1:] == (2,)
+    return bool(is_raw or jnp.issubdtype(aval.dtype, jax.dtypes.prng_key))
+
+
+def _is_count(graphs: Mapping[int, Graph], position: int) -> bool:
+    """Whether an output is a constant in proportion to the rows, as `x.size` is. That adds up too."""
+    rates = []
+    for rows, graph in graphs.items():
+        value = graph.outputs[position]
+        ops = makers(graph.ops, [value])
+        read = [graph.constants.get(v) for v in (free_values(ops) if ops else [value])]
+        if (
+            graph.avals[value].shape
+            or len(ops) > 4
+            or any(x is None or isinstance(x, jax.core.Tracer) for x in read)
+        ):
+            return False
+        with jax.ensure_compile_time_eval():
+            (count,) = replace(graph, inputs=(), outputs=(value,), ops=tuple(ops))()
+        rates.append(np.asarray(count, complex) / rows)
+    return bool(np.allclose(rates, rates[0], rtol=1e-6, atol=0))
+
+
+def _error(whole: Graph, value: Value, problem: str) -> ValueError:
+    op = next((op for op in whole.ops if value in op.outputs), None)
+    where = f"The result of `{op.name}` at {op.source}" if op else "A result"
+    return ValueError(
+        f"{where} {problem}, and running in slices would change it. Return a sum, or an entry for each row "
+        "along out_axes, and do the rest outside chunked; or pass exact=False to compute each slice as if it "
+        "stood alone."
+    )

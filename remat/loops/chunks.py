@@ -12,13 +12,15 @@ import jax.numpy as jnp
 from jax import lax
 
 from remat.graph.ir import Graph, flatten, is_call_or_checkpoint
+from remat.graph.parts import equal_to, noting_equals
 from remat.loops.axes import Marked, marked
-from remat.loops.body import Arrays, Body, compiled, trace
+from remat.loops.body import Arrays, Body, trace
 from remat.loops.carries import as_arrays
 from remat.loops.checks import can_repeat, checked_count
+from remat.loops.errors import run_checked
 from remat.loops.exactness import drawn_keys, with_folded_keys
 from remat.loops.shardings import sharded_along, sharded_as, slice_type, unsharded
-from remat.loops.spans import Span, run_span
+from remat.loops.spans import Span
 from remat.regions.forms import plain_forms
 from remat.trees.callables import as_tree
 from remat.trees.calls import Call, lift
@@ -61,21 +63,21 @@ def chunked(
         spans = list(_spans(sliced.length, size))
         traces = [sliced.traced(rows) for _, _, rows in spans]
         axes = None if reduce else _result_axes(sliced.call, traces[0][0], out_axes)
-        keys = (
-            sliced.drawn_keys([rows for _, _, rows in spans], axes) if exact and size < sliced.length else []
-        )
-        parts = []
-        for (body, consts), span in zip(traces, spans, strict=True):
-            own = [
-                any(c is key for key in keys) if exact else size < sliced.length and _is_typed_key(c)
-                for c in consts
-            ]
-            parts.append(sliced.over(body, consts, own, *span, summed=axes is None))
+        if size >= sliced.length:
+            keys = []
+        elif exact:
+            keys = sliced.drawn_keys([rows for _, _, rows in spans], axes)
+        else:
+            keys = [const for _, consts in traces for const in consts if _is_typed_key(const)]
+        pairs = zip(traces, spans, strict=True)
+        parts = [sliced.over(*traced, keys, *span, summed=axes is None) for traced, span in pairs]
         outputs = [list(each) for each in zip(*(part.outputs for part in parts), strict=True)]
         if axes is None:
-            results = zip(outputs, parts[0].dtypes, strict=True)
-            return sliced.call.result([_added(each, dtype) for each, dtype in results])
-        return sliced.call.result(sliced.placed([*map(_joined, outputs, axes)], axes))
+            results = [*map(_added, outputs, parts[0].dtypes)]
+        else:
+            results = sliced.placed([*map(_joined, outputs, axes)], axes)
+        call = sliced.call
+        return call.result(equal_to(results, call.pure, sliced.arrays) if exact else results)
 
     return run
 
@@ -112,6 +114,11 @@ class _Sliced:
                 )
         return cls(call, {i: marks[id(a)] for i, a in enumerate(call.arrays) if id(a) in marks}, length)
 
+    @property
+    def arrays(self) -> Arrays:
+        """The call's arrays, whole. The call itself has stand-ins for the sliced ones."""
+        return [self.marks[i].array if i in self.marks else array for i, array in enumerate(self.call.arrays)]
+
     def drawn_keys(self, sizes: Sequence[int], joined: Sequence[int] | None) -> Arrays:
         """The keys from which numbers are drawn for each row. Raises if slices would change the result."""
         slices = {size: self._graph(size) for size in sizes}
@@ -119,12 +126,12 @@ class _Sliced:
             whole = self._graph(self.length)
         except Exception as error:
             error.add_note(
-                f"The function works on a slice of {sizes[0]} rows, but not on all {self.length}, whose result "
-                "chunked gives. Take the size from the arrays' shapes, or pass exact=False to compute each "
-                "slice as if it stood alone."
+                f"The function works on a slice of {sizes[0]} rows, but not on all {self.length}, whose "
+                "result chunked gives. Take the size from the arrays' shapes, or pass exact=False to compute "
+                "each slice as if it stood alone."
             )
             raise
-        arrays = {**whole.constants, **dict(zip(whole.inputs, self.call.arrays, strict=True))}
+        arrays = {**whole.constants, **dict(zip(whole.inputs, self.arrays, strict=True))}
         return [
             arrays[value]
             for value in drawn_keys(whole, slices, {i: m.axis for i, m in self.marks.items()}, joined)
@@ -134,20 +141,21 @@ class _Sliced:
         self,
         body: Body,
         consts: Arrays,
-        own: Sequence[bool],
+        keys: Arrays,
         start: int,
         count: int,
         size: int,
         *,
         summed: bool,
     ) -> _Part:
-        """Run `count` slices of `size`, from `start` on. Each folds the consts that it needs its `own` of."""
+        """Run `count` slices of `size`, from `start` on, each with its own of these `keys`."""
         arrays, axes = zip(*((mark.array, mark.axis) for mark in self.marks.values()), strict=True)
-        if any(own):  # A slice learns where it is from one more sliced array.
+        if any(own := [any(const is key for key in keys) for const in consts]):
+            # A slice learns where it is from one more sliced array.
             body = with_folded_keys(body, own, size)
             arrays, axes = (*arrays, jnp.arange(self.length, dtype=jnp.uint32)), (*axes, 0)
         span = Span(body, axes, start, count, size, summed, can_repeat(body, "chunked"))
-        outputs = compiled(run_span, span=span)(consts, list(arrays))
+        outputs = run_checked(consts, list(arrays), span)
         return _Part(outputs, [body.graph.avals[value].dtype for value in body.y])
 
     def placed(self, results: Arrays, axes: list[int]) -> Arrays:
@@ -163,7 +171,7 @@ class _Sliced:
         return [slices.get(i) or jax.typeof(array) for i, array in enumerate(self.call.arrays)]
 
     def _graph(self, size: int) -> Graph:
-        with plain_forms(True):  # Only those have axis rules.
+        with plain_forms(True), noting_equals():  # Only plain forms have axis rules.
             return flatten(jax.make_jaxpr(self.call.pure)(*self._avals(size)), is_call_or_checkpoint)
 
     def traced(self, size: int) -> tuple[Body, Arrays]:

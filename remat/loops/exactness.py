@@ -47,7 +47,7 @@ def drawn_keys(
     assert not isinstance(proof, Refusal)
     cuts = {report.value: report.cut for report in proof.reports}
     for position, value in enumerate(whole.outputs):
-        if joined is None and not proof.adds_up(whole, value):
+        if joined is None and not proof.adds_up(value):
             raise _error(whole, value, "is not a plain sum over the rows, so reduce='sum' contradicts it")
         if joined is not None and not (
             (cut := cuts.get(value)) and (cut.axis, cut.outer) == (joined[position], 1)
@@ -57,7 +57,7 @@ def drawn_keys(
 
 
 def with_folded_keys(body: Body, own: Sequence[bool], size: int) -> Body:
-    """`body` with its rows' positions as a last sliced array, the first of which is folded into these keys."""
+    """`body` with a last sliced array of positions, the first of which is folded into its `own` keys."""
     count = len(body.consts)
 
     def folded(*arrays: Any) -> Sequence[Any]:

@@ -17,6 +17,7 @@ import jax
 import jax.numpy as jnp
 
 from remat.graph.ir import Graph, Op, Value, free_values, needed_ops
+from remat.graph.parts import noting_equals
 from remat.graph.sources import Source
 from remat.pipeline.devices import type_on
 from remat.pipeline.editing import Builder, opened, run_in_regions
@@ -86,7 +87,7 @@ class _Composition:
     @property
     def roles(self) -> Roles:
         start = len(self._inputs.shapes)
-        trained, keys = [], []
+        trained, keys = list[int](), list[int]()
         for tree, key in zip(self._own, self._keys, strict=True):
             own = range(start, start + len(tree.shapes))
             if tree is not self._own[-1]:
@@ -139,7 +140,12 @@ class _Composition:
                 return [jax.lax.stop_gradient(output) if mark else output for output, mark in pairs]
 
             number = sizes.index(rows) if rows in sizes else None
-            with blamed(self._layout.stages[stage], stage, number), jax.set_mesh(mesh), plain_forms(True):
+            with (
+                blamed(self._layout.stages[stage], stage, number),
+                jax.set_mesh(mesh),
+                plain_forms(True),
+                noting_equals(),
+            ):
                 shapes = [type_on(shape, mesh) for shape in x.shapes]
                 jaxpr, outputs = jax.make_jaxpr(flat, return_shape=True)(shapes, own.shapes, key)
             traces.append((jaxpr, results[-1]))
@@ -158,7 +164,7 @@ def _with_rows(tree: Tree, rows: int) -> Tree:
 
 
 class _Route:
-    """How microbatches of one size go through the links. `graph` is `traced`, as `Microbatched` extends it."""
+    """How microbatches of one size go through the links. `graph` is `traced`, extended by the proof."""
 
     def __init__(
         self,

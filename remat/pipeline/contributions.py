@@ -10,7 +10,7 @@ applied at the end.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -26,9 +26,10 @@ from remat.trees.partition import Static
 
 
 class Contribution:
-    """The first output of `whole` is the loss, and the others are metrics."""
+    """The first output of the proved trace is the loss, and the others are metrics."""
 
-    def __init__(self, whole: Graph, proof: Proof) -> None:
+    def __init__(self, proof: Proof) -> None:
+        whole = proof.whole
         self._whole, self._proof = whole, proof
         self._loss, of_loss = _pruned(proof, whole.outputs[:1])
         self._metrics, self._reports = _pruned(proof, whole.outputs[1:])
@@ -93,7 +94,8 @@ class Contribution:
 def is_narrow(graph: Graph) -> bool:
     """Whether a cotangent of the wrong scale could overflow or vanish."""
     eqns = (eqn for op in graph.ops for eqn in (op.eqn, *inner_eqns(op.eqn)))
-    dtypes = {var.aval.dtype for eqn in eqns for var in eqn.outvars if is_inexact(var.aval)}
+    avals: Iterable[Any] = (var.aval for eqn in eqns for var in eqn.outvars)
+    dtypes = {aval.dtype for aval in avals if is_inexact(aval)}
     return any(dtype.itemsize < 4 and dtype != jnp.bfloat16 for dtype in dtypes)
 
 

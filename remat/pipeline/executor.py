@@ -18,14 +18,13 @@ from jax.sharding import Mesh
 from remat._units import Size, parse_budget
 from remat.pipeline import budgets, hosts
 from remat.pipeline.batches import count_rows, microbatch_sizes, named_arrays, row_unit
-from remat.pipeline.cotangents import checked_scale, scale_of
+from remat.pipeline.cotangents import checked_scale
 from remat.pipeline.devices import (
     is_local,
     keep_freed_memory,
     moved,
     processes_of,
     put,
-    replicated,
     stand_in,
     type_on,
     without_mesh,
@@ -84,7 +83,7 @@ def _at_top_level(method: Callable[P, R]) -> Callable[P, R]:
 
 
 class Executor:
-    """Runs the stages that have these `names` in the order of `schedule`, each on the mesh of its rank. See `devices.arrange`."""
+    """Runs stages in the order of `schedule`, each on the mesh of its rank. See `devices.arrange`."""
 
     def __init__(
         self,
@@ -127,8 +126,9 @@ class Executor:
     def value_and_grad(
         self, arguments: Arguments, *, loss_scale: Any = None, trace: str | os.PathLike[str] | None = None
     ) -> Outcome:
-        step = self._compiled(arguments, True, f"value_and_grad, traced: {trace is not None}", loss_scale)
-        scale = scale_of(loss_scale, "loss_scale")
+        read_scale = functools.cache(functools.partial(checked_scale, loss_scale))
+        step = self._compiled(arguments, True, f"value_and_grad, traced: {trace is not None}", read_scale)
+        scale = read_scale() or 1.0
         fixed = self._fixed(step, arguments)
         last = step.stages[0][-1]
         seeded = [index for index, seed in enumerate(last.passes.seeds) if seed is not None]
@@ -141,20 +141,20 @@ class Executor:
         run, (loss, metrics, slopes) = self._run(step, fixed, self._seeds(step, seeds, scale), trace)
         factor = slopes[seeded[0]] if is_lone and step.objective.loss else None
         if loss_scale is not None:
-            factor = (1 if factor is None else factor) / self._beside_loss(scale)
+            factor = (1 if factor is None else factor) / scale
         gradients = [
             as_gradients(_placed_params(inputs, fixed[index]), self._gradients(step, run, index, factor))
             for index, inputs in enumerate(step.signature.inputs)
         ]
         return Outcome(loss, step.objective.aux.fill(metrics), gradients)
 
-    def _compiled(self, arguments: Arguments, trains: bool, call: str, loss_scale: Any = None) -> Step:
-        # A process that refuses its scale must tell the others, which would wait for it.
+    def _compiled(
+        self, arguments: Arguments, trains: bool, call: str, scale: Callable[[], float | None] = lambda: None
+    ) -> Step:
+        # The scale is read in here, since a process that refuses it must tell the others, or they would wait.
         signature, _ = hosts.agreed(
-            lambda: (self._signature(arguments, trains), checked_scale(loss_scale)),
-            lambda found: self._describe(
-                call if found[1] is None else f"{call}, loss_scale: {found[1]!r}", arguments
-            ),
+            lambda: (self._signature(arguments, trains), scale()),
+            lambda found: self._describe(f"{call}, loss_scale: {found[1]}", arguments),
         )
         if (step := self._steps.pop(signature, None)) is None:
             step = hosts.agreed(lambda: Step(self.layout, signature, self._divide), _describe_step)
@@ -203,21 +203,14 @@ class Executor:
             for i, each in enumerate(step.signature.inputs)
         ]
 
-    def _seeds(self, step: Step, slopes: Sequence[Any], scale: Any) -> list[Any]:
+    def _seeds(self, step: Step, slopes: Sequence[Any], scale: float) -> list[Any]:
         shapes = step.stages[0][-1].seed_shapes
         if not is_local(self.layout.meshes[-1]):
             return []
-        scale = self._beside_loss(scale)
         return [
             put(_filled(slope * scale, shape), shape.sharding)
             for slope, shape in zip(slopes, shapes, strict=True)
         ]
-
-    def _beside_loss(self, number: Any) -> Any:
-        """`number`, where it can meet the loss and its slopes."""
-        if not isinstance(number, jax.Array):
-            return number
-        return np.asarray(number) if several() else put(number, replicated(self.layout.meshes[-1]))
 
     def _run(
         self, step: Step, fixed: list[list[Any]], seeds: Sequence[Any], trace: str | os.PathLike[str] | None

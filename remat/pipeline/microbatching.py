@@ -80,12 +80,14 @@ def microbatched(trace: Tracer, sizes: Sequence[int], roles: Roles, reduction: R
         if not _can_unroll(proof) or proof.op.source in unrolled:
             raise proof.error(part="microbatch", parts="microbatches", row="example")
         unrolled |= {proof.op.source}
-    _check_kind(whole, proof, reduction.kind)
-    contribution = Contribution(whole, proof)
+    _check_kind(proof, reduction.kind)
+    contribution = Contribution(proof)
     known = tuple(whole.inputs[position] for position in roles.known)
     return Microbatched(
         graphs={size: contribution.graph(part, size, size / rows) for size, part in parts.items()},
-        totals=replace(whole, inputs=known, outputs=proof.totals, ops=tuple(makers(whole.ops, proof.totals))),
+        totals=replace(
+            whole, inputs=known, outputs=proof.totals, ops=tuple(makers(proof.whole.ops, proof.totals))
+        ),
         objective=contribution.objective(aux),
         folds=any(whole.inputs[position] in proof.drawn for position in roles.batch),
         unrolled=unrolled,
@@ -135,13 +137,14 @@ def _can_unroll(refusal: Refusal) -> bool:
     return bool(0 < scan.params["length"] * sum(1 for _ in all_eqns(body_of(scan.eqn))) <= _MOST_UNROLLED_OPS)
 
 
-def _check_kind(whole: Graph, proof: Proof, kind: str | None) -> None:
+def _check_kind(proof: Proof, kind: str | None) -> None:
+    whole = proof.whole
     if kind not in ("mean", "sum"):
         return
     sums = {report.value for report in proof.reports if report.merge == "add"}
     ops = makers(whole.ops, whole.outputs[:1])
     last: Op | None = next((op for op in reversed(ops) if not sums.isdisjoint(op.outputs)), None)
-    if last and (is_sum := proof.grows_with_rows(whole, whole.outputs[0])) != (kind == "sum"):
+    if last and (is_sum := proof.grows_with_rows(whole.outputs[0])) != (kind == "sum"):
         raise ValueError(
             f'reduction="{kind}" contradicts the loss, which is {"a" if is_sum else "not a"} plain sum over '
             f"the examples (see {last.source}). Leave reduction out: the pipeline gives what the loss gives "

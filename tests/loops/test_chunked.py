@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import checkify
 
 import remat
 from tests.helpers import assert_trees_close, temp_bytes
@@ -41,11 +42,76 @@ def test_sums_have_second_derivatives_and_batch():
 
 def test_the_last_slice_is_short_not_padded():
     def measure(x):
-        return len(x), jnp.sum(1 / x), jnp.all(x > 3)
+        return len(x), jnp.sum(1 / x)
 
-    count, total, slices = remat.chunked(measure, size=3, reduce="sum")(np.full(7, 4.0))
-    assert (count, total, slices) == (7, 1.75, 3)
+    assert remat.chunked(measure, size=3, reduce="sum")(np.full(7, 4.0)) == (7, 1.75)
     assert remat.chunked(jnp.sin, size=3)(np.ones((0, 2))).shape == (0, 2)
+
+
+@pytest.mark.parametrize(
+    ("fun", "reduce", "message"),
+    [
+        (lambda x: x.mean(), "sum", "not a plain sum"),
+        (lambda x: x.max(), "sum", "not by a sum"),
+        (lambda x: (x > 0).all(), "sum", "not a plain sum"),
+        (lambda x: x.sum() + (W**2).sum(), "sum", "not a plain sum"),
+        (lambda x: jnp.sqrt((x**2).sum()), "sum", "not a plain sum"),
+        (lambda x: x.sum().astype(int), "sum", "not a plain sum"),
+        (lambda x: jax.nn.softmax(x, 0), None, "reduces over the rows"),
+        (lambda x: x / len(x), None, "how many there are"),
+        (lambda x: x + jnp.arange(len(x))[:, None], None, "position of each row"),
+        (lambda x: x.sum(0), None, "rows"),
+        (lambda x: x.T, None, "rows"),
+        (lambda x: x.T.ravel(), None, "rows"),
+        (lambda x: jax.random.normal(jax.random.key(0), x.shape), None, "same random numbers"),
+    ],
+)
+def test_a_function_that_slices_would_change_is_refused(fun, reduce, message):
+    with pytest.raises(ValueError, match=rf"(?s)test_chunked\.py:\d+.*{message}.*exact=False"):
+        remat.chunked(fun, size=3, reduce=reduce)(X)
+
+
+def test_slices_stand_alone_on_request():
+    centred = remat.chunked(lambda x: x - x.mean(), size=2, exact=False)
+    np.testing.assert_array_equal(centred(np.array([0.0, 2, 4, 8])), [-1, 1, -2, 2])
+
+
+def test_an_op_with_no_rule_and_a_result_that_reads_no_row_are_accepted():
+    def fun(x):
+        return jax.pure_callback(np.negative, jax.typeof(x), x), jnp.ones_like(x), x
+
+    assert_trees_close(remat.chunked(fun, size=3)(X), (-X, np.ones_like(X), X))
+
+
+@pytest.mark.parametrize("make", [jax.random.key, jax.random.PRNGKey])
+def test_each_slice_draws_anew_and_a_shared_draw_stays_shared(make):
+    closed_over = make(1)
+
+    def noisy(x, *, key, shared):
+        own = [x * jax.random.normal(each, x.shape) for each in (key, closed_over)]
+        return *own, x * jax.random.normal(shared, x.shape[1:])
+
+    def run(x):
+        *own, same = remat.chunked(noisy, size=2)(x, key=make(0), shared=make(2))
+        return own[0].sum(), (own, same)
+
+    gradient, (own, same) = jax.jit(jax.grad(run, has_aux=True))(np.ones((5, 2), "float32"))
+    assert len(np.unique(np.array(own))) == 20
+    assert_trees_close((gradient, same), (own[0], jnp.tile(jax.random.normal(make(2), (2,)), (5, 1))))
+
+
+@pytest.mark.parametrize("check", [checkify.check, checkify.debug_check])
+def test_checks_survive_differentiation(check):
+    def loss(w, x):
+        check(jnp.all(x < 100), "too large")
+        return jax.nn.relu(x @ w).sum()
+
+    ours = jax.grad(remat.chunked(loss, size=3, in_axes=(None, 0), reduce="sum"))
+    step = jax.jit(checkify.checkify(ours, checkify.all_checks))
+    assert step(W, X)[0].get() is None
+    for row in (0, 6):
+        assert "too large" in step(W, jnp.asarray(X).at[row].set(200))[0].get()
+    assert_trees_close(ours(W, X), jax.grad(loss)(W, X))
 
 
 @pytest.mark.parametrize("closed_over", [False, True])

@@ -92,7 +92,7 @@ def step(pipe, x=None, rows=8):
 
 def two_hosts(process):
     def pipeline(stages=(fragile, layer), **options):
-        return remat.Pipeline(stages, squared_error, microbatches=2, **options)
+        return remat.Pipeline(stages, squared_error, microbatches=2, assume_independent=True, **options)
 
     mesh = remat.ProcessMesh([[0, 1], [2, 3]], ["stage", "data"])
     pipe = pipeline()
@@ -104,6 +104,10 @@ def two_hosts(process):
     attempt("tracing", lambda: step(pipeline([layer, lambda p, x: x * (1 / process)])))
     attempt("running", lambda: step(pipe, np.where(np.arange(8)[:, None] == 7, np.nan, batch()[0])))
     attempt("budget", lambda: step(pipeline([layer, layer], budget=64)))
+    attempt("scales", lambda: pipe.value_and_grad(layer_params(2), *batch(), loss_scale=2 + process))
+    attempt("bad scale", lambda: pipe.value_and_grad(layer_params(2), *batch(), loss_scale=process))
+    attempt("paths", lambda: pipe.gather({"ab"[process]: jnp.ones(2)}))
+    attempt("containers", lambda: pipe.gather([list, tuple][process]([jnp.ones(2)])))
     attempt("next step", lambda: step(pipe))
     jax.config.update("jax_cross_host_transfer_socket_address", "127.0.0.1:0")
     attempt("no port", pipeline)
@@ -112,7 +116,7 @@ def two_hosts(process):
 def three_hosts(process):
     attempt("v", lambda: trains(6, schedule="zb-v"))
     stages = [layer, lambda params, x: fragile(params, jnp.full_like(x, 0.5)), layer]
-    step(remat.Pipeline(stages, squared_error, microbatches=2))
+    step(remat.Pipeline(stages, squared_error, microbatches=2, assume_independent=True))
 
 
 if __name__ == "__main__":

@@ -42,6 +42,10 @@ def test_two_hosts_train_and_stop_together_on_any_disagreement_or_failure(tmp_pa
         "tracing": ".*ZeroDivisionError: In stage 1, microbatch 0",
         "running": ".*In stage 0, microbatch 1",
         "budget": "BudgetError: .*stage",
+        "scales": "ValueError: .*disagree on the call.*loss_scale: 2.0.*loss_scale: 3.0",
+        "bad scale": ".*ValueError: loss_scale is 0.0",
+        "paths": r"ValueError: .*disagree.*tree\['a'\].*tree\['b'\]",
+        "containers": "ValueError: .*disagree.*PyTreeDef",
         "next step": "ok$",
         "no port": "ValueError: .*a free port other than 0",
     }

@@ -224,7 +224,7 @@ def test_an_error_while_running_names_them_too_and_loses_nothing():
     def checked(params, x):
         return layer(params, x) + jax.pure_callback(check, jax.typeof(x), jax.lax.stop_gradient(x))
 
-    pipe = Pipeline([layer, checked, layer], squared_error, microbatches=4)
+    pipe = Pipeline([layer, checked, layer], squared_error, microbatches=4, assume_independent=True)
     params, (x, labels) = pipe.place(layer_params(3)), batch()
     with pytest.raises(Exception, match=r"(?s)In stage 1, microbatch 2: .*not a number"):
         pipe.value_and_grad(params, np.where(np.arange(8)[:, None] == 5, np.float32("nan"), x), labels)

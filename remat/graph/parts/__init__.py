@@ -9,10 +9,23 @@ then run once, as the whole trace has it. For `sqrt((x**2).mean())` on 12 rows, 
     the finish is       sqrt(add(s) / 12)       from the whole trace, since the part's divides by 4
 """
 
+from remat.graph.parts.equals import equal_to, noting_equals
 from remat.graph.parts.guesses import guess_reports
 from remat.graph.parts.linearity import is_affine
 from remat.graph.parts.proof import Claim, Proof, Report, prove
 from remat.graph.parts.reach import makers, reached
 from remat.graph.parts.refusals import Refusal
 
-__all__ = ["Claim", "Proof", "Refusal", "Report", "guess_reports", "is_affine", "makers", "prove", "reached"]
+__all__ = [
+    "Claim",
+    "Proof",
+    "Refusal",
+    "Report",
+    "equal_to",
+    "guess_reports",
+    "is_affine",
+    "makers",
+    "noting_equals",
+    "prove",
+    "reached",
+]

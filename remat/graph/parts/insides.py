@@ -13,6 +13,7 @@ from remat._compat import scan_arity
 from remat.graph.derivatives import is_inexact
 from remat.graph.ir import Graph, Op, body_of, flatten
 from remat.graph.kinds import CUSTOM_RULES
+from remat.graph.parts.equals import plainly
 from remat.graph.parts.reach import makers
 
 CALLS = CUSTOM_RULES | {"checkpoint", "cond", "jit", "shard_map"}
@@ -82,10 +83,11 @@ def rule_of(op: Op, moving: Sequence[int]) -> Inside:
     return Inside(_graph(jaxpr), [*inputs, *takes], gives, backward, len(inputs))
 
 
-def without_effects(graph: Graph) -> Graph:
-    """Prints and checks fire for each part, and change no result."""
+def to_prove(graph: Graph) -> Graph:
+    """What decides a graph's results. Prints and checks fire for each part, and change none."""
+    graph = plainly(graph)
     return replace(graph, ops=tuple(makers(graph.ops, graph.outputs)))
 
 
 def _graph(jaxpr: Any) -> Graph:
-    return without_effects(flatten(jaxpr))
+    return to_prove(flatten(jaxpr))

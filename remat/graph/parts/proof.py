@@ -16,7 +16,7 @@ from remat.graph.axes.cuts import SUMMED, port_shapes
 from remat.graph.derivatives import active_values, is_inexact
 from remat.graph.ir import Graph, Op, Value, free_values
 from remat.graph.parts import refusals
-from remat.graph.parts.insides import CALLS, LOOPS, Inside
+from remat.graph.parts.insides import CALLS, LOOPS, Inside, to_prove
 from remat.graph.parts.linearity import adds_up, is_affine
 from remat.graph.parts.reach import makers, reached
 from remat.graph.parts.refusals import Refusal
@@ -82,12 +82,12 @@ class Report(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Proof:
-    """The parts give the whole's results. All values and ops here are those of the whole trace.
+    """The parts give the whole's results. All values and ops here are those of `whole`.
 
     Attributes:
         finish: The results, from the values of `reports`.
         twins: For each size of part, the value in its trace that stands for each of ours.
-        swaps: For each size, the constants that must take the place of their twins, and an op that reads each.
+        swaps: For each size, the constants that must replace their twins, and an op that reads each.
         totals: Reductions of the `known` inputs, which must take the place of their twins too.
         drawn: The keys that must differ from part to part.
         active: The values that are differentiated.
@@ -95,6 +95,7 @@ class Proof:
         resized: The ops that are not the same in a part, or that read a constant that is not.
     """
 
+    whole: Graph
     reports: tuple[Report, ...]
     finish: Graph
     twins: Mapping[int, Mapping[Value, Value]]
@@ -110,20 +111,20 @@ class Proof:
         readers = (reader for swaps in self.swaps.values() for reader in swaps.values() if reader)
         return next((Refusal(reader, refusals.POSITION) for reader in readers), None)
 
-    def adds_up(self, whole: Graph, output: Value) -> bool:
+    def adds_up(self, output: Value) -> bool:
         """Whether an output is the sum of the outputs that the parts' own traces give."""
-        return self._ignores_size(whole, output) and adds_up(whole, self._sums, [output])
+        return self._ignores_size(output) and adds_up(self.whole, self._sums, [output])
 
-    def grows_with_rows(self, whole: Graph, output: Value) -> bool:
+    def grows_with_rows(self, output: Value) -> bool:
         """Whether an output is a sum over the rows as against a mean, but for a term that all share."""
-        return self._ignores_size(whole, output) and is_affine(makers(self.finish.ops, [output]), self._sums)
+        return self._ignores_size(output) and is_affine(makers(self.finish.ops, [output]), self._sums)
 
     @property
     def _sums(self) -> list[Value]:
         return [report.value for report in self.reports if report.merge == "add"]
 
-    def _ignores_size(self, whole: Graph, output: Value) -> bool:
-        ops = makers(whole.ops, [output])
+    def _ignores_size(self, output: Value) -> bool:
+        ops = makers(self.whole.ops, [output])
         return self.resized.isdisjoint(ops) and not any(v in self.totals for op in ops for v in op.outputs)
 
 
@@ -132,7 +133,8 @@ def prove(whole: Graph, parts: Mapping[int, Graph], claim: Claim) -> Proof | Ref
 
     A metric is never refused for mixing rows: what it reads is joined, and the finish computes it.
     """
-    attempt = _Attempt(whole, parts, claim)
+    whole = to_prove(whole)
+    attempt = _Attempt(whole, {size: to_prove(part) for size, part in parts.items()}, claim)
     of_losses = set(makers(whole.ops, whole.outputs[: claim.losses], attempt.totals))
     deferred: set[Op] = set()
     while isinstance(found := attempt.run(deferred), Refusal):
@@ -220,6 +222,7 @@ class _Attempt:
         read = {*free_values(body), *reported}
         keys = set(free_values(makers(body, drawn)))
         return Proof(
+            whole=whole,
             reports=tuple(self._report(value, separation) for value in reported),
             finish=replace(whole, inputs=tuple(reported), ops=tuple(last)),
             twins={size: twins.values for size, twins in self.twins.items()},

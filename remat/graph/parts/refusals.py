@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from remat.graph.ir import Op
+from remat.graph.sources import source_of
 
 
 class Cause(NamedTuple):
@@ -70,9 +71,10 @@ class Refusal:
 
     def error(self, *, part: str, parts: str, row: str) -> ValueError:
         op = self.culprit or self.op
+        source = source_of((*self.op.callers, self.op.eqn, *op.callers, op.eqn))
         what, fix = (text.format(part=part, row=row) for text in self.cause)
-        line = f"\n    {op.source.code}\n" if op.source.code else " "
+        line = f"\n    {source.code}\n" if source.code else " "
         return ValueError(
-            f"Running in {parts} would change the result: `{op.name}` at {op.source} {what}.{line}"
+            f"Running in {parts} would change the result: `{op.name}` at {source} {what}.{line}"
             f"{fix}, or pass exact=False to compute each {part} as if it stood alone."
         )

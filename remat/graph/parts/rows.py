@@ -17,7 +17,7 @@ from remat.graph.axes.cuts import SUMMED, Summed, port_shapes
 from remat.graph.axes.proof import _RULES
 from remat.graph.ir import Graph, Op, Value, inner_eqns
 from remat.graph.parts import refusals
-from remat.graph.parts.insides import CALLS, LOOPS, Inside, bodies_of, without_effects
+from remat.graph.parts.insides import CALLS, LOOPS, Inside, bodies_of, to_prove
 from remat.graph.parts.linearity import adds_up
 from remat.graph.parts.reach import reached
 from remat.graph.parts.refusals import Cause, Refusal
@@ -69,7 +69,7 @@ class RowProver(Prover):
 
     def inner(self, key: Hashable, graph: Callable[[], Graph], orders: int = 0) -> Prover:
         if key not in self._inner:
-            self._inner[key] = RowProver(without_effects(graph()), self.setting, self.spread, self.backward)
+            self._inner[key] = RowProver(to_prove(graph()), self.setting, self.spread, self.backward)
         return self._inner[key]
 
     def separate_body(self, seeds: Iterable[tuple[Value, Cut]]) -> Separation | Mixing:
@@ -196,8 +196,8 @@ class RowProver(Prover):
         summed: set[int] = set()
         for inside, separation in pairs:
             after = reached(inside.graph.ops, separation.sums)
-            ends = zip(inside.outputs, inside.graph.outputs, strict=True)
-            summed |= {port for port, value in ends if value in after and not inside.backward}
+            results = zip(inside.outputs, inside.graph.outputs, strict=True)
+            summed |= {port for port, value in results if value in after and not inside.backward}
         for inside, separation in pairs:
             graph = inside.graph
             sums = [

@@ -6,7 +6,7 @@ Where the two differ, the function has read the number of rows. A value is *size
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -26,7 +26,7 @@ from remat.graph.parts.refusals import Cause, Refusal
 
 # JAX adds and drops these freely when an axis has length 1. The shapes of their readers vouch for them.
 LAYOUTS = frozenset({"broadcast_in_dim", "reshape", "squeeze", "transpose"})
-_SETTINGS = ("y", "k", "length", "reverse", "new_dtype", "exponent_bits", "mantissa_bits", "fft_type")
+_SETTINGS = ("y", "k", "reverse", "new_dtype", "exponent_bits", "mantissa_bits", "fft_type")
 _SETTINGS_BY_AXIS = (
     *("axes", "axis", "dimension", "dimensions", "start_indices", "strides", "padding", "padding_config"),
     *("window_dimensions", "window_strides", "lhs_dilation", "rhs_dilation", "perm"),
@@ -113,12 +113,26 @@ class _Matcher:
             elif op in found.pairs:
                 if found.pairs[op][0].twin is not twin:
                     self._fail(reader or op, refusals.OTHER_CODE)
+            elif factors := self._regrouped(op, twin):
+                queue += [(a, b, op) for a, b in factors]
             elif not _are_alike(op, twin) or op.outputs.index(ours) != twin.outputs.index(theirs):
                 self._fail(op, refusals.OTHER_CODE)
             else:
                 found.values.update(zip(op.outputs, twin.outputs, strict=True))
                 queue += self._ops(Pair(self.whole, op, twin))
         return found
+
+    def _regrouped(self, op: Op, twin: Op) -> list[tuple[Value, Value]]:
+        """The factors of an `einsum`, if their sizes made it multiply them in another order. Else nothing."""
+        if {op.name, twin.name} != {"dot_general"}:
+            return []
+        ours, theirs = _factors(op, self.ours), _factors(twin, self.theirs)
+        if not 2 < len(ours) == len(theirs):
+            return []
+        # Both traces number their values in the order that the same code made them.
+        a, b = (sorted(factors, key=lambda factor: factor[0]) for factors in (ours, theirs))
+        is_same = [path for _, path in a] == [path for _, path in b]
+        return [] if is_same else [(x, y) for (x, _), (y, _) in zip(a, b, strict=True)]
 
     def _fail(self, op: Op | None, cause: Cause, culprit: Op | None = None) -> None:
         self.found.unlike.setdefault(op, (cause, culprit))
@@ -201,8 +215,22 @@ class _Matcher:
         return None
 
 
+def _factors(product: Op, producers: Mapping[Value, Op]) -> list[tuple[Value, tuple[int, ...]]]:
+    """What the products on one line multiply, each with the ports that lead to it."""
+    found = []
+    for port, value in enumerate(product.inputs):
+        while (op := producers.get(value)) and op.name in LAYOUTS:
+            value = op.inputs[0]
+        is_inner = op and op.name == "dot_general" and op.source == product.source
+        inner = _factors(op, producers) if op and is_inner else [(value, ())]
+        found += [(factor, (port, *path)) for factor, path in inner]
+    return found
+
+
 def _are_alike(op: Op, twin: Op) -> bool:
     if (op.name, len(op.inputs), len(op.outputs)) != (twin.name, len(twin.inputs), len(twin.outputs)):
+        return False
+    if op.name == "scan" and carried_ports(op) and op.params["length"] != twin.params["length"]:
         return False
     same_ranks = [*map(len, port_shapes(op))] == [*map(len, port_shapes(twin))]
     keys = (*_SETTINGS, *(_SETTINGS_BY_AXIS if same_ranks else ()))

@@ -17,6 +17,7 @@ import numpy as np
 from remat._errors import RematWarning
 from remat._units import Size
 from remat.display.progress import progress
+from remat.graph.parts import noting_equals
 from remat.pipeline import hosts
 from remat.pipeline.batches import count_rows, microbatch_sizes, row_unit
 from remat.pipeline.devices import arrange, is_local, meshes_of, put, type_on
@@ -223,7 +224,7 @@ class AutoPipeline:
         shapes = Shapes(params, Form.of(batch, mesh), keys, sizes)
         if layout is None or (split := self._splits.pop((shapes, layout), None)) is None:
             # Only a loop's plain form has axis rules, which prove that microbatches give the exact loss.
-            with plain_forms(True), contextlib.ExitStack() as context:
+            with plain_forms(True), noting_equals(), contextlib.ExitStack() as context:
                 if mesh.axis_names:
                     context.enter_context(jax.sharding.use_abstract_mesh(mesh.abstract_mesh))
                 if self._replans:  # The budget's planner chooses afresh what each region keeps.

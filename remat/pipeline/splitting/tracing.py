@@ -14,7 +14,7 @@ from remat.trees.partition import Static, partition
 
 
 def trace(loss: Reduction, params: Form, batch: Form, key: Sequence[Any], rows: int) -> tuple[Any, Static]:
-    """A jaxpr from the parameters, the batch and the key to the terms and the aux arrays, and aux's structure.
+    """A jaxpr from the parameters, the batch and the key to the terms and the aux arrays, and aux's form.
 
     `key` holds the key's type, or nothing.
     """

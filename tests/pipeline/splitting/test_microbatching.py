@@ -96,54 +96,10 @@ def test_aux_equals_the_whole_batch():
     check(loss, mlp_params(), masked_batch(), has_aux=True)
 
 
-def test_aux_that_mixes_is_named_and_leaves_the_loss_exact():
-    params, batch = mlp_params(), masked_batch()
-    pipe = pipeline(loss_of(lambda y, mask: (y.mean(where=mask), {"top": y.max()})), has_aux=True)
-    with pytest.warns(remat.RematWarning, match=r"changes aux\['top'\]"):
-        placed = pipe.place(params, batch)
-    y = mlp(params, batch["x"])
-    expected = y.mean(where=batch["mask"]), {"top": (y[:3].max() + y[3:].max()) / 2}
-    assert_trees_close(pipe.evaluate(placed, batch), expected)
-
-
-MIXING = {
-    "batch statistics": lambda y, mask: ((y - y.mean(0)) ** 2).mean(),
-    "contrastive": lambda y, mask: jax.nn.logsumexp(y @ y.T, 1).mean(),
-    "neighbours": lambda y, mask: (y * jnp.roll(y, 1, 0)).mean(),
-    "maximum": lambda y, mask: y.max(),
-    "position": lambda y, mask: (y * jnp.arange(len(y))[:, None]).mean(),
-    "position, normalised": lambda y, mask: (y.sum(1) * jax.nn.softmax(jnp.arange(len(y)) * 1.0)).sum(),
-    "position from numpy": lambda y, mask: (y.sum(1) * np.linspace(0, 1, len(y))).mean(),
-    "size within a scan": lambda y, mask: jax.lax.scan(lambda y, _: (y / len(y), None), y, length=1)[0].sum(),
-    "root of a mean": lambda y, mask: jnp.sqrt((y**2).mean()),
-    "statistics in a scan": lambda y, mask: jax.lax.scan(lambda y, _: (y / y.std(0), None), y, length=2)[
-        0
-    ].mean(),
-}
-
-
-@pytest.mark.parametrize("tail", MIXING)
-def test_a_loss_that_mixes_examples_warns_and_gives_the_mean_of_microbatches(tail):
-    loss, params, batch = loss_of(MIXING[tail]), mlp_params(1), masked_batch()
-    pipe = pipeline(loss, ranks=1)
-    with pytest.warns(
-        remat.RematWarning, match=r"test_microbatching\.py:\d+.*microbatching changes it"
-    ) as caught:
-        placed = pipe.place(params, batch)
-    assert caught[0].filename == __file__
-    halves = [jax.tree.map(lambda leaf, rows=rows: leaf[rows], batch) for rows in (np.s_[:3], np.s_[3:])]
-    expected = jax.jit(lambda: sum(loss(params, half) for half in halves) / 2)()
-    assert_trees_close(pipe.evaluate(placed, batch), expected)
-
-
-def test_one_microbatch_changes_nothing_and_does_not_warn():
-    check(loss_of(MIXING["batch statistics"]), mlp_params(), masked_batch(), microbatches=1)
-
-
-def test_an_op_with_no_rule_is_named_and_still_exact():
-    loss = loss_of(lambda y, mask: jnp.fft.fft(y).real.mean(where=mask))
-    with pytest.warns(remat.RematWarning, match="cannot prove that `fft`"):
-        check(loss, mlp_params(1), masked_batch(), ranks=1)
+def test_one_microbatch_changes_nothing():
+    check(
+        loss_of(lambda y, mask: ((y - y.mean(0)) ** 2).mean()), mlp_params(), masked_batch(), microbatches=1
+    )
 
 
 def test_each_microbatch_has_one_key_that_all_stages_share():
@@ -157,20 +113,6 @@ def test_each_microbatch_has_one_key_that_all_stages_share():
     (value, (y, noise)), _ = pipe.value_and_grad(pipe.place(params, x), x, key=jax.random.key(0))
     assert_trees_close((y, value), (mlp(params, np.asarray(noise)), ((y - noise) ** 2).mean()))
     assert not np.allclose(noise[:2], noise[2:])
-
-
-def test_a_key_that_all_microbatches_would_share_warns():
-    loss = loss_of(lambda y, mask: (y * jax.random.bernoulli(jax.random.key(0), 0.5, y.shape)).mean())
-    with pytest.warns(remat.RematWarning, match="same random numbers"):
-        pipeline(loss).place(mlp_params(), masked_batch())
-
-
-def test_a_count_of_random_draws_warns():
-    def loss(params, x, key):
-        return mlp(params, x).mean(where=jax.random.bernoulli(key, 0.5, x.shape))
-
-    with pytest.warns(remat.RematWarning, match="microbatching changes it"):
-        pipeline(loss).place(mlp_params(), masked_batch()["x"])
 
 
 @pytest.mark.parametrize("microbatches", [2, 6])

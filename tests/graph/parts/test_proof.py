@@ -1,0 +1,158 @@
+"""What the proof accepts and refuses. Nothing here compiles; the pipelines' tests check the numbers."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import lax
+
+import remat
+from remat.graph.ir import flatten
+from remat.graph.parts import Claim, Proof, noting_equals, prove, refusals
+from remat.regions.forms import plain_forms
+
+ROWS = 6
+
+
+def proved(loss, sizes, assumes=False):
+    """`loss(y, w, ids)`, where `y` has a row for each id and depends on the weights `w`."""
+
+    def graph(rows):
+        shapes = [((4, 4), "float32"), ((rows, 4), "float32"), ((rows,), "int32")]
+        with plain_forms(True), noting_equals():
+            whole = jax.make_jaxpr(lambda w, x, ids: loss(x @ w, w, ids))
+            return flatten(whole(*(jax.ShapeDtypeStruct(*each) for each in shapes)))
+
+    whole = graph(ROWS)
+    w, *batch = whole.inputs
+    claim = Claim(ROWS, dict.fromkeys(batch, 0), [w], (), batch, losses=1, assumes=assumes)
+    return prove(whole, {size: graph(size) for size in sizes}, claim)
+
+
+def backward(rule):
+    identity = jax.custom_vjp(lambda x: x)
+    identity.defvjp(lambda x: (x, x), lambda x, g: (rule(x, g),))
+    return identity
+
+
+def dense(of_weights):
+    layer = jax.custom_vjp(lambda x, w: x @ w)
+    layer.defvjp(lambda x, w: (x @ w, (x, w)), lambda xw, g: (g @ xw[1].T, of_weights(xw[0].T @ g, xw[1])))
+    return layer
+
+
+def tangent(rule):
+    identity = jax.custom_jvp(lambda x: x)
+    identity.defjvp(lambda xs, dots: (xs[0], rule(dots[0])))
+    return identity
+
+
+def scanned(step, y):
+    return lax.scan(lambda y, _: (step(y), None), y, length=2)[0]
+
+
+def attention(y):
+    q = y.reshape(len(y), 2, 1, 2)
+    return jax.nn.dot_product_attention(q, q, q, is_causal=True) + jax.nn.softmax(q @ q.mT) @ q
+
+
+def opaque(y):
+    return y + jax.pure_callback(np.sin, jax.typeof(y), lax.stop_gradient(y))
+
+
+ACCEPTED = {
+    "cross entropy": lambda y, w, ids: optax.softmax_cross_entropy_with_integer_labels(y, ids).mean(),
+    "labels by arange": lambda y, w, ids: jax.nn.log_softmax(y)[jnp.arange(len(y)), ids].mean(),
+    "lookup": lambda y, w, ids: (w[ids] * y).sum() + jnp.take(w, ids, axis=0).mean(),
+    "attention": lambda y, w, ids: attention(y).mean(),
+    "three operands": lambda y, w, ids: jnp.einsum("bi,ij,jk->bk", y, w, w).mean(),
+    "layer norm": lambda y, w, ids: jax.nn.gelu(jax.nn.standardize(y)).reshape(-1, 2).sum(1).mean(),
+    "sort and top k": lambda y, w, ids: (jnp.sort(y)[:, -2:] * lax.top_k(y, 2)[0]).mean(),
+    "convolution": lambda y, w, ids: lax.conv(y[:, None], w[:1, None, :3], (1,), "SAME").mean(),
+    "recurrence": lambda y, w, ids: lax.scan(lambda h, x: (h + x, h), jnp.zeros(len(y)), y.T)[1].mean(),
+    "map over rows": lambda y, w, ids: lax.map(lambda row: row @ w, y).mean(),
+    "branch": lambda y, w, ids: lax.cond(w[0, 0] > 0, jnp.sin, jnp.zeros_like, y).mean(),
+    "inner gradient": lambda y, w, ids: jax.grad(lambda y: jax.nn.relu(y @ w).sum())(y).mean(),
+    "weight decay": lambda y, w, ids: y.mean() + (w**2).sum() / len(y),
+    "histogram": lambda y, w, ids: (jax.ops.segment_sum(y, ids, 3) ** 2).sum(),
+    "uniform weights": lambda y, w, ids: (y * np.ones((len(y), 1))).mean(),
+    "print": lambda y, w, ids: scanned(lambda y: jax.debug.print("{}", y.max()) or y * 2, y).mean(),
+    "clipped entry by entry": lambda y, w, ids: backward(lambda x, g: g.clip(-1, 1))(y).mean(),
+    "a rule with a weight": lambda y, w, ids: dense(lambda dw, w: 2 * dw)(y, w).mean(),
+    "a linear rule on a weight": lambda y, w, ids: (y @ backward(lambda x, g: g * (x > 0))(w)).mean(),
+    "chunked": lambda y, w, ids: remat.chunked(lambda z: (z * w[0, 0]).sum(), size=5, reduce="sum")(
+        y.ravel()
+    ),
+    "chunked in a scan": lambda y, w, ids: scanned(remat.chunked(lambda z: z @ w, size=2), y).mean(),
+    "our own scan": lambda y, w, ids: remat.scan(lambda h, v: (h * v, None), y, w, checkpoints=2)[0].mean(),
+}
+
+
+@pytest.mark.parametrize("name", ACCEPTED)
+def test_ordinary_models_are_proved_down_to_one_row(name):
+    assert isinstance(found := proved(ACCEPTED[name], (2, 1)), Proof), (found.op.name, found.cause)
+
+
+REFUSED = {
+    "batch statistics": (lambda y, w, ids: jax.nn.standardize(y, 0).sum(), refusals.READS_TOTAL),
+    "contrastive": (lambda y, w, ids: jax.nn.logsumexp(y @ y.T, 1).mean(), refusals.MIXES),
+    "neighbours": (lambda y, w, ids: (y * y[::-1]).mean(), refusals.MIXES),
+    "running total": (lambda y, w, ids: y.cumsum(0).mean(), refusals.MIXES),
+    "scrambled": (lambda y, w, ids: (y.ravel() * y.T.ravel()).mean(), refusals.MIXES),
+    "maximum": (lambda y, w, ids: y.max(), refusals.NOT_A_SUM),
+    "arange": (lambda y, w, ids: (y[:, 0] * (jnp.arange(len(y)) % 2 == ids)).mean(), refusals.POSITION),
+    "linspace": (lambda y, w, ids: y[:, 0] @ np.linspace(0, 1, len(y)), refusals.POSITION),
+    "one row masked": (lambda y, w, ids: y[:, 0] @ jnp.ones(len(y)).at[0].set(0), refusals.POSITION),
+    "a row of weights each": (lambda y, w, ids: (y * jnp.tile(w, (2, 1))[: len(y)]).sum(), refusals.MIXES),
+    "size in a scan": (lambda y, w, ids: scanned(lambda y: y / len(y), y).sum(), refusals.POSITION),
+    "count in a scan": (
+        lambda y, w, ids: scanned(lambda y: y / jnp.ones(len(y)).sum(), y).sum(),
+        refusals.POSITION,
+    ),
+    "size as a power": (lambda y, w, ids: (y ** len(y)).sum(), refusals.OTHER_CODE),
+    "other code": (lambda y, w, ids: (jnp.sin(y) if len(y) > 4 else jnp.cos(y)).sum(), refusals.OTHER_CODE),
+    "fixed key": (
+        lambda y, w, ids: (y * jax.random.normal(jax.random.key(0), y.shape)).sum(),
+        refusals.SAME_DRAWS,
+    ),
+    "clipped by norm": (lambda y, w, ids: backward(lambda x, g: g / (g**2).sum())(y).sum(), refusals.RULE),
+    "clipped weights": (lambda y, w, ids: (y @ backward(lambda x, g: g.clip(-1, 1))(w)).sum(), refusals.RULE),
+    "penalty on weights": (lambda y, w, ids: (y @ backward(lambda x, g: g + x)(w)).sum(), refusals.RULE),
+    "penalty in a layer": (lambda y, w, ids: dense(lambda dw, w: dw + w)(y, w).sum(), refusals.RULE),
+    "penalty in a scan": (
+        lambda y, w, ids: scanned(lambda y: y @ backward(lambda x, g: g + x)(w), y).sum(),
+        refusals.RULE,
+    ),
+    "size in a rule": (lambda y, w, ids: backward(lambda x, g: g + x / len(x))(y).sum(), refusals.POSITION),
+    "centred tangents": (lambda y, w, ids: tangent(lambda t: t - t.mean(0))(y).sum(), refusals.RULE),
+    "no rule": (lambda y, w, ids: opaque(y).sum(), refusals.NO_RULE),
+    "no rule in a scan": (lambda y, w, ids: scanned(opaque, y).sum(), refusals.NO_RULE),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_what_parts_would_change_is_refused_at_its_line(name):
+    loss, cause = REFUSED[name]
+    refusal = proved(loss, (3,))
+    assert refusal.cause == cause
+    assert "test_proof.py:" in str(refusal.error(part="slice", parts="slices", row="row"))
+
+
+def test_vouching_covers_only_ops_with_no_rule():
+    assert isinstance(proved(REFUSED["no rule in a scan"][0], (3,), assumes=True), Proof)
+    assert proved(lambda y, w, ids: opaque(y).cumsum(0).sum(), (3,), assumes=True).cause == refusals.MIXES
+
+
+def test_a_shard_map_may_add_over_any_axis_but_that_of_the_rows():
+    mesh = jax.make_mesh((1, 2), ("data", "model"), axis_types=(jax.sharding.AxisType.Auto,) * 2)
+
+    def loss(axis):
+        def body(y, w):
+            return lax.psum(y @ w, ("model", *axis))
+
+        specs = {"in_specs": (jax.P("data", "model"), jax.P("model")), "out_specs": jax.P("data")}
+        return lambda y, w, ids: jax.shard_map(body, mesh=mesh, **specs)(y, w).mean()
+
+    assert isinstance(proved(loss(()), (2,)), Proof)
+    assert proved(loss(("data",)), (2,)).cause == refusals.MIXES

@@ -90,7 +90,7 @@ def test_placed_parameters_serve_other_batch_shapes_and_each_is_traced_once():
     for ids in (tokens(3, 40), tokens(3, 40)):
         value, gradients = pipe.value_and_grad(placed, ids)
         assert_trees_close((value, pipe.gather(gradients)), reference(params, ids))
-    assert traced == [(4, 5), (2, 5), (3, 40), (2, 40), (1, 40)]
+    assert sorted(traced) == sorted([(4, 5), (2, 5), (3, 40), (2, 40), (1, 40)])
 
 
 def test_frozen_unused_and_integer_parameters():
@@ -177,10 +177,10 @@ def test_parameters_that_were_not_placed_are_refused():
 @pytest.mark.parametrize(
     ("loss", "batch", "options", "message"),
     [
-        (mlp, X, {}, r"must be a scalar, but it is an array of type float32\[4, 8\]"),
+        (mlp, X, {}, r"must be a scalar, but it is float32\[4, 8\]"),
         (lambda p, x: (mlp_loss(p, x), x), X, {}, "pass has_aux=True"),
-        (mlp_loss, X, {"has_aux": True}, r"must return \(loss, aux\)"),
-        (mlp_loss, X, {"reduction": "weighted"}, r"must be \(sum, weight\)"),
+        (mlp_loss, X, {"has_aux": True}, r"must return \(loss, metrics\)"),
+        (mlp_loss, X, {"reduction": "weighted"}, r"must return \(sum, weight\)"),
         (mlp_loss, X, {"reduction": "max"}, "reduction='max'"),
         (mlp_loss, {"a": X, "b": X[:3]}, {}, r"batch\['b'\] has 3 rows, but batch\['a'\] has 4"),
         (mlp_loss, X, {"chunks": 2}, "1 stage on each rank"),

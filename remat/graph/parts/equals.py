@@ -38,7 +38,9 @@ def equal_to(results: T, function: Callable[..., T], args: Sequence[Any]) -> T:
     if len(graph.ops) != 1 or graph.ops[0].outputs != graph.outputs:
         return results
     (op,), env = graph.ops, graph.environment(jax.tree.leaves(args))
-    noted: T = tree.unflatten(_equal_p.bind(*leaves, *(env[value] for value in op.inputs), plain=op))
+    noted: T = jax.tree.unflatten(
+        tree, _equal_p.bind(*leaves, *(env[value] for value in op.inputs), plain=op)
+    )
     return noted
 
 

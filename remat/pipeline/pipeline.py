@@ -13,6 +13,7 @@ from remat._units import Size
 from remat.pipeline.composition import divide
 from remat.pipeline.devices import arrange
 from remat.pipeline.executor import Arguments, Executor, gather
+from remat.pipeline.gradients import added_over_ties
 from remat.pipeline.keywords import key_for, required_positions
 from remat.pipeline.memory import PipelinePlan
 from remat.pipeline.nodes import ScheduleChunk, ScheduleNode
@@ -20,6 +21,7 @@ from remat.pipeline.optimizer import across_stages
 from remat.pipeline.programs import call_stateless
 from remat.pipeline.reductions import Reduction
 from remat.pipeline.schedules import Schedule
+from remat.trees.ties import hollowed, tied
 
 
 class Pipeline:
@@ -77,11 +79,11 @@ class Pipeline:
 
     def place(self, params: Sequence[Any]) -> list[Any]:
         """Each stage's tree on its devices. A sharded array stays split over the axes that its stage has."""
-        return self._executor.place(params)
+        return self._executor.place(hollowed(params))
 
     def gather(self, tree: Any) -> Any:
         """Parameters, gradients or optimizer state as NumPy arrays, in every process."""
-        return gather(tree)
+        return tied(gather(tree))
 
     def optimizer(self, tx: Any) -> Any:
         """The optax transformation `tx`, for parameters on different devices. Frozen ones do not move."""
@@ -107,6 +109,7 @@ class Pipeline:
         arguments = self._arguments(params, inputs, labels, key)
         loss, aux, gradients = self._executor.value_and_grad(arguments, loss_scale=loss_scale, trace=trace)
         assert gradients is not None
+        gradients = added_over_ties(params, gradients)
         return (loss, aux) if self.has_aux else loss, gradients if isinstance(params, list) else (*gradients,)
 
     def evaluate(
@@ -131,7 +134,7 @@ class Pipeline:
     def _arguments(self, params: Sequence[Any], inputs: Any, labels: Any, key: Any) -> Arguments:
         batches: list[dict[str, Any]] = [{} for _ in self.stages]
         batches[0]["inputs"], batches[-1]["labels"] = inputs, labels
-        return Arguments(params, batches, key=key)
+        return Arguments(tied(params), batches, key=key)
 
 
 def _checked(stages: Sequence[Any]) -> tuple[Any, ...]:

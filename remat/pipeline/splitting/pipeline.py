@@ -11,8 +11,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
 from remat._errors import RematWarning
 from remat._units import Size
@@ -27,13 +25,13 @@ from remat.pipeline.keywords import key_for
 from remat.pipeline.optimizer import across_stages
 from remat.pipeline.reductions import Reduction
 from remat.pipeline.schedules import Schedule
-from remat.pipeline.splitting.forms import Form, abstract, as_plain, from_plain
+from remat.pipeline.splitting.forms import Form, abstract, as_plain
 from remat.pipeline.splitting.layout import Layout
+from remat.pipeline.splitting.own_tree import OwnTree
 from remat.pipeline.splitting.split import Shapes, Split, divide, make_split
 from remat.pipeline.splitting.summary import Summary, summarise
 from remat.regions.dissolving import dissolved
 from remat.regions.forms import plain_forms
-from remat.trees.containers import reordered
 from remat.trees.marks import thaw
 from remat.trees.partition import partition
 
@@ -118,21 +116,11 @@ class AutoPipeline:
 
         Within an optimizer's state, each list of stages becomes such a tree too.
         """
-        layout = self._placed_layout()
-
-        def is_placed(node: Any) -> bool:
-            return layout.read(node) is not None
-
-        def whole(node: Any) -> Any:
-            if not is_placed(node):
-                return node
-            return from_plain(reordered(layout.joined(node, _concatenated), layout.form.orders))
-
-        return jax.tree.map(whole, gather(tree), is_leaf=is_placed)
+        return OwnTree(self._placed_layout()).gathered(gather(tree))
 
     def optimizer(self, tx: Any) -> Any:
-        """The optax transformation `tx`, for placed parameters. Frozen ones do not move."""
-        return across_stages(tx, self._meshes)
+        """The optax transformation `tx`, for placed parameters. It sees them as the user's own tree."""
+        return across_stages(tx, self._meshes, lambda: OwnTree(self._placed_layout()))
 
     def value_and_grad(
         self,
@@ -267,12 +255,6 @@ def _needs_key(fun: Callable[..., Any]) -> bool:
     except TypeError:
         return True
     return False
-
-
-def _concatenated(parts: Sequence[Any], axis: int) -> Any:
-    if len(parts) == 1:
-        return parts[0]
-    return (np if isinstance(parts[0], np.ndarray) else jnp).concatenate(parts, axis)
 
 
 def _joined_type(parts: Sequence[Any], axis: int) -> Any:

@@ -1,0 +1,162 @@
+"""The lines that programs are made of. To cover another op, add a line to the list that describes it.
+
+`h` and the earlier `g` have the shape (examples, tokens, features), and `w` is square over the features.
+`labels` and `mask` have an entry for each token, and `seeds` one for each example. `{a}` is a random axis.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Lines:
+    """Expressions, by whether microbatches must be exact.
+
+    Attributes:
+        apart: They keep the examples apart, so a refusal is a fault.
+        along: The same, unless `{a}` is the axis of the examples.
+        mixing: They mix examples or read their number, or a rule is not linear. These may be refused.
+    """
+
+    apart: tuple[str, ...]
+    along: tuple[str, ...] = ()
+    mixing: tuple[str, ...] = ()
+
+
+# Each gives the next `h`.
+STEPS = Lines(
+    apart=(
+        "jnp.tanh(h) * g",
+        "jax.nn.relu(h + 0.1) + w[0]",
+        "jax.nn.gelu(h @ w) + g",
+        "h + lax.stop_gradient(jnp.sin(g))",
+        "jnp.sin(h.reshape(-1, len(w)) @ w).reshape(h.shape)",
+        "jnp.cos(h.reshape(len(h), -1)).reshape(h.shape)",
+        "lax.conv_general_dilated(h, jnp.stack([w, w.T]), (1,), 'SAME', None, None, ('NWC', 'WIO', 'NWC'))",
+        "solved(h, w)",
+        # Masks
+        "jnp.where(mask[..., None], h, g / 2)",
+        "h * (1 + jax.nn.one_hot(labels, len(w), dtype=dtype))",
+        "h + jnp.eye(len(w), dtype=dtype)[labels] * g",
+        "attention(h, g, mask)",
+        # Gathers and scatters
+        "h * w[labels] * 3",
+        "h + jnp.take_along_axis(g, labels[..., None], 2)",
+        "h.at[jnp.arange(len(h)), labels[:, 0] % h.shape[1]].add(g.mean(1))",
+        "h.at[:, :, :2].set(g[:, :, -2:])",
+        "jax.vmap(lambda h, g, at: h.at[at % len(h)].add(g / 4))(h, g, labels)",
+        "jax.vmap(jax.vmap(lambda row, at: row.at[at].max(0.5)))(h, labels)",
+        # Derivative rules
+        "with_tangent(h, lambda x, dx: dx * x)",
+        "with_cotangent(h, lambda x, ct: -ct * jnp.cos(x))",
+        "with_cotangents(h, w, lambda dw: dw.T)",
+        # Control flow and regions
+        "lax.scan(lambda h, row: (jnp.sin(h + row), None), h, w[:2])[0]",
+        "lax.scan(lambda h, w: (jnp.tanh(h @ w + g), None), h, jnp.stack([w, w.T]))[0]",
+        "lax.fori_loop(0, 2, lambda i, h: with_tangent(h, lambda x, dx: dx / 2) + g, h)",
+        "remat.scan(lambda h, row: (jnp.sin(h * row + g), None), h, w[:3])[0]",
+        "lax.cond(w[0, 0] > 0, lambda: jnp.tanh(h @ w), lambda: jnp.sin(h) * g)",
+        "h + jax.vmap(halved)(g, seeds % 3)",
+        "remat.checkpoint(lambda h: jnp.tanh(h @ w) * g)(h)",
+        # Precision
+        "jnp.sin(h.astype('float32') * 2).astype(dtype)",
+        "jnp.matmul(h, w, preferred_element_type='float32').astype(dtype)",
+        # Randomness
+        "jax.vmap(dropout)(h, seeds)",
+        "h * jax.random.bernoulli(jax.random.key(1), 0.8, h.shape[1:])",
+        # Inner derivatives
+        "h + jax.grad(lambda z: jnp.sin(z @ w).sum())(h)",
+        "sum(jax.jvp(lambda z: jnp.tanh(z @ w), (h,), (g,)))",
+        "h @ w + h @ jax.vmap(jax.grad(lambda w, z: jnp.sin(z @ w).mean()), (None, 0))(w, g)",
+    ),
+    along=(
+        "jax.nn.softmax(h, {a}) * h.shape[{a}] / 2",
+        "h - g.mean({a}, keepdims=True)",
+        "h * lax.rsqrt(1 + h.var({a}, keepdims=True))",
+        "h * jax.nn.logsumexp(g, {a}, keepdims=True) / 4",
+        "h - g.max({a}, keepdims=True) / 2",
+        "jnp.where(positions(h, {a}) % 3 >= positions(h, 2) % 2, h / 2, g) + positions(h, {a}) % 2",
+        "h / h.shape[{a}] + g",
+        "jnp.flip(h, {a}) + g",
+        "jnp.roll(h, 2, {a}) * g",
+        "h.cumsum({a}) / 8",
+        "jnp.sort(h, {a}) + g",
+        "h + jnp.take(g, shuffle(g, {a}), {a})",
+        "g + h.swapaxes(0, {a}).at[shuffle(h, {a})].add(h.swapaxes(0, {a}) / 4).swapaxes(0, {a})",
+        "shifted(h, g, {a}) + g",
+        "scanned(h, {a})",
+        "filtered(h, {a}).astype(dtype) + g",
+        "jax.checkpoint(lambda h: jax.nn.softmax(h, {a}) + g)(h)",
+        "with_tangent(h, lambda x, dx: (dx - dx.mean({a}, keepdims=True)) * x)",
+        "with_cotangent(h, lambda x, ct: ct + jnp.roll(ct, 1, {a}))",
+        "h + jax.grad(lambda z: jax.nn.logsumexp(z, {a}).sum())(g)",
+    ),
+    mixing=(
+        "h * jnp.tanh(1 + g.mean())",
+        "h + g.swapaxes(0, {a}).reshape(h.shape)",
+        "h + jax.ops.segment_sum(g, seeds % 2, 2)[seeds % 2] / len(h)",
+        "lax.cond(h[0, 0, 0] > 0, jnp.sin, jnp.cos, h)",
+        "h * jax.random.bernoulli(jax.random.key(2), 0.8, h.shape)",
+        "h @ (w - jax.grad(lambda w: jnp.sin(g @ w).mean())(w))",
+        "with_cotangent(h, lambda x, ct: jnp.clip(ct, -1e-3, 1e-3))",
+        "with_cotangent(h, lambda x, ct: ct + x / 100)",
+        "with_cotangent(h, lambda x, ct: ct / (1 + jnp.abs(ct).max() * 8))",
+        "with_cotangents(h, w, lambda dw: jnp.tanh(dw * 8))",
+    ),
+)
+
+# Each gives `s`, a score for each token, from `h` in float32.
+SCORES = Lines(
+    apart=(
+        "-jnp.take_along_axis(jax.nn.log_softmax(h), labels[..., None], 2)[..., 0]",
+        "jax.nn.logsumexp(h, 2) - (h * jax.nn.one_hot(labels, h.shape[2])).sum(2)",
+        "jnp.exp(jnp.sin(h).reshape(labels.size, -1)[jnp.arange(labels.size), labels.ravel()])"
+        ".reshape(labels.shape)",
+        "((h - 1) ** 2).mean(2)",
+        "jax.nn.softplus(h).max(2)",
+    )
+)
+
+# Losses that `chunked(reduce="sum")` can add up.
+SUMS = Lines(apart=("s.sum() / 64", "(s * mask).sum() / 64", "(s[:, 1:] * mask[:, :-1]).sum() / 64"))
+
+LOSSES = Lines(
+    apart=(
+        *SUMS.apart,
+        "s.mean()",
+        "s.mean(where=mask)",
+        "(s * mask).sum() / jnp.maximum(mask.sum(), 1) + (h**2).mean() / 10",
+        "((s * mask).sum(1) / jnp.maximum(mask.sum(1), 1)).mean()",
+        "s[:, 2:-1].reshape(-1).mean()",
+        "jnp.sqrt((s**2).mean())",
+        "jnp.log1p(s.sum())",
+        "s.mean() * jnp.cos(h).mean()",
+        "(s**2).sum() / s.sum()",
+        "s.mean() + (jnp.sin(h).mean((0, 1)) ** 2).sum()",
+    ),
+    mixing=(
+        "s.mean() + s.var(0).mean()",
+        "s.mean() + h.max()",
+        "jax.nn.logsumexp(s)",
+        "(s.mean(1) * (1 + jnp.arange(len(s)))).mean()",
+        "-jnp.diag(jax.nn.log_softmax(h.mean(1) @ h[:, 0].T)).mean() + s.mean()",
+    ),
+)
+
+SUMMED_METRICS = Lines(apart=("mask.sum()", "jnp.sin(h).sum((0, 1))", "(s * mask).sum()"))
+
+METRICS = Lines(
+    apart=(
+        *SUMMED_METRICS.apart,
+        "s",
+        "jnp.sin(h).sum(1)",
+        "jnp.exp(s.mean() / 4)",
+        "s.mean(where=mask)",
+        "h.max()",
+        "s.min()",
+        "(labels + seeds[:, None]).max()",
+        "mask.any(1).all()",
+        "(~mask.any(1)).any()",
+        "jnp.zeros(h.shape[2]).at[labels].add(s)",
+    ),
+    mixing=("jnp.median(s)", "s[0]", "s.mean(1).cumsum()"),
+)

@@ -23,7 +23,7 @@ NO_NETWORK = unshare $(if $(filter 0,$(shell id -u)),-n,-rn)
 COMPILE_ONLY_TPU = TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v5litepod-4 TPU_WORKER_HOSTNAMES=localhost \
 	TPU_LOG_DIR=disabled JAX_PLATFORMS=cpu
 
-.PHONY: demo llama test test-latest test-cuda test-gpu install-tpu test-tpu test-notebook test-wheel lint lock
+.PHONY: demo llama test test-latest fuzz test-cuda test-gpu install-tpu test-tpu test-notebook test-wheel lint lock
 .NOTPARALLEL:
 
 demo: $(MAIN)/.has-demo
@@ -40,6 +40,10 @@ test-latest:
 	$(VENV)-latest/bin/python -m pip install --quiet --upgrade --upgrade-strategy eager --editable ".[test]"
 	$(VENV)-latest/bin/python -c "import jax; print('jax', jax.__version__)"
 	$(VENV)-latest/bin/python $(PYTEST) $(OFF_LOCK) $(ARGS)
+
+# Random programs against the plain function, as in `make fuzz ARGS="--start 500 --count 100"`.
+fuzz: $(MAIN)/.has-test
+	$(MAIN)/bin/python -m tests.fuzz --jobs 2 $(ARGS)
 
 test-cuda: $(GPU_READY)
 	$(RUN_GPU) -m pytest -q -rsfE tests/cuda $(ARGS)

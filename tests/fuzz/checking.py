@@ -51,7 +51,9 @@ def check(program: Program) -> Outcome:
 
 def _is_refusal(error: Exception) -> bool:
     """A `ValueError` from a `raise` of remat's own, and not from something that it called."""
-    *_, last = (f for f in traceback.extract_tb(error.__traceback__) if not f.filename.endswith("contextlib.py"))
+    *_, last = (
+        f for f in traceback.extract_tb(error.__traceback__) if not f.filename.endswith("contextlib.py")
+    )
     is_ours = Path(last.filename).is_relative_to(Path(remat.__file__).parent)
     is_raised = is_ours and last.line.startswith("raise")
     return is_raised and isinstance(error, ValueError) and not isinstance(error, remat.BudgetError)
@@ -99,8 +101,7 @@ def _pipelined(program: Program, outcome: Outcome):
         scale = None if program.scale == 1 else program.scale
         result, gradients = pipe.value_and_grad(placed, *data, loss_scale=scale)
         if budget:
-            plan = pipe.plan_for(params, *data)
-            outcome.hold(max(device.peak_bytes for device in plan.devices), budget)
+            outcome.hold(max(pipe.plan_for(params, *data).peak_bytes), budget)
         # A pipeline takes the scale out again.
         return result, jax.tree.map(lambda x: (x * program.scale).astype(x.dtype), pipe.gather(gradients))
 

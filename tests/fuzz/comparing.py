@@ -58,9 +58,5 @@ def _distance(a, b) -> float:
 
 
 def _names(result) -> list[str]:
-    (_, aux), gradients = result
-    return [
-        "The loss",
-        *(f"aux[{index}]" for index in range(len(aux))),
-        *(f"grads{jax.tree_util.keystr(path)}" for path, _ in jax.tree.leaves_with_path(gradients)),
-    ]
+    paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(result[1])]
+    return ["The loss", "The aux", *(f"grads{path}" for path in paths)]

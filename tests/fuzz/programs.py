@@ -1,7 +1,8 @@
 """From a seed to a program: Python source, its arguments, and a way to run it through remat.
 
-A program is a small language model in two stages. Each widens its input to a value that is large enough to
-tile, and takes that through random steps. The source that a failure prints is the source that ran.
+A program is a small model in two stages. The second, and sometimes the first, widens its input to a value
+that is large enough to tile, and takes that through random steps. Programs are short, since each costs some
+compilations. The source that a failure prints is the source that ran.
 """
 
 import linecache
@@ -18,8 +19,8 @@ from tests.fuzz.lines import LOSSES, METRICS, SCORES, STEPS, SUMMED_METRICS, SUM
 
 # Seeds take turns, so that any run of them has each way in about its share.
 WAYS = (
-    *("plan", "auto_pipeline", "plan", "plan", "Pipeline", "plan", "chunked", "plan"),
-    *("plan", "auto_pipeline", "plan", "plan", "Pipeline", "plan", "chunked sum", "plan"),
+    *("plan", "auto_pipeline", "plan", "Pipeline", "plan", "chunked"),
+    *("plan", "auto_pipeline", "plan", "Pipeline", "plan", "chunked sum"),
 )
 # Examples, tokens and features. Where they are equal, a confused axis gives wrong numbers and no error.
 SHAPES = (*[(13, 13, 13)] * 3, (1, 127, 17), (2, 61, 19), (5, 31, 17), (7, 19, 23), (8, 16, 16), (12, 17, 11))
@@ -27,22 +28,18 @@ NARROW = 3
 
 SOURCE = """\
 def first(p, batch):
-    labels, mask, seeds, w = batch["labels"], batch["mask"], batch["seeds"], p["w"].astype(dtype)
-    x = (p["embed"][labels] + batch["x"]).astype(dtype)
-{first}
-    return x + h @ p["down"].astype(dtype), batch
+    x = batch["x"].astype(dtype) @ p["in"].astype(dtype)
+{first}    return x, batch
 
 def second(p, carried):
     x, batch = carried
-    labels, mask, seeds, w = batch["labels"], batch["mask"], batch["seeds"], p["w"].astype(dtype)
-{second}
-    return h
+{second}    return h
 
 def finish(h, batch):
     labels, mask, seeds, h = batch["labels"], batch["mask"], batch["seeds"], h.astype("float32")
     s = {score}
     loss = {loss}
-    return loss{shrink}, [{metrics}]
+    return loss{shrink}, {metric}
 
 def model(params, batch):
     return second(params[1]{tie}, first(params[0], batch))
@@ -54,7 +51,8 @@ def loss(params, batch):
 
 @dataclass(frozen=True)
 class Program:
-    """
+    """One case. `way` names the entry point that runs it.
+
     Attributes:
         apart: Whether it keeps its examples apart, so that no pipeline or `chunked` may refuse it.
         dtype: What it computes in. Its parameters are stored in `stored`.
@@ -95,7 +93,7 @@ class Program:
             return rng.normal(0, 0.8 * rows**-0.5, (rows, columns)).astype(jnp.dtype(self.stored))
 
         params = [{"up": weights(NARROW, features), "w": weights(features, features)} for _ in range(2)]
-        params[0] |= {"embed": weights(features, NARROW), "down": weights(features, NARROW)}
+        params[0] |= {"in": weights(NARROW, NARROW), "down": weights(features, NARROW)}
         # Some examples are wholly masked, so that a microbatch can have no weight.
         mask = rng.random((examples, tokens)) < rng.choice([0, 0.3, 0.9], (examples, 1))
         mask[-1, :2] = True
@@ -119,22 +117,26 @@ class _Writer:
         self.apart &= line in lines.apart or (line in lines.along and axis != 0)
         return line.format(a=axis)
 
-    def stage(self, steps: int) -> str:
-        lines = ['h = g = x @ p["up"].astype(dtype)']
+    def block(self, steps: int, *after: str) -> str:
+        lines = [
+            'labels, mask, seeds, w = batch["labels"], batch["mask"], batch["seeds"], p["w"].astype(dtype)',
+            'h = g = x @ p["up"].astype(dtype)',
+        ]
         for _ in range(steps):
             step = self.line(STEPS)
             lines.append(f"h, g = {step}, h" if self.draw.random() < 0.3 else f"h = {step}")
-        return "\n".join(f"    {line}" for line in lines)
+        return "".join(f"    {line}\n" for line in (*lines, *after))
 
 
 def generate(seed: int, way: str | None = None) -> Program:
     draw, way = random.Random(seed), way or WAYS[seed % len(WAYS)]
-    writer = _Writer(draw, may_mix=draw.random() < 0.6)
+    writer = _Writer(draw, may_mix=draw.random() < 0.5)
     dtype = draw.choices(["float32", "bfloat16", "float16"], [6, 1, 1])[0]
     # In float16 the loss is so small that its gradient survives only if it is scaled first.
     scale = 2.0**14 if dtype == "float16" else draw.choices([1.0, 4.0], [5, 1])[0]
     losses, metrics = (SUMS, SUMMED_METRICS) if way == "chunked sum" else (LOSSES, METRICS)
-    first, second = writer.stage(draw.randint(0, 2)), writer.stage(draw.randint(1, 2))
+    first = writer.block(1, 'x = x + h @ p["down"].astype(dtype)') if draw.random() < 0.25 else ""
+    second = writer.block(1 if first else draw.choice([1, 2, 2, 3]))
     # The loss is outside a `chunked` that joins its results, so there it may do anything.
     ending = _Writer(draw, writer.may_mix) if way == "chunked" else writer
     source = SOURCE.format(
@@ -143,7 +145,7 @@ def generate(seed: int, way: str | None = None) -> Program:
         score=ending.line(SCORES),
         loss=ending.line(losses),
         shrink=" / 2**14" * (dtype == "float16"),
-        metrics=", ".join(ending.line(metrics) for _ in range(draw.randint(1, 2))),
+        metric=ending.line(metrics),
         tie=' | {"up": params[0]["up"]}' * (way != "Pipeline" and draw.random() < 0.25),
     )
     return Program(

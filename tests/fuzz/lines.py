@@ -33,6 +33,7 @@ STEPS = Lines(
         "jnp.cos(h.reshape(len(h), -1)).reshape(h.shape)",
         "lax.conv_general_dilated(h, jnp.stack([w, w.T]), (1,), 'SAME', None, None, ('NWC', 'WIO', 'NWC'))",
         "solved(h, w)",
+        "h + g.swapaxes(1, 2).reshape(h.shape)",
         # Masks
         "jnp.where(mask[..., None], h, g / 2)",
         "h * (1 + jax.nn.one_hot(labels, len(w), dtype=dtype))",
@@ -42,6 +43,8 @@ STEPS = Lines(
         "h * w[labels] * 3",
         "h + jnp.take_along_axis(g, labels[..., None], 2)",
         "h.at[jnp.arange(len(h)), labels[:, 0] % h.shape[1]].add(g.mean(1))",
+        "g * h[:, jnp.arange(h.shape[1]), shuffle(h, 1) % len(w)][..., None]",
+        "h + g * jnp.zeros_like(h).at[:, jnp.arange(h.shape[1]), shuffle(h, 1) % len(w)].set(1)",
         "h.at[:, :, :2].set(g[:, :, -2:])",
         "jax.vmap(lambda h, g, at: h.at[at % len(h)].add(g / 4))(h, g, labels)",
         "jax.vmap(jax.vmap(lambda row, at: row.at[at].max(0.5)))(h, labels)",
@@ -93,6 +96,7 @@ STEPS = Lines(
     mixing=(
         "h * jnp.tanh(1 + g.mean())",
         "h + g.swapaxes(0, {a}).reshape(h.shape)",
+        "jnp.einsum('btc,cth->bth', jnp.tanh(jnp.einsum('bth,cth->btc', h, g) / 4), g) / 2",
         "h + jax.ops.segment_sum(g, seeds % 2, 2)[seeds % 2] / len(h)",
         "lax.cond(h[0, 0, 0] > 0, jnp.sin, jnp.cos, h)",
         "h * jax.random.bernoulli(jax.random.key(2), 0.8, h.shape)",
@@ -127,6 +131,7 @@ LOSSES = Lines(
         "(s * mask).sum() / jnp.maximum(mask.sum(), 1) + (h**2).mean() / 10",
         "((s * mask).sum(1) / jnp.maximum(mask.sum(1), 1)).mean()",
         "s[:, 2:-1].reshape(-1).mean()",
+        "s.mean() + h.max((1, 2)).mean()",
         "jnp.sqrt((s**2).mean())",
         "jnp.log1p(s.sum())",
         "s.mean() * jnp.cos(h).mean()",

@@ -128,15 +128,16 @@ class _Writer:
         return "".join(f"    {line}\n" for line in (*lines, *after))
 
 
-def generate(seed: int, way: str | None = None) -> Program:
-    draw, way = random.Random(seed), way or WAYS[seed % len(WAYS)]
+def generate(seed: int, *, dtype: str | None = None, steps: int | None = None) -> Program:
+    """The program of a seed. A test may fix its `dtype`, and the number of `steps` in its second stage."""
+    draw, way = random.Random(seed), WAYS[seed % len(WAYS)]
     writer = _Writer(draw, may_mix=draw.random() < 0.5)
-    dtype = draw.choices(["float32", "bfloat16", "float16"], [6, 1, 1])[0]
+    dtype = dtype or draw.choices(["float32", "bfloat16", "float16"], [6, 1, 1])[0]
     # In float16 the loss is so small that its gradient survives only if it is scaled first.
     scale = 2.0**14 if dtype == "float16" else draw.choices([1.0, 4.0], [5, 1])[0]
     losses, metrics = (SUMS, SUMMED_METRICS) if way == "chunked sum" else (LOSSES, METRICS)
     first = writer.block(1, 'x = x + h @ p["down"].astype(dtype)') if draw.random() < 0.25 else ""
-    second = writer.block(1 if first else draw.choice([1, 2, 2, 3]))
+    second = writer.block(steps or (1 if first else draw.choice([1, 2, 2, 3])))
     # The loss is outside a `chunked` that joins its results, so there it may do anything.
     ending = _Writer(draw, writer.may_mix) if way == "chunked" else writer
     source = SOURCE.format(

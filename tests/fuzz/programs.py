@@ -22,8 +22,12 @@ WAYS = (
     *("plan", "auto_pipeline", "plan", "Pipeline", "plan", "chunked"),
     *("plan", "auto_pipeline", "plan", "Pipeline", "plan", "chunked sum"),
 )
-# Examples, tokens and features. Where they are equal, a confused axis gives wrong numbers and no error.
-SHAPES = (*[(13, 13, 13)] * 3, (1, 127, 17), (2, 61, 19), (5, 31, 17), (7, 19, 23), (8, 16, 16), (12, 17, 11))
+# Examples, tokens and features.
+SHAPES = (
+    *[(13, 13, 13)] * 3,  # A confused axis gives wrong numbers here, and no error.
+    *[(1, 127, 17), (2, 61, 19), (5, 31, 17), (7, 19, 23), (8, 16, 16), (12, 17, 11)],
+    *[(1, 523, 7), (2, 263, 7), (263, 5, 7)],  # Longer than the longest loop, so the floor has a short tile.
+)
 NARROW = 3
 
 SOURCE = """\
@@ -160,7 +164,7 @@ def generate(seed: int, *, dtype: str | None = None, steps: int | None = None) -
         scale=scale,
         parts=draw.choice([2, 2, 3, 4]),
         schedule=draw.choice(["1f1b", "1f1b", "gpipe", "zb-h1"]),
-        at_floor=draw.random() < 0.15,
+        at_floor=draw.random() < 0.1,
     )
 
 

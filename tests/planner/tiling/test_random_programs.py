@@ -1,5 +1,6 @@
 """Random programs, tiled in ways that a plan might not choose. Each must equal the original."""
 
+import os
 import random
 
 import jax
@@ -10,7 +11,7 @@ from tests.fuzz.programs import generate
 from tests.helpers import assert_trees_close
 from tests.planner.tiling.harness import compiled, tiled
 
-SEEDS = range(12)
+SEEDS = range(int(os.environ.get("REMAT_RANDOM_PROGRAMS", "12")))
 
 
 def problem(seed):

@@ -21,7 +21,7 @@ Rule: TypeAlias = Callable[["Prover", Op, int, Cut], Split | None]
 Seeds: TypeAlias = Iterable[tuple[Value, Cut]]
 States: TypeAlias = dict[Value, Cut | Summed | None]
 
-_RULES: dict[str, Rule] = {
+RULES: dict[str, Rule] = {
     **dict.fromkeys(LANES, lambda prover, op, port, cut: split_along_lane(op, port, cut)),
     **dict.fromkeys(
         ("device_put", "optimization_barrier"),
@@ -63,7 +63,7 @@ class Prover:
     def split(self, op: Op, port: int, cut: Cut) -> Split | None:
         """How `op` runs on tiles when its `port` (inputs first, then outputs) has this cut."""
         if (op, port, cut) not in self._splits:
-            rule = None if op.has_side_effects else _RULES.get(op.name)
+            rule = None if op.has_side_effects else RULES.get(op.name)
             split = rule(self, op, port, cut) if rule else None
             if split and SUMMED in split.outputs and self.graph.avals[op.outputs[0]].dtype == jnp.bool_:
                 split = None
@@ -220,5 +220,5 @@ def _why_not(op: Op) -> str:
         )
     if op.name == "custom_jvp_call":
         return "mixes positions along the axis, or has a derivative rule that may"
-    is_known = op.name in _RULES and op.name != "pallas_call"  # Nothing is known of a kernel's own axes.
+    is_known = op.name in RULES and op.name != "pallas_call"  # Nothing is known of a kernel's own axes.
     return "mixes positions along the axis" if is_known else "has no axis rule"

@@ -14,7 +14,7 @@ import jax
 from remat.graph import kinds
 from remat.graph.axes import Cut, Mixing, Prover, Separation, Split, is_random
 from remat.graph.axes.cuts import SUMMED, Summed, port_shapes
-from remat.graph.axes.proof import _RULES
+from remat.graph.axes.proof import RULES
 from remat.graph.ir import Graph, Op, Value, inner_eqns
 from remat.graph.parts import refusals
 from remat.graph.parts.insides import CALLS, LOOPS, Inside, bodies_of, to_prove
@@ -53,7 +53,7 @@ class Setting:
 
 
 def has_rule(op: Op) -> bool:
-    is_ruled = op.name in _RULES and op.name not in kinds.PALLAS_CALLS
+    is_ruled = op.name in RULES and op.name not in kinds.PALLAS_CALLS
     return is_ruled or op.name in CALLS or op.name in kinds.COLLECTIVES or _is_pointwise(op)
 
 
@@ -124,7 +124,7 @@ class RowProver(Prover):
             lengths = {shape[cut.axis : cut.axis + 1] for shape in port_shapes(op)}
             keeps = self.spread.isdisjoint(named) and len(lengths) == 1
             return self._split_by_shapes(op, port, cut) if keeps or self.setting.assumes else None
-        if op.name in _RULES and not is_random(op):
+        if op.name in RULES and not is_random(op):
             pure = replace(op, eqn=op.eqn.replace(effects=frozenset())) if op.has_side_effects else op
             if (split := super().split(pure, port, cut)) or op.name not in kinds.PALLAS_CALLS:
                 return split

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -50,9 +51,9 @@ class Op:
     def scope(self) -> str:
         return scope_of((*self.callers, self.eqn))
 
-    @property
+    @functools.cached_property
     def has_side_effects(self) -> bool:
-        return any(type(effect).__name__ not in _NOT_SIDE_EFFECTS for effect in self.eqn.effects)
+        return not effect_names(self.eqn) <= _NOT_SIDE_EFFECTS
 
     def located(self) -> AbstractContextManager[Any]:
         """A context in which new equations get this op's source line and name scope."""
@@ -220,6 +221,12 @@ def inner_eqns(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
     """Every equation within an equation's bodies, at any depth."""
     for body in inner_jaxprs(eqn):
         yield from all_eqns(body)
+
+
+def effect_names(eqn: JaxprEqn) -> set[str]:
+    """The kinds of effect of an equation. `lax.rng_uniform` declares none, but draws anew on each run."""
+    draws = any(each.primitive.name == "rng_uniform" for each in (eqn, *inner_eqns(eqn)))
+    return {type(effect).__name__ for effect in eqn.effects} | ({"IOEffect"} if draws else set())
 
 
 def aval_bytes(aval: Any) -> int:

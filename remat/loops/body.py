@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
-from remat.graph.ir import Graph, Value, flatten
+from remat.graph.ir import Graph, Value, effect_names, flatten
 from remat.graph.replays import edited_graph, keeping_jvp_rules, printing_once, silent
 from remat.graph.respelling import run_respelled
 from remat.graph.spellings import CONVOLUTION
@@ -54,7 +54,7 @@ class Body:
 
     @property
     def is_repeatable(self) -> bool:
-        return not any(type(e).__name__ in _UNREPEATABLE for op in self.graph.ops for e in op.eqn.effects)
+        return not any(effect_names(op.eqn) & _UNREPEATABLE for op in self.graph.ops)
 
     @functools.cached_property
     def _key(self) -> Hashable:

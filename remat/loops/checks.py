@@ -30,8 +30,9 @@ def can_repeat(body: Body, name: str) -> bool:
     """Whether the backward pass may run the body again. Warns if not."""
     if not body.is_repeatable:
         warnings.warn(
-            f"The body of {name} uses io_callback or a jax.Ref, so its steps cannot be repeated and the loop "
-            "saves no memory. Move that out of the body, or use jax.debug.callback.",
+            f"The body of {name} uses io_callback, a jax.Ref or lax.rng_uniform, so its steps cannot be "
+            "repeated and the loop saves no memory. Move that out of the body, or use "
+            "jax.debug.callback.",
             RematWarning,
             stacklevel=3,
         )

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from remat.graph.ir import Graph, Op, free_values, needed_ops, run
+from remat.graph.ir import Graph, Op, effect_names, free_values, needed_ops, run
 
 _PRINTS = frozenset({"DebugEffect", "OrderedDebugEffect"})
 _CALLS = frozenset({"IOEffect", "OrderedIOEffect"})
@@ -16,7 +16,7 @@ _ACCESSES = frozenset({"ReadEffect", "WriteEffect", "AccumEffect"})
 
 
 def has_effects(jaxpr: Any) -> bool:
-    return not _effect_names(jaxpr).isdisjoint(_PRINTS | _CALLS | _ACCESSES)
+    return any(effect_names(eqn) & (_PRINTS | _CALLS | _ACCESSES) for eqn in jaxpr.eqns)
 
 
 def around(graph: Graph, wrap: Callable[[Graph], Callable[..., Any]]) -> Callable[..., list[Any]]:
@@ -50,16 +50,12 @@ def around(graph: Graph, wrap: Callable[[Graph], Callable[..., Any]]) -> Callabl
 def _must_run_first(op: Op) -> bool:
     if any(_is_ref(atom.aval) for atom in (*op.eqn.invars, *op.eqn.outvars)):
         return True
-    return not _effect_names(op.eqn).isdisjoint(_CALLS) and not _can_run_last(op)
+    return not effect_names(op.eqn).isdisjoint(_CALLS) and not _can_run_last(op)
 
 
 def _can_run_last(op: Op) -> bool:
-    effects = _effect_names(op.eqn) - {"NamedAxisEffect"}
+    effects = effect_names(op.eqn) - {"NamedAxisEffect"}
     return bool(effects) and effects <= _PRINTS | _CALLS and not op.outputs
-
-
-def _effect_names(source: Any) -> set[str]:
-    return {type(effect).__name__ for effect in source.effects}
 
 
 def _is_ref(aval: Any) -> bool:

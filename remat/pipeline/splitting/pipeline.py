@@ -160,8 +160,8 @@ class AutoPipeline:
     def plan_for(self, params: Any, batch: Any, *, key: Any = None) -> Summary:
         """The cuts, each device's memory and the simulated bubble, to print.
 
-        It takes the user's own tree, of arrays or of `ShapeDtypeStruct`s. It compiles the stages, but runs
-        and allocates nothing.
+        It takes the user's own tree, of arrays or of `ShapeDtypeStruct`s. It compiles the stages, but does
+        not run them.
         """
         plain = as_plain(params)
         split = self._agreed(lambda: self._split_of_whole(plain, batch, key))

@@ -23,7 +23,7 @@ NO_NETWORK = unshare $(if $(filter 0,$(shell id -u)),-n,-rn)
 COMPILE_ONLY_TPU = TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v5litepod-4 TPU_WORKER_HOSTNAMES=localhost \
 	TPU_LOG_DIR=disabled JAX_PLATFORMS=cpu
 
-.PHONY: demo llama test test-latest fuzz test-cuda test-gpu install-tpu test-tpu test-notebook test-wheel lint lock
+.PHONY: demo llama test test-all test-latest fuzz test-cuda test-gpu install-tpu test-tpu test-notebook test-wheel lint lock
 .NOTPARALLEL:
 
 demo: $(MAIN)/.has-demo
@@ -33,6 +33,9 @@ llama: $(GPU_READY)
 	$(RUN_GPU) examples/plan_llama.py $(ARGS)
 
 test: $(MAIN)/.has-test
+	$(MAIN)/bin/python $(PYTEST) -m "not slow" $(if $(JAX),$(OFF_LOCK)) $(ARGS)
+
+test-all: $(MAIN)/.has-test
 	$(MAIN)/bin/python $(PYTEST) $(if $(JAX),$(OFF_LOCK)) $(ARGS)
 
 test-latest:

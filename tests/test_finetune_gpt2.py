@@ -77,6 +77,7 @@ def load(*args):
     return EXAMPLE["load_batches"](options), EXAMPLE["load_model"](options.model)
 
 
+@pytest.mark.slow
 def test_it_meets_the_budget_and_learns_as_the_unplanned_run_does(text, model, monkeypatch, capsys):
     # Three more processes would spend longer on their imports than all this test takes.
     monkeypatch.setitem(EXAMPLE["main"].__globals__, "in_new_process", operator.call)

@@ -11,6 +11,7 @@ FILES = {
     "optax.py": "from math import gone",
     "test_whole.py": "import optax\ndef test_needs_it(): pass",
     "test_part.py": '''
+import pytest
 from tests.libraries import optional
 optax = optional("optax")
 class Model(optax.Module): pass
@@ -33,6 +34,7 @@ def run(folder, *options):
     return subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True).stdout
 
 
+@pytest.mark.slow
 def test_only_what_needs_the_library_is_skipped_and_by_name(tmp_path):
     output = run(tmp_path, "--skip-unimportable")
     assert "1 failed, 1 passed, 6 skipped" in output
@@ -40,6 +42,7 @@ def test_only_what_needs_the_library_is_skipped_and_by_name(tmp_path):
     assert re.search(r"SKIPPED .* optax cannot be imported: .*gone", output)
 
 
+@pytest.mark.slow
 def test_without_the_option_nothing_is_skipped(tmp_path):
     output = run(tmp_path)
     assert "skipped" not in output

@@ -50,6 +50,7 @@ def assert_same_gradients(fun, reference):
 @pytest.mark.parametrize(
     "wrapper", ["remat.auto(loss, budget=0.8, cache_dir=folder)", "remat.checkpoint(loss)"]
 )
+@pytest.mark.slow
 def test_redefining_a_function_is_never_stale(shell, wrapper):
     names = run(shell, layer_cell("sin"), LOSS, f"wrapped = {wrapper}")
     assert_same_gradients(names["wrapped"], names["loss"])
@@ -93,6 +94,7 @@ def interrupting(function, count):
     [(jnp, "tanh", 3), (jax.stages.Lowered, "compile", 2)],
     ids=["while tracing", "while compiling a candidate"],
 )
+@pytest.mark.slow
 def test_interrupted_planning_leaves_things_usable(shell, tmp_path, monkeypatch, owner, name, count):
     names = run(shell, layer_cell("sin"), LOSS, "fitted = remat.auto(loss, budget=0.8, cache_dir=folder)")
     monkeypatch.setattr(owner, name, interrupting(getattr(owner, name), count))

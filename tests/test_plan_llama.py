@@ -19,6 +19,7 @@ def test_the_model_has_the_size_of_llama_3_8b():
     assert sum(leaf.size for leaf in jax.tree.leaves(weights)) == 8_030_261_248
 
 
+@pytest.mark.slow
 def test_the_small_model_saves_memory_and_keeps_its_gradients(tmp_path, capsys):
     EXAMPLE["main"](["--small", "--tokens=128", "--budget=2MiB", f"--output={tmp_path / 'plan.json'}"])
     output = capsys.readouterr().out

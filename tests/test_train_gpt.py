@@ -8,6 +8,7 @@ DEMO = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "train_gpt.py
 SHORT = ["--steps=20", "--layers=2", "--width=32", "--context=64", "--batch=8", "--microbatches=2"]
 
 
+@pytest.mark.slow
 def test_the_demo_saves_memory_keeps_gradients_and_learns(capsys):
     DEMO["main"]([*SHORT, "--budget=0.8"])
     output = capsys.readouterr().out

@@ -31,6 +31,7 @@ def launch(folder, processes, devices):
     return statuses, [dict(json.loads(line) for line in log if line.startswith('["')) for log in logs]
 
 
+@pytest.mark.slow
 def test_two_hosts_train_and_stop_together_on_any_disagreement_or_failure(tmp_path):
     statuses, outcomes = launch(tmp_path, processes=2, devices=2)
     expected = {
@@ -58,6 +59,7 @@ def test_two_hosts_train_and_stop_together_on_any_disagreement_or_failure(tmp_pa
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
+@pytest.mark.slow
 def test_three_hosts_train_and_fail_when_one_is_killed_mid_step(tmp_path):
     statuses, outcomes = launch(tmp_path, processes=3, devices=1)
     assert outcomes == [{"v": "ok"}] * 3

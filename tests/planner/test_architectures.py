@@ -130,6 +130,7 @@ def check_both_promises(loss, args, share, rtol=1e-5):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_each_kind_of_graph(kind):
     loss, share = KINDS[kind]
     check_both_promises(loss, mlp_args(), share)

@@ -4,10 +4,13 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
+import pytest
+
 from tests.pipeline.host import free_port
 from tests.pipeline.test_hosts import PATIENCE_SECONDS
 
 
+@pytest.mark.slow
 def test_processes_reach_one_plan_by_the_same_compilations_whatever_their_caches_hold(tmp_path):
     port, children = free_port(), []
     with ExitStack() as stack:

@@ -50,6 +50,7 @@ def test_the_deepest_candidate_has_equal_second_derivatives(seed):
     assert_trees_close(curvature(deepest.apply(loss)), curvature(loss), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_another_process_makes_the_same_plan(tmp_path):
     script = (
         "import sys, conftest; from tests.planner.test_properties import *; "

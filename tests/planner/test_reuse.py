@@ -80,6 +80,7 @@ def test_bad_compiler_options_are_named(options):
         remat.auto(chain, budget=0.5, compiler_options=options)
 
 
+@pytest.mark.slow
 def test_cache_dir_is_not_trusted_under_other_xla_flags(fused_budget, tmp_path):
     remat.auto(wavy, budget=fused_budget, tile=False, cache_dir=tmp_path).plan_for(WS[:4], X)
     script = (

@@ -92,6 +92,7 @@ def on_one_device():
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("style", ["auto", "explicit", "shard_map"])
+@pytest.mark.slow
 def test_a_gpt_keeps_its_budget_on_each_device(style, layout, on_one_device):
     mesh = mesh_of(EXPLICIT if style == "explicit" else AUTO)
     args = placed(mesh, gpt_args(), gpt_specs(layout))
@@ -132,6 +133,7 @@ def test_a_report_is_per_device(axis_type, form):
 
 
 @pytest.mark.parametrize("style", ["auto", "explicit", "shard_map"])
+@pytest.mark.slow
 def test_a_weight_is_gathered_again_rather_than_kept(style):
     mesh, specs = mesh_of(EXPLICIT if style == "explicit" else AUTO), (P(BOTH), P(BOTH))
     whole = jax.NamedSharding(mesh, P())

@@ -62,6 +62,7 @@ def auto_pipeline(
     Each new shape of batch costs two traces of the loss, and a compilation of each stage. A tied weight is
     copied once per step to each other stage that reads it.
 
+    >>> import jax.numpy as jnp
     >>> def loss(params, x):
     ...     return jnp.mean(jnp.tanh(x @ params["first"]) @ params["second"])
     >>> params, x = {"first": jnp.eye(2), "second": jnp.ones((2, 2))}, jnp.zeros((4, 2))

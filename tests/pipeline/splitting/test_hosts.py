@@ -12,6 +12,7 @@ from tests.pipeline.host import free_port, join
 from tests.pipeline.splitting.models import check, lm_loss, lm_params, pipeline, tokens
 
 
+@pytest.mark.slow
 def test_two_hosts_sum_tied_gradients_and_stop_together():
     port = free_port()
     with ExitStack() as stack:

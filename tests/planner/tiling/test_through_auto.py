@@ -34,6 +34,7 @@ def by_scatter(params, rows):
 
 
 @pytest.mark.parametrize("loss", [head, in_scan, by_scatter])
+@pytest.mark.slow
 def test_a_proof_from_constant_indices_does_not_outlive_them(loss):
     rows = np.arange(TOKENS)
 

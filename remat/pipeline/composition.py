@@ -177,7 +177,8 @@ class _Route:
         self._functions, self._loss, self._graph = functions, loss, graph
         earlier = {op for link in links[:-1] for op in link.ops}
         ops = needed_ops([op for op in graph.ops if op not in earlier], graph.outputs)
-        inputs = (*links[-1].inputs, *graph.inputs[len(traced.inputs) :])
+        self._totals = graph.inputs[len(traced.inputs) :]
+        inputs = (*links[-1].inputs, *self._totals)
         self._links = [*links[:-1], replace(links[-1], inputs=inputs, outputs=graph.outputs, ops=ops)]
         # What each stage hands on, beside its result. None if it runs as the user's function.
         self._carried: list[tuple[Value, ...] | None] = []
@@ -186,11 +187,17 @@ class _Route:
         )
         for link in reversed(links[:-1]):
             rest = self._missing(wanted, [*link.inputs, *(value for op in link.ops for value in op.outputs)])
-            is_changed = any(
+            is_changed = bool(self._totals_in(link)) or any(
                 graph.constants[value] is not traced.constants[value] for value in link.constants
             )
             self._carried.insert(0, wanted if is_changed or rest != wanted else None)
             wanted = rest
+
+    def _totals_in(self, link: _Link) -> dict[Value, Value]:
+        """The totals that a stage makes, and their names in the whole trace. They read only constants."""
+        made = {value for op in link.ops for value in op.outputs}
+        pairs = zip(self._totals, self._loss.totals.outputs, strict=True)
+        return {value: total for value, total in pairs if value in made}
 
     def _missing(self, wanted: Iterable[Value], present: Iterable[Value]) -> tuple[Value, ...]:
         return tuple(sorted(set(wanted).difference(present, self._graph.constants)))
@@ -203,7 +210,15 @@ class _Route:
             x = self._functions[index](params, x, microbatch.key)
         else:
             link = self._links[index]
-            results = self._evaluate(link, [*partition((x, params))[0], *keys], carried, handed)
+            own, whole = self._totals_in(link), self._loss.totals
+            wanted = tuple(own.values())
+            totals = replace(whole, inputs=(), outputs=wanted, ops=needed_ops(whole.ops, wanted))()
+            link = replace(
+                link,
+                inputs=(*link.inputs, *own),
+                ops=tuple(op for op in link.ops if own.keys().isdisjoint(op.outputs)),
+            )
+            results = self._evaluate(link, [*partition((x, params))[0], *keys, *totals], carried, handed)
             x = link.result.fill(results[: len(link.outputs)])
             carried = dict(zip(handed, results[len(link.outputs) :], strict=True))
         if index < len(self._functions) - 1:

@@ -56,6 +56,14 @@ def test_any_function_of_sums_is_exact(name, automatic):
     check([layer], LOSSES[name], automatic=automatic, microbatches=3 if name == "several sums" else 2)
 
 
+def test_a_stage_counts_a_mask_of_its_own_making_over_the_whole_batch():
+    def first(params, x):
+        y, mask = layer(params, x), jnp.ones(len(x))
+        return y, (y[:, 0] * (mask / mask.sum())).sum()
+
+    check([first, lambda params, pair: (layer(params, pair[0]), pair[1])], lambda y, b: y[0].mean() + y[1])
+
+
 def test_a_stage_may_hand_on_a_penalty_and_read_the_batch_size():
     def first(params, x):
         def body(y, _):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -44,6 +45,13 @@ def bodies_of(op: Op) -> list[Inside]:
         return [
             Inside(_graph(op.params["cond_jaxpr"]), [*inputs[:tested], *carried_ports(op)], ()),
             Inside(_graph(op.params["body_jaxpr"]), inputs[tested:], outputs),
+        ]
+    if op.name == "custom_linear_solve":  # Its operator, its solver and their transposes.
+        starts = [0, *itertools.accumulate(op.params["const_lengths"])]
+        return [
+            Inside(_graph(jaxpr), [*inputs[start:stop], *inputs[starts[-1] :]], outputs)
+            for jaxpr, (start, stop) in zip(op.params["jaxprs"], itertools.pairwise(starts), strict=True)
+            if jaxpr is not None
         ]
     return [Inside(_graph(body_of(op.eqn)), inputs, outputs)] if op.name in CALLS | LOOPS else []
 

@@ -110,6 +110,10 @@ REFUSED = {
         lambda y, w, ids: scanned(lambda y: y / jnp.ones(len(y)).sum(), y).sum(),
         refusals.POSITION,
     ),
+    "size in a solve": (
+        lambda y, w, ids: lax.custom_linear_solve(lambda v: v * len(v), y, lambda _, b: b / len(b)).sum(),
+        refusals.POSITION,
+    ),
     "size as a power": (lambda y, w, ids: (y ** len(y)).sum(), refusals.OTHER_CODE),
     "other code": (lambda y, w, ids: (jnp.sin(y) if len(y) > 4 else jnp.cos(y)).sum(), refusals.OTHER_CODE),
     "fixed key": (

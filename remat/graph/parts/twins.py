@@ -26,7 +26,7 @@ from remat.graph.parts.refusals import Cause, Refusal
 
 # JAX adds and drops these freely when an axis has length 1. The shapes of their readers vouch for them.
 LAYOUTS = frozenset({"broadcast_in_dim", "reshape", "squeeze", "transpose"})
-_SETTINGS = ("y", "k", "reverse", "new_dtype", "exponent_bits", "mantissa_bits", "fft_type")
+_SETTINGS = ("y", "k", "reverse", "new_dtype", "exponent_bits", "mantissa_bits", "fft_type", "fill_value")
 _SETTINGS_BY_AXIS = (
     *("axes", "axis", "dimension", "dimensions", "start_indices", "strides", "padding", "padding_config"),
     *("window_dimensions", "window_strides", "lhs_dilation", "rhs_dilation", "perm"),
@@ -95,6 +95,7 @@ class _Matcher:
         self.ours, self.theirs = ({v: op for op in g.ops for v in op.outputs} for g in (whole, part))
         self.inputs = dict(zip(whole.inputs, part.inputs, strict=True))
         self.found = Twins(dict(self.inputs))
+        self.meant: dict[Value, Any] = {}  # What each of the part's constants stands for.
 
     def run(self) -> Twins:
         found = self.found
@@ -141,6 +142,10 @@ class _Matcher:
         if ours not in self.whole.constants or theirs not in self.part.constants:
             if self.inputs.get(ours) != theirs:
                 self._fail(self.ours.get(ours, reader), refusals.OTHER_CODE)
+        elif not _are_equal(
+            self.meant.setdefault(theirs, self.whole.constants[ours]), self.whole.constants[ours]
+        ):
+            self._fail(reader, refusals.POSITION)  # One swap cannot serve both of its readers.
         elif not _are_equal(self.whole.constants[ours], self.part.constants[theirs]):
             a, b = self.whole.avals[ours], self.part.avals[theirs]
             if (a.shape, a.dtype) != (b.shape, b.dtype) or self.found.values.setdefault(
@@ -236,7 +241,11 @@ def _are_alike(op: Op, twin: Op) -> bool:
     keys = (*_SETTINGS, *(_SETTINGS_BY_AXIS if same_ranks else ()))
     ours, theirs = op.params, twin.params
     same_branches = len(ours.get("branches", ())) == len(theirs.get("branches", ()))
-    return same_branches and all(ours[key] == theirs[key] for key in keys if key in ours)
+    return same_branches and all(_is_same(ours[key], theirs[key]) for key in keys if key in ours)
+
+
+def _is_same(ours: Any, theirs: Any) -> bool:
+    return bool(ours == theirs or (ours != ours and theirs != theirs))  # A gather fills in NaN.
 
 
 def _are_equal(ours: Any, theirs: Any) -> bool:

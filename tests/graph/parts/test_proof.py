@@ -13,6 +13,7 @@ from remat.graph.parts import Claim, Proof, noting_equals, prove, refusals
 from remat.regions.forms import plain_forms
 
 ROWS = 6
+SCALES = {rows: np.full(4, rows, "float32") for rows in (3, ROWS)}
 
 
 def proved(loss, sizes, assumes=False):
@@ -112,6 +113,14 @@ REFUSED = {
     ),
     "size in a solve": (
         lambda y, w, ids: lax.custom_linear_solve(lambda v: v * len(v), y, lambda _, b: b / len(b)).sum(),
+        refusals.POSITION,
+    ),
+    "size as a fill": (
+        lambda y, w, ids: jnp.take(y, jnp.array([0, 9]), axis=1, fill_value=len(y)).sum(),
+        refusals.OTHER_CODE,
+    ),
+    "one array for a size and a scale": (
+        lambda y, w, ids: (y * SCALES[3] / SCALES[len(y)]).sum(),
         refusals.POSITION,
     ),
     "size as a power": (lambda y, w, ids: (y ** len(y)).sum(), refusals.OTHER_CODE),

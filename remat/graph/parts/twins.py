@@ -105,6 +105,8 @@ class _Matcher:
         while queue:
             ours, theirs, reader = queue.pop()
             found.values.setdefault(ours, theirs)
+            if _is_empty(self.whole.avals[ours]) and _is_empty(self.part.avals[theirs]):
+                continue  # Such as the first and last rows, which `jnp.pad` repeats 0 times.
             while (op := self.ours.get(ours)) and op.name in LAYOUTS:
                 ours, reader = op.inputs[0], op
             while (twin := self.theirs.get(theirs)) and twin.name in LAYOUTS:
@@ -242,6 +244,10 @@ def _are_alike(op: Op, twin: Op) -> bool:
     ours, theirs = op.params, twin.params
     same_branches = len(ours.get("branches", ())) == len(theirs.get("branches", ()))
     return same_branches and all(_is_same(ours[key], theirs[key]) for key in keys if key in ours)
+
+
+def _is_empty(aval: Any) -> bool:
+    return 0 in getattr(aval, "shape", ())
 
 
 def _is_same(ours: Any, theirs: Any) -> bool:

@@ -67,6 +67,7 @@ ACCEPTED = {
     "labels by arange": lambda y, w, ids: jax.nn.log_softmax(y)[jnp.arange(len(y)), ids].mean(),
     "lookup": lambda y, w, ids: (w[ids] * y).sum() + jnp.take(w, ids, axis=0).mean(),
     "attention": lambda y, w, ids: attention(y).mean(),
+    "edge padding": lambda y, w, ids: jnp.pad(y, ((0, 0), (1, 1)), "edge").mean(),
     "three operands": lambda y, w, ids: jnp.einsum("bi,ij,jk->bk", y, w, w).mean(),
     "layer norm": lambda y, w, ids: jax.nn.gelu(jax.nn.standardize(y)).reshape(-1, 2).sum(1).mean(),
     "sort and top k": lambda y, w, ids: (jnp.sort(y)[:, -2:] * lax.top_k(y, 2)[0]).mean(),

@@ -1,4 +1,4 @@
-"""Rules for the ops that depend on where an entry lies: reshape, slice, iota, gather, scatter and
+"""Rules for the ops that depend on where an entry lies: reshape, slice, tile, iota, gather, scatter and
 convolutions in groups.
 """
 
@@ -84,6 +84,24 @@ def split_iota(prover: Prover, op: Op, port: int, cut: Cut) -> Split | None:
         ]
 
     return Split((), (cut,), apply)
+
+
+def split_tile(prover: Prover, op: Op, port: int, cut: Cut) -> Split | None:
+    """Along an axis that is repeated, either each copy has all the rows, or each row has whole copies."""
+    if split := split_along_lane(op, port, cut):
+        return split
+    (source, out), reps = port_shapes(op), op.params["reps"]
+    copies, length = reps[cut.axis], source[cut.axis]
+    if not copies or not length:
+        return None
+    if not port or cut.outer % copies == 0:
+        own = replace(cut, outer=cut.outer // copies) if port else cut
+        return Split((own,), (replace(own, outer=own.outer * copies),), lambda tile, xs: op.bind(*xs))
+
+    def apply(tile: Tile, operands: Sequence[Any]) -> Sequence[Any]:
+        return op.bind(*operands, reps=_with(reps, cut.axis, cut.tile_shape(out, tile)[cut.axis] // length))
+
+    return None if cut.inner % length else Split((None,), (cut,), apply)
 
 
 def split_convolution(prover: Prover, op: Op, port: int, cut: Cut) -> Split | None:

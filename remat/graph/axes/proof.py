@@ -41,6 +41,7 @@ RULES: dict[str, Rule] = {
     "reshape": indexing.split_reshape,
     "scan": bodies.split_scan,
     "slice": indexing.split_slice,
+    "tile": indexing.split_tile,
     "while": bodies.split_while,
 }
 

@@ -81,6 +81,8 @@ SEPARABLE = {
     "indices": lambda x: x[(*jnp.indices((ROWS, ROWS)), LABELS % 4)],
     "arange less one": lambda x: x[jnp.arange(1, ROWS + 1) - 1, LABELS],
     "other axes": lambda x: jnp.pad(jnp.sort(x[:, ::-2], 2).cumsum(1), ((0, 0), (1, 1), (0, 0))),
+    "copies of the rows": lambda x: jnp.tile(x, (2, 1, 1)).reshape(2, *x.shape).sum(0),
+    "copies for each row": lambda x: x * jnp.tile(jnp.arange(float(x.shape[2])), (len(x), 1, 1)),
     "pieces": lambda x: jnp.stack(jnp.split(jnp.tile(lax.top_k(x, 2)[0], (1, 2, 1)), 2, 2), 1),
     "joined": lambda x: jnp.stack(jnp.unstack(jnp.concatenate([x, jnp.ones_like(x)], 1), axis=2), 1),
     "windows": lambda x: lax.dynamic_update_slice(x, lax.dynamic_slice_in_dim(x, LABELS[3], 2, 1), (2, 3, 0)),

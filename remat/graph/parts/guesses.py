@@ -7,10 +7,11 @@ from collections.abc import Iterable
 from remat.graph.axes import Cut
 from remat.graph.derivatives import is_inexact
 from remat.graph.ir import Graph, Value
+from remat.graph.parts.layouts import LAYOUTS
 from remat.graph.parts.proof import Report
 from remat.graph.parts.reach import reached
 from remat.graph.parts.rows import MERGES
-from remat.graph.parts.twins import LAYOUTS, match
+from remat.graph.parts.twins import match
 
 
 def guess_reports(

@@ -6,6 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -17,11 +18,12 @@ from remat.graph.derivatives import active_values, is_inexact
 from remat.graph.ir import Graph, Op, Value, free_values
 from remat.graph.parts import refusals
 from remat.graph.parts.insides import CALLS, LOOPS, Inside, to_prove
+from remat.graph.parts.layouts import LAYOUTS, Layout, has_same_axes, part_shape
 from remat.graph.parts.linearity import adds_up, is_affine
 from remat.graph.parts.reach import makers, reached
 from remat.graph.parts.refusals import Refusal
 from remat.graph.parts.rows import MERGES, RowProver, Setting
-from remat.graph.parts.twins import LAYOUTS, Pair, Twins, match, site_of
+from remat.graph.parts.twins import Pair, Twins, match, site_of
 
 _COMBINE = {
     **{"add": jnp.add, "max": jnp.maximum, "min": jnp.minimum, "prod": jnp.multiply},
@@ -215,7 +217,7 @@ class _Attempt:
         ):
             return self.first.refusal(stray) or self._first_unlike() or Refusal(stray, refusals.OTHER_CODE)
         body = makers(needed, reported, self.totals)
-        if refusal := self._check(body, separation):
+        if refusal := self._check(body, separation) or self._misreported(reported, separation):
             return refusal
         if claim.joined and None in self.first.unlike:  # A constant result that differs from row to row.
             reported = [value for value in reported if value not in whole.constants]
@@ -271,6 +273,24 @@ class _Attempt:
                 for pair in twins.pairs.get(op, ()):
                     if cause := self._fault(pair, size, twins):
                         return Refusal(op, cause, pair.op)
+                for layout in twins.layouts.get(op, ()):
+                    if not layout.agrees(self.prover, self._cut_of(layout), Fraction(size, self.claim.rows)):
+                        return Refusal(op, refusals.POSITION, next(iter(layout.ours), None))
+        return None
+
+    def _cut_of(self, layout: Layout) -> Cut | None:
+        site, port = layout.reader or (site_of(layout.ours[0]) if layout.ours else None, -1)
+        state = split.ports[port] if (split := self.setting.splits.get(site)) else None
+        return state if isinstance(state, Cut) else None
+
+    def _misreported(self, reported: Collection[Value], separation: Separation) -> Refusal | None:
+        """Why a part would report the right entries in the wrong order."""
+        made = {value: op for value in reported if (op := self.prover.producers.get(value))}
+        for size, twins in self.twins.items():
+            for value, op in made.items():
+                layout, share = twins.laid.get(value), Fraction(size, self.claim.rows)
+                if layout and not layout.agrees(self.prover, separation.cuts.get(value), share):
+                    return Refusal(op, refusals.POSITION)
         return None
 
     def _fault(self, pair: Pair, size: int, twins: Twins) -> refusals.Cause | None:
@@ -297,4 +317,6 @@ class _Attempt:
             whole, part = (self.claim.rows, size) if isinstance(state, Cut) else (1, 1)
             if math.prod(ours) * part != math.prod(theirs) * whole:
                 return refusals.CLOSED_OVER if math.prod(ours) == math.prod(theirs) else refusals.POSITION
-        return None
+        states = zip(port_shapes(op), split.ports, strict=True)
+        shapes = [part_shape(shape, state, Fraction(size, self.claim.rows)) for shape, state in states]
+        return None if has_same_axes(op, shapes, twin) else refusals.OTHER_AXES

@@ -41,6 +41,10 @@ OTHER_CODE = Cause(
     "has no counterpart when the function is traced for a {part}",
     "Make the function run the same ops for any number of {row}s",
 )
+OTHER_AXES = Cause(
+    "works along other axes in a {part}",
+    "Name the axes that `squeeze` drops, and take the number of {row}s from the arrays' shapes",
+)
 SAME_DRAWS = Cause(
     "would draw the same random numbers in every {part}",
     "Draw them from a key that is passed in with the call, as `key=`",

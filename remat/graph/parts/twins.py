@@ -6,6 +6,7 @@ Where the two differ, the function has read the number of rows. A value is *size
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -21,11 +22,10 @@ from remat.graph.ir import Graph, Op, Value
 from remat.graph.kinds import CUSTOM_RULES
 from remat.graph.parts import refusals
 from remat.graph.parts.insides import Inside, bodies_of, carried_ports, rule_of
+from remat.graph.parts.layouts import LAYOUTS, Layout
 from remat.graph.parts.reach import reached
 from remat.graph.parts.refusals import Cause, Refusal
 
-# JAX adds and drops these freely when an axis has length 1. The shapes of their readers vouch for them.
-LAYOUTS = frozenset({"broadcast_in_dim", "reshape", "squeeze", "transpose"})
 _SETTINGS = ("y", "k", "reverse", "new_dtype", "exponent_bits", "mantissa_bits", "fft_type", "fill_value")
 _SETTINGS_BY_AXIS = (
     *("axes", "axis", "dimension", "dimensions", "start_indices", "strides", "padding", "padding_config"),
@@ -64,6 +64,8 @@ class Twins:
 
     Attributes:
         pairs: For each op, its own pair and then those inside it.
+        laid: How a value and its twin are laid out, if either is.
+        layouts: For each op, how its operands and those inside it are laid out. None has the outputs'.
         swaps: The constants that have another value in the part, such as the divisor of a mean.
         draws: The ops that draw random numbers for all rows from one key, or have one inside that does.
         rules: The derivative rules, by the site of their op.
@@ -72,6 +74,8 @@ class Twins:
 
     values: dict[Value, Value] = field(default_factory=dict)
     pairs: dict[Op, list[Pair]] = field(default_factory=dict)
+    laid: dict[Value, Layout] = field(default_factory=dict)
+    layouts: dict[Op | None, list[Layout]] = field(default_factory=lambda: defaultdict(list))
     swaps: dict[Value, Op | None] = field(default_factory=dict)
     draws: set[Op] = field(default_factory=set)
     rules: dict[Hashable, Inside] = field(default_factory=dict)
@@ -101,23 +105,29 @@ class _Matcher:
         found = self.found
         ends = list(zip(self.whole.outputs, self.part.outputs, strict=True))
         found.values.update(ends)
-        queue: list[tuple[Value, Value, Op | None]] = [(ours, theirs, None) for ours, theirs in ends]
+        queue: list[tuple[Value, Value, Op | None, int]] = [(ours, theirs, None, 0) for ours, theirs in ends]
         while queue:
-            ours, theirs, reader = queue.pop()
+            ours, theirs, reader, port = queue.pop()
             found.values.setdefault(ours, theirs)
             if _is_empty(self.whole.avals[ours]) and _is_empty(self.part.avals[theirs]):
                 continue  # Such as the first and last rows, which `jnp.pad` repeats 0 times.
-            while (op := self.ours.get(ours)) and op.name in LAYOUTS:
-                ours, reader = op.inputs[0], op
-            while (twin := self.theirs.get(theirs)) and twin.name in LAYOUTS:
-                theirs = twin.inputs[0]
+            laid, other = _layout_of(ours, self.ours), _layout_of(theirs, self.theirs)
+            top, ours = ours, laid[-1].inputs[0] if laid else ours
+            theirs = other[-1].inputs[0] if other else theirs
+            op, twin = self.ours.get(ours), self.theirs.get(theirs)
+            factors = self._regrouped(op, twin) if op and twin else []
+            if (laid or other) and not factors:  # Each order of products leaves its own order of axes.
+                layout = Layout(laid, other, (site_of(reader), port) if reader else None)
+                found.layouts[reader].append(layout)
+                found.laid.setdefault(top, layout)
+            reader = laid[-1] if laid else reader
             if op is None or twin is None:
                 self._leaves(ours, theirs, reader)
             elif op in found.pairs:
                 if found.pairs[op][0].twin is not twin:
                     self._fail(reader or op, refusals.OTHER_CODE)
-            elif factors := self._regrouped(op, twin):
-                queue += [(a, b, op) for a, b in factors]
+            elif factors:
+                queue += [(a, b, op, 0) for a, b in factors]
             elif not _are_alike(op, twin) or op.outputs.index(ours) != twin.outputs.index(theirs):
                 self._fail(op, refusals.OTHER_CODE)
             else:
@@ -157,7 +167,7 @@ class _Matcher:
             else:
                 self.found.swaps[ours] = reader
 
-    def _ops(self, pair: Pair) -> Iterator[tuple[Value, Value, Op]]:
+    def _ops(self, pair: Pair) -> Iterator[tuple[Value, Value, Op, int]]:
         """Record the pair, and give the pairs of values that it calls for."""
         _, op, twin = pair
         self.found.pairs[op] = [pair]
@@ -170,7 +180,7 @@ class _Matcher:
         self._insides(op, twin)
         for port, (ours, theirs) in enumerate(zip(op.inputs, twin.inputs, strict=True)):
             columns = self._other_columns(pair) if port == 1 else None
-            yield from ((a, b, op) for a, b in ([(ours, theirs)] if columns is None else columns))
+            yield from ((a, b, op, port) for a, b in ([(ours, theirs)] if columns is None else columns))
 
     def _other_columns(self, pair: Pair) -> list[tuple[Value, Value]] | None:
         """In `y[arange(n), labels]`, the indices but `arange(n)`, which only pairs each row with itself."""
@@ -212,6 +222,7 @@ class _Matcher:
         varied = [value for port, value in links if port in moving and is_inexact(graph.avals[value])]
         inner = match(graph, other.graph, keys, active_values(graph, varied, graph.outputs))
         self.found.pairs[op] += [pair for pairs in inner.pairs.values() for pair in pairs]
+        self.found.layouts[op] += [each for own in inner.layouts.values() for each in own]
         self.found.rules |= inner.rules
         if inner.draws:
             self.found.draws.add(op)
@@ -220,6 +231,14 @@ class _Matcher:
         for reader in inner.swaps.values():
             self._fail(op, refusals.POSITION, reader)
         return None
+
+
+def _layout_of(value: Value, producers: Mapping[Value, Op]) -> list[Op]:
+    ops = []
+    while (op := producers.get(value)) and op.name in LAYOUTS:
+        ops.append(op)
+        value = op.inputs[0]
+    return ops
 
 
 def _factors(product: Op, producers: Mapping[Value, Op]) -> list[tuple[Value, tuple[int, ...]]]:

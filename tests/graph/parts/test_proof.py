@@ -68,6 +68,9 @@ ACCEPTED = {
     "lookup": lambda y, w, ids: (w[ids] * y).sum() + jnp.take(w, ids, axis=0).mean(),
     "attention": lambda y, w, ids: attention(y).mean(),
     "edge padding": lambda y, w, ids: jnp.pad(y, ((0, 0), (1, 1)), "edge").mean(),
+    "class token": lambda y, w, ids: jnp.concatenate([jnp.tile(w[:1], (len(y), 1, 1)), y[:, None]], 1).mean(),
+    "tiled positions": lambda y, w, ids: y.ravel() @ jnp.tile(jnp.arange(4.0), len(y)),
+    "copies of each row": lambda y, w, ids: jnp.sin(jnp.tile(y, (2, 1))).mean(),
     "three operands": lambda y, w, ids: jnp.einsum("bi,ij,jk->bk", y, w, w).mean(),
     "layer norm": lambda y, w, ids: jax.nn.gelu(jax.nn.standardize(y)).reshape(-1, 2).sum(1).mean(),
     "sort and top k": lambda y, w, ids: (jnp.sort(y)[:, -2:] * lax.top_k(y, 2)[0]).mean(),
@@ -124,6 +127,11 @@ REFUSED = {
         lambda y, w, ids: (y * SCALES[3] / SCALES[len(y)]).sum(),
         refusals.POSITION,
     ),
+    "a weight for each third": (
+        lambda y, w, ids: y[:, 0] @ jnp.repeat(w[0, :3], len(y) // 3),
+        refusals.POSITION,
+    ),
+    "transposed if small": (lambda y, w, ids: (y @ (w if len(y) > 4 else w.T)).sum(), refusals.POSITION),
     "size as a power": (lambda y, w, ids: (y ** len(y)).sum(), refusals.OTHER_CODE),
     "other code": (lambda y, w, ids: (jnp.sin(y) if len(y) > 4 else jnp.cos(y)).sum(), refusals.OTHER_CODE),
     "fixed key": (
@@ -151,6 +159,14 @@ def test_what_parts_would_change_is_refused_at_its_line(name):
     refusal = proved(loss, (3,))
     assert refusal.cause == cause
     assert "test_proof.py:" in str(refusal.error(part="slice", parts="slices", row="row"))
+
+
+def test_an_axis_must_be_the_same_one_after_a_lone_row_is_squeezed_away():
+    def along(axis):
+        return lambda y, w, ids: (y.reshape(len(y), 2, 2).squeeze().cumsum(axis) ** 2).sum()
+
+    assert proved(along(1), (1,)).cause == refusals.OTHER_AXES
+    assert isinstance(proved(along(-2), (1,)), Proof)
 
 
 def test_vouching_covers_only_ops_with_no_rule():

@@ -39,21 +39,21 @@ class Inside:
 def bodies_of(op: Op) -> list[Inside]:
     inputs, outputs = range(len(op.inputs)), range(len(op.inputs), len(op.inputs) + len(op.outputs))
     if op.name == "cond":
-        return [Inside(_graph(branch), inputs[1:], outputs) for branch in op.params["branches"]]
+        return [Inside(_graph(op, branch), inputs[1:], outputs) for branch in op.params["branches"]]
     if op.name == "while":
         tested = op.params["cond_nconsts"]
         return [
-            Inside(_graph(op.params["cond_jaxpr"]), [*inputs[:tested], *carried_ports(op)], ()),
-            Inside(_graph(op.params["body_jaxpr"]), inputs[tested:], outputs),
+            Inside(_graph(op, op.params["cond_jaxpr"]), [*inputs[:tested], *carried_ports(op)], ()),
+            Inside(_graph(op, op.params["body_jaxpr"]), inputs[tested:], outputs),
         ]
     if op.name == "custom_linear_solve":  # Its operator, its solver and their transposes.
         starts = [0, *itertools.accumulate(op.params["const_lengths"])]
         return [
-            Inside(_graph(jaxpr), [*inputs[start:stop], *inputs[starts[-1] :]], outputs)
+            Inside(_graph(op, jaxpr), [*inputs[start:stop], *inputs[starts[-1] :]], outputs)
             for jaxpr, (start, stop) in zip(op.params["jaxprs"], itertools.pairwise(starts), strict=True)
             if jaxpr is not None
         ]
-    return [Inside(_graph(body_of(op.eqn)), inputs, outputs)] if op.name in CALLS | LOOPS else []
+    return [Inside(_graph(op, body_of(op.eqn)), inputs, outputs)] if op.name in CALLS | LOOPS else []
 
 
 def carried_ports(op: Op) -> range:
@@ -88,7 +88,7 @@ def rule_of(op: Op, moving: Sequence[int]) -> Inside:
     takes, gives = (moved, moving) if backward else (moving, [*outputs, *moved])
     with op.eqn.ctx.manager:
         jaxpr = jax.make_jaxpr(rule)(avals[: len(inputs)], [avals[port] for port in takes])
-    return Inside(_graph(jaxpr), [*inputs, *takes], gives, backward, len(inputs))
+    return Inside(_graph(op, jaxpr), [*inputs, *takes], gives, backward, len(inputs))
 
 
 def to_prove(graph: Graph) -> Graph:
@@ -97,5 +97,11 @@ def to_prove(graph: Graph) -> Graph:
     return replace(graph, ops=tuple(makers(graph.ops, graph.outputs)))
 
 
-def _graph(jaxpr: Any) -> Graph:
-    return to_prove(flatten(jaxpr))
+def within(op: Op, body: Graph) -> Graph:
+    """`body` to prove, with `op` among its ops' callers. JAX shares one body between calls of equal shapes."""
+    body = to_prove(body)
+    return replace(body, ops=tuple(replace(o, callers=(*op.callers, op.eqn, *o.callers)) for o in body.ops))
+
+
+def _graph(op: Op, jaxpr: Any) -> Graph:
+    return within(op, flatten(jaxpr))

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import cast
 
 import jax
 
@@ -17,7 +18,7 @@ from remat.graph.axes.cuts import SUMMED, Summed, port_shapes
 from remat.graph.axes.proof import RULES
 from remat.graph.ir import Graph, Op, Value, inner_eqns
 from remat.graph.parts import refusals
-from remat.graph.parts.insides import CALLS, LOOPS, Inside, bodies_of, to_prove
+from remat.graph.parts.insides import CALLS, LOOPS, Inside, bodies_of, within
 from remat.graph.parts.linearity import adds_up
 from remat.graph.parts.reach import reached
 from remat.graph.parts.refusals import Cause, Refusal
@@ -69,7 +70,8 @@ class RowProver(Prover):
 
     def inner(self, key: Hashable, graph: Callable[[], Graph], orders: int = 0) -> Prover:
         if key not in self._inner:
-            self._inner[key] = RowProver(to_prove(graph()), self.setting, self.spread, self.backward)
+            op, *_ = cast(tuple[Op, ...], key)
+            self._inner[key] = RowProver(within(op, graph()), self.setting, self.spread, self.backward)
         return self._inner[key]
 
     def separate_body(self, seeds: Iterable[tuple[Value, Cut]]) -> Separation | Mixing:

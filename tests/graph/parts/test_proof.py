@@ -71,6 +71,9 @@ ACCEPTED = {
     "class token": lambda y, w, ids: jnp.concatenate([jnp.tile(w[:1], (len(y), 1, 1)), y[:, None]], 1).mean(),
     "tiled positions": lambda y, w, ids: y.ravel() @ jnp.tile(jnp.arange(4.0), len(y)),
     "copies of each row": lambda y, w, ids: jnp.sin(jnp.tile(y, (2, 1))).mean(),
+    "weights as long as the batch": lambda y, w, ids: (
+        jax.nn.softplus(y).sum() + jax.nn.softplus(jnp.concatenate([w, w[:2]])).sum()
+    ),
     "three operands": lambda y, w, ids: jnp.einsum("bi,ij,jk->bk", y, w, w).mean(),
     "layer norm": lambda y, w, ids: jax.nn.gelu(jax.nn.standardize(y)).reshape(-1, 2).sum(1).mean(),
     "sort and top k": lambda y, w, ids: (jnp.sort(y)[:, -2:] * lax.top_k(y, 2)[0]).mean(),

@@ -33,6 +33,10 @@ POSITION = Cause(
     "depends on the position of each {row}, or on how many there are",
     "Compute that outside, and pass it in as an array with one entry per {row}",
 )
+SIZE_INSIDE = Cause(
+    "reads how many {row}s there are, as a mean does, inside a loop, a branch, a shard_map or a custom rule",
+    "Return a sum from there, and divide by the number outside",
+)
 CLOSED_OVER = Cause(
     "has the wrong size in a {part}",
     "If the function closes over an array with a row per {row}, put that array in the batch",
@@ -71,7 +75,7 @@ class Refusal:
     @property
     def may_hide_sum(self) -> bool:
         """Whether the proof could succeed if `op`, a loop, were written out."""
-        return self.cause in (HIDDEN_SUM, POSITION)
+        return self.cause in (HIDDEN_SUM, POSITION, SIZE_INSIDE)
 
     def error(self, *, part: str, parts: str, row: str) -> ValueError:
         op = self.culprit or self.op

@@ -229,7 +229,7 @@ class _Matcher:
         for blamed, (cause, culprit) in inner.unlike.items():
             self._fail(op, cause, culprit or blamed)
         for reader in inner.swaps.values():
-            self._fail(op, refusals.POSITION, reader)
+            self._fail(op, refusals.SIZE_INSIDE, reader)
         return None
 
 

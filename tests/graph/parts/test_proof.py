@@ -113,14 +113,14 @@ REFUSED = {
     "linspace": (lambda y, w, ids: y[:, 0] @ np.linspace(0, 1, len(y)), refusals.POSITION),
     "one row masked": (lambda y, w, ids: y[:, 0] @ jnp.ones(len(y)).at[0].set(0), refusals.POSITION),
     "a row of weights each": (lambda y, w, ids: (y * jnp.tile(w, (2, 1))[: len(y)]).sum(), refusals.MIXES),
-    "size in a scan": (lambda y, w, ids: scanned(lambda y: y / len(y), y).sum(), refusals.POSITION),
+    "size in a scan": (lambda y, w, ids: scanned(lambda y: y / len(y), y).sum(), refusals.SIZE_INSIDE),
     "count in a scan": (
         lambda y, w, ids: scanned(lambda y: y / jnp.ones(len(y)).sum(), y).sum(),
         refusals.POSITION,
     ),
     "size in a solve": (
         lambda y, w, ids: lax.custom_linear_solve(lambda v: v * len(v), y, lambda _, b: b / len(b)).sum(),
-        refusals.POSITION,
+        refusals.SIZE_INSIDE,
     ),
     "size as a fill": (
         lambda y, w, ids: jnp.take(y, jnp.array([0, 9]), axis=1, fill_value=len(y)).sum(),
@@ -149,7 +149,10 @@ REFUSED = {
         lambda y, w, ids: scanned(lambda y: y @ backward(lambda x, g: g + x)(w), y).sum(),
         refusals.RULE,
     ),
-    "size in a rule": (lambda y, w, ids: backward(lambda x, g: g + x / len(x))(y).sum(), refusals.POSITION),
+    "size in a rule": (
+        lambda y, w, ids: backward(lambda x, g: g + x / len(x))(y).sum(),
+        refusals.SIZE_INSIDE,
+    ),
     "centred tangents": (lambda y, w, ids: tangent(lambda t: t - t.mean(0))(y).sum(), refusals.RULE),
     "no rule": (lambda y, w, ids: opaque(y).sum(), refusals.NO_RULE),
     "no rule in a scan": (lambda y, w, ids: scanned(opaque, y).sum(), refusals.NO_RULE),

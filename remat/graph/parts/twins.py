@@ -274,7 +274,7 @@ def _is_same(ours: Any, theirs: Any) -> bool:
 
 
 def _are_equal(ours: Any, theirs: Any) -> bool:
-    """Whether two constants are the same, or are both filled with the same number."""
+    """Whether two constants are the same, but for how often they repeat along the axes of other lengths."""
     if ours is theirs:
         return True
     if any(isinstance(constant, jax.core.Tracer | jax.Ref) for constant in (ours, theirs)):
@@ -282,7 +282,11 @@ def _are_equal(ours: Any, theirs: Any) -> bool:
     a, b = _entries(ours), _entries(theirs)
     if a.shape == b.shape:
         return a.tobytes() == b.tobytes()
-    return bool(a.size and b.size and (a == a.flat[0]).all() and (b == a.flat[0]).all())
+    if not a.size or not b.size:
+        return False
+    lengths = zip(a.shape, b.shape, strict=False)
+    first = a[tuple(slice(None if m == n else 1) for m, n in lengths)] if a.ndim == b.ndim else a.flat[0]
+    return bool((a == first).all() and (b == first).all())
 
 
 def _entries(constant: Any) -> np.ndarray[Any, Any]:

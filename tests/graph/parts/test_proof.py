@@ -74,6 +74,7 @@ ACCEPTED = {
     "weights as long as the batch": lambda y, w, ids: (
         jax.nn.softplus(y).sum() + jax.nn.softplus(jnp.concatenate([w, w[:2]])).sum()
     ),
+    "positions from NumPy": lambda y, w, ids: (y * np.tile(np.arange(4.0), (len(y), 1))).mean(),
     "three operands": lambda y, w, ids: jnp.einsum("bi,ij,jk->bk", y, w, w).mean(),
     "layer norm": lambda y, w, ids: jax.nn.gelu(jax.nn.standardize(y)).reshape(-1, 2).sum(1).mean(),
     "sort and top k": lambda y, w, ids: (jnp.sort(y)[:, -2:] * lax.top_k(y, 2)[0]).mean(),

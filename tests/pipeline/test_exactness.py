@@ -64,6 +64,16 @@ def test_a_stage_counts_a_mask_of_its_own_making_over_the_whole_batch():
     check([first, lambda params, pair: (layer(params, pair[0]), pair[1])], lambda y, b: y[0].mean() + y[1])
 
 
+def test_two_views_of_each_example_may_share_a_pass():
+    def loss_fn(z, labels):
+        n = len(labels["y"])
+        return (z[:n] * z[n:] * labels["y"]).mean(), z
+
+    check(
+        [lambda params, x: layer(params, jnp.concatenate([x, x**2]))], loss_fn, microbatches=3, has_aux=True
+    )
+
+
 def test_a_stage_may_hand_on_a_penalty_and_read_the_batch_size():
     def first(params, x):
         def body(y, _):

@@ -126,6 +126,8 @@ class RowProver(Prover):
             lengths = {shape[cut.axis : cut.axis + 1] for shape in port_shapes(op)}
             keeps = self.spread.isdisjoint(named) and len(lengths) == 1
             return self._split_by_shapes(op, port, cut) if keeps or self.setting.assumes else None
+        if op.name in ("concatenate", "slice", "split") and (split := self._split_blocks(op, port, cut)):
+            return split
         if op.name in RULES and not is_random(op):
             pure = replace(op, eqn=op.eqn.replace(effects=frozenset())) if op.has_side_effects else op
             if (split := super().split(pure, port, cut)) or op.name not in kinds.PALLAS_CALLS:
@@ -134,6 +136,22 @@ class RowProver(Prover):
             return self._split_by_shapes(op, port, cut)
         adds = self.backward or self.setting.assumes_sums
         return self._split_by_shapes(op, port, cut, adds=adds) if self.setting.assumes else None
+
+    def _split_blocks(self, op: Op, port: int, cut: Cut) -> Split | None:
+        """Joining or parting blocks that each have all the rows, as when two views share one pass."""
+        pair, shapes = self.setting.pairs.get(site_of(op)), port_shapes(op)
+        block = shapes[port][cut.axis] // cut.outer
+        if pair is None or not all(pair.sized) or not block or cut.offset:
+            return None
+        if op.name == "slice":
+            start, strides = op.params["start_indices"][cut.axis], op.params["strides"]
+            is_along = start % block == 0 and (strides is None or strides[cut.axis] == 1)
+        else:
+            is_along = cut.axis == op.params["axis" if op.name == "split" else "dimension"]
+        if not is_along or any(shape[cut.axis] % block for shape in shapes):
+            return None
+        cuts = [replace(cut, outer=shape[cut.axis] // block) for shape in shapes]
+        return _split(cuts[: len(op.inputs)], cuts[len(op.inputs) :])
 
     def _split_by_shapes(self, op: Op, port: int, cut: Cut, *, adds: bool = False) -> Split | None:
         """For an op that keeps the rows apart, they lie along the axes whose lengths differ in a part."""

@@ -260,9 +260,18 @@ def _are_alike(op: Op, twin: Op) -> bool:
         return False
     same_ranks = [*map(len, port_shapes(op))] == [*map(len, port_shapes(twin))]
     keys = (*_SETTINGS, *(_SETTINGS_BY_AXIS if same_ranks else ()))
-    ours, theirs = op.params, twin.params
+    ours, theirs = _params(op, twin), _params(twin, op)
     same_branches = len(ours.get("branches", ())) == len(theirs.get("branches", ()))
     return same_branches and all(_is_same(ours[key], theirs[key]) for key in keys if key in ours)
+
+
+def _params(op: Op, other: Op) -> Mapping[str, Any]:
+    """In `z[len(z) // 2 :]`, the start is the same in proportion to the result's length."""
+    ours, theirs = port_shapes(op), port_shapes(other)
+    if op.name != "slice" or len(ours[0]) != len(theirs[0]):
+        return op.params
+    axes = zip(op.params["start_indices"], ours[1], theirs[1], strict=True)
+    return {**op.params, "start_indices": [start if m == n else start * n for start, m, n in axes]}
 
 
 def _is_empty(aval: Any) -> bool:

@@ -75,6 +75,7 @@ ACCEPTED = {
         jax.nn.softplus(y).sum() + jax.nn.softplus(jnp.concatenate([w, w[:2]])).sum()
     ),
     "positions from NumPy": lambda y, w, ids: (y * np.tile(np.arange(4.0), (len(y), 1))).mean(),
+    "two views in one pass": lambda y, w, ids: jnp.vdot(*jnp.split(jnp.concatenate([y, w[ids]]) @ w, 2)),
     "three operands": lambda y, w, ids: jnp.einsum("bi,ij,jk->bk", y, w, w).mean(),
     "layer norm": lambda y, w, ids: jax.nn.gelu(jax.nn.standardize(y)).reshape(-1, 2).sum(1).mean(),
     "sort and top k": lambda y, w, ids: (jnp.sort(y)[:, -2:] * lax.top_k(y, 2)[0]).mean(),
@@ -136,6 +137,11 @@ REFUSED = {
         refusals.POSITION,
     ),
     "transposed if small": (lambda y, w, ids: (y @ (w if len(y) > 4 else w.T)).sum(), refusals.POSITION),
+    "halves": (lambda y, w, ids: jnp.vdot(*jnp.split(y.ravel(), 2)), refusals.MIXES),
+    "astride two views": (
+        lambda y, w, ids: (jnp.concatenate([y, -y])[len(y) // 3 :][: len(y)] * y).sum(),
+        refusals.MIXES,
+    ),
     "size as a power": (lambda y, w, ids: (y ** len(y)).sum(), refusals.OTHER_CODE),
     "other code": (lambda y, w, ids: (jnp.sin(y) if len(y) > 4 else jnp.cos(y)).sum(), refusals.OTHER_CODE),
     "fixed key": (

@@ -206,6 +206,8 @@ class _Attempt:
         if isinstance(separation, Mixing):
             return self.prover.refusal(separation)
 
+        whole_ops = [op for op in needed if op not in separation.splits]
+        counts = [op for op in whole_ops if self._drops_size(op)]
         late = {value for op in (*separation.after, *deferred) for value in op.outputs}
         reportable = {v for v in {*self.variable, *claim.joined} - late if self._can_report(v, separation)}
         last = makers(whole.ops, whole.outputs, reportable)
@@ -233,8 +235,13 @@ class _Attempt:
             drawn=frozenset(keys.intersection(claim.keys)),
             active=self.active,
             scales=lambda: all(self._is_linear(rule) for rule in self.first.rules.values() if rule.backward),
-            resized=frozenset(op for t in self.twins.values() for op in (*t.swaps.values(), *t.unlike)),
+            resized=frozenset(counts).union(*((*t.swaps.values(), *t.unlike) for t in self.twins.values())),
         )
+
+    def _drops_size(self, op: Op) -> bool:
+        """Whether an op reads an array that grows with the rows, and gives one that does not."""
+        sized = self.first.pairs[op][0].sized if op in self.first.pairs else []
+        return any(sized[: len(op.inputs)]) and not all(sized[len(op.inputs) :])
 
     def _is_early(self, op: Op, deferred: Collection[Op]) -> bool:
         """Whether the finish would need all rows for an op that the losses depend on."""

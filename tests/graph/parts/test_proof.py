@@ -182,6 +182,12 @@ def test_an_axis_must_be_the_same_one_after_a_lone_row_is_squeezed_away():
     assert isinstance(proved(along(-2), (1,)), Proof)
 
 
+def test_a_mean_by_a_mask_of_ones_is_no_sum_over_slices():
+    mean = remat.chunked(lambda x: jnp.average(x, weights=jnp.ones(len(x))), size=2, reduce="sum")
+    with pytest.raises(ValueError, match="not a plain sum"):
+        jax.eval_shape(mean, np.ones(ROWS, "float32"))
+
+
 def test_vouching_covers_only_ops_with_no_rule():
     assert isinstance(proved(REFUSED["no rule in a scan"][0], (3,), assumes=True), Proof)
     assert proved(lambda y, w, ids: opaque(y).cumsum(0).sum(), (3,), assumes=True).cause == refusals.MIXES

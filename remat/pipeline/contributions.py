@@ -10,12 +10,14 @@ applied at the end.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
+from jax.extend.core import JaxprEqn
 
+from remat._compat import op_name
 from remat.graph.derivatives import is_inexact
 from remat.graph.ir import Graph, Value, free_values, inner_eqns
 from remat.graph.parts import Proof, Report, is_affine, makers
@@ -35,7 +37,12 @@ class Contribution:
         self._metrics, self._reports = _pruned(proof, whole.outputs[1:])
         sums = [report.value for report in of_loss if report.merge == "add"]
         self._of_loss, self._terms = of_loss, list[Report]()
-        self._is_linear = all(r.merge in ("add", "same") for r in of_loss) and is_affine(self._loss.ops, sums)
+        self._is_linear = (
+            all(r.merge in ("add", "same") for r in of_loss)
+            and is_affine(self._loss.ops, sums)
+            # Such a rule must see the whole cotangent, and not a microbatch's share.
+            and all(op_name(eqn) != "custom_vjp_call" for eqn in _eqns(self._loss))
+        )
         if not self._is_linear:
             self._terms = [report for report in of_loss if report.value in proof.active]
             self._reports = list(
@@ -93,10 +100,13 @@ class Contribution:
 
 def is_narrow(graph: Graph) -> bool:
     """Whether a cotangent of the wrong scale could overflow or vanish."""
-    eqns = (eqn for op in graph.ops for eqn in (op.eqn, *inner_eqns(op.eqn)))
-    avals: Iterable[Any] = (var.aval for eqn in eqns for var in eqn.outvars)
+    avals: Iterable[Any] = (var.aval for eqn in _eqns(graph) for var in eqn.outvars)
     dtypes = {aval.dtype for aval in avals if is_inexact(aval)}
     return any(dtype.itemsize < 4 and dtype != jnp.bfloat16 for dtype in dtypes)
+
+
+def _eqns(graph: Graph) -> Iterator[JaxprEqn]:
+    return (eqn for op in graph.ops for eqn in (op.eqn, *inner_eqns(op.eqn)))
 
 
 def _pruned(proof: Proof, outputs: Collection[Value]) -> tuple[Graph, list[Report]]:

@@ -74,6 +74,22 @@ def test_two_views_of_each_example_may_share_a_pass():
     )
 
 
+@pytest.mark.parametrize("clips", [False, True])
+def test_a_weight_that_is_broadcast_to_the_examples_may_be_averaged_over_them(clips):
+    clipped = jax.custom_vjp(lambda x: x)
+    clipped.defvjp(lambda x: (x, None), lambda _, g: (g.clip(-0.1, 0.1),))
+
+    def policy(params, x):
+        mean = layer(params, x)
+        return mean, jnp.exp(jnp.broadcast_to(params["w"][0], mean.shape))
+
+    def loss_fn(y, labels):
+        entropy = jnp.log(y[1]).sum(1).mean()
+        return squared_error(y[0] / y[1], labels["y"]) + (clipped(entropy) if clips else entropy)
+
+    check([policy], loss_fn, automatic=clips)
+
+
 def test_a_stage_may_hand_on_a_penalty_and_read_the_batch_size():
     def first(params, x):
         def body(y, _):

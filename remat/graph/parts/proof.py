@@ -209,6 +209,10 @@ class _Attempt:
         whole_ops = [op for op in needed if op not in separation.splits]
         counts = [op for op in whole_ops if self._drops_size(op)]
         late = {value for op in (*separation.after, *deferred) for value in op.outputs}
+        # No row reaches the mean of a weight that is broadcast to all rows, so the finish can make all of it.
+        late |= reached(
+            whole_ops, (value for op in counts for value in op.outputs if value not in self.totals)
+        )
         reportable = {v for v in {*self.variable, *claim.joined} - late if self._can_report(v, separation)}
         last = makers(whole.ops, whole.outputs, reportable)
         made = {value for op in last for value in op.outputs}
@@ -239,9 +243,9 @@ class _Attempt:
         )
 
     def _drops_size(self, op: Op) -> bool:
-        """Whether an op reads an array that grows with the rows, and gives one that does not."""
-        sized = self.first.pairs[op][0].sized if op in self.first.pairs else []
-        return any(sized[: len(op.inputs)]) and not all(sized[len(op.inputs) :])
+        """Whether an op or one inside it takes an array that grows with the rows to one that does not."""
+        ports = ((pair.sized, len(pair.op.inputs)) for pair in self.first.pairs.get(op, ()))
+        return any(any(sized[:count]) and not all(sized[count:]) for sized, count in ports)
 
     def _is_early(self, op: Op, deferred: Collection[Op]) -> bool:
         """Whether the finish would need all rows for an op that the losses depend on."""

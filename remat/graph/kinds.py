@@ -14,6 +14,7 @@ ALIASES = _names("""
     name stop_gradient reshape squeeze expand_dims copy copy_p optimization_barrier reduce_precision pvary
     pbroadcast mesh_cast layout_constraint random_wrap random_unwrap random_clone bitcast_convert_type tie
     remat_budget remat_graft remat_product remat_gate remat_evaluate_only remat_transpose_only remat_fail
+    remat_equal
     """)
 
 # They route the rows of a loop's carried arrays, and compile to nothing.

@@ -98,7 +98,7 @@ def to_prove(graph: Graph) -> Graph:
 
 
 def within(op: Op, body: Graph) -> Graph:
-    """`body` to prove, with `op` among its ops' callers. JAX shares one body between calls of equal shapes."""
+    """`body` to prove, with `op` among its ops' callers. Calls of equal shapes share one body."""
     body = to_prove(body)
     return replace(body, ops=tuple(replace(o, callers=(*op.callers, op.eqn, *o.callers)) for o in body.ops))
 

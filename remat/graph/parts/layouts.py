@@ -1,8 +1,8 @@
 """Whether a part's trace arranges its entries as the whole's does, and works along the same axes.
 
-JAX adds and drops reshapes and the like when an axis has length 1, so those cannot be paired one by one. What
-counts is where each entry comes from. `repeat(w, n // 2)` is only a broadcast and a reshape, yet which entry of
-`w` a row gets depends on where the row is.
+JAX adds and drops reshapes and the like when an axis has length 1, so those cannot be paired one by one.
+What counts is where each entry comes from. `repeat(w, n // 2)` is only a broadcast and a reshape, yet which
+entry of `w` a row gets depends on where the row is.
 """
 
 from __future__ import annotations

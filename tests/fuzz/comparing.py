@@ -35,9 +35,16 @@ def differences(program: Program, actual) -> list[str]:
         elif not (error := _distance(ours, theirs)) <= (allowed := _CLOSE[program.dtype] * size):
             others = others or [jax.tree.leaves(each) for each in _other_roundings(program, plain)]
             allowed += _NOISES * max(_distance(other[index], theirs) for other in others)
+            allowed += _unscaling_error(program, theirs)
             if not error <= allowed:
                 found.append(f"{name} has norm {size:.3g} and is {error:.3g} off; rounding is {allowed:.3g}.")
     return found
+
+
+def _unscaling_error(program: Program, leaf: np.ndarray) -> float:
+    """A pipeline returns unscaled gradients in their own dtype, where they may be subnormal."""
+    step = float(jnp.finfo(leaf.dtype).smallest_subnormal) * program.scale
+    return step / 2 * leaf.size**0.5 if "pipeline" in program.way.lower() and program.scale != 1 else 0
 
 
 def _other_roundings(program: Program, plain):

@@ -49,6 +49,11 @@ def drawn_keys(
     for position, value in enumerate(whole.outputs):
         if joined is None and not proof.adds_up(value):
             raise _error(whole, value, "is not a plain sum over the rows, so reduce='sum' contradicts it")
+        if joined is not None and value in whole.inputs and value not in sliced:
+            raise ValueError(
+                "The function returns an argument that is not sliced, so joining the results would repeat it "
+                "for each slice. Slice it with in_axes, or leave it out of the result."
+            )
         if joined is not None and not (
             (cut := cuts.get(value)) and (cut.axis, cut.outer) == (joined[position], 1)
         ):

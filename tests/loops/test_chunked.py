@@ -71,6 +71,11 @@ def test_a_function_that_slices_would_change_is_refused(fun, reduce, message):
         remat.chunked(fun, size=3, reduce=reduce)(X)
 
 
+def test_an_argument_that_goes_whole_to_each_slice_cannot_be_joined():
+    with pytest.raises(ValueError, match="returns an argument that is not sliced"):
+        remat.chunked(lambda x, w: (2 * x, w), size=3, in_axes=(0, None))(X, W)
+
+
 def test_slices_stand_alone_on_request():
     centred = remat.chunked(lambda x: x - x.mean(), size=2, exact=False)
     np.testing.assert_array_equal(centred(np.array([0.0, 2, 4, 8])), [-1, 1, -2, 2])

@@ -105,6 +105,12 @@ def test_each_slice_draws_anew_and_a_shared_draw_stays_shared(make):
     assert_trees_close((gradient, same), (own[0], jnp.tile(jax.random.normal(make(2), (2,)), (5, 1))))
 
 
+def test_each_slice_draws_anew_from_a_sampler_that_reads_the_rows():
+    sample = remat.chunked(lambda shape, key: jax.random.gamma(key, shape), size=2, in_axes=(0, None))
+    first, second = sample(np.ones(4, "float32"), jax.random.key(0)).reshape(2, 2)
+    assert not np.array_equal(first, second)
+
+
 @pytest.mark.parametrize("check", [checkify.check, checkify.debug_check])
 def test_checks_survive_differentiation(check):
     def loss(w, x):

@@ -19,7 +19,7 @@ from remat.graph.axes import SCATTERS, is_random
 from remat.graph.axes.cuts import port_shapes
 from remat.graph.derivatives import active_values, is_inexact
 from remat.graph.ir import Graph, Op, Value
-from remat.graph.kinds import CUSTOM_RULES
+from remat.graph.kinds import CUSTOM_RULES, ITERATED
 from remat.graph.parts import refusals
 from remat.graph.parts.insides import Inside, bodies_of, carried_ports, rule_of
 from remat.graph.parts.layouts import LAYOUTS, Layout
@@ -173,7 +173,9 @@ class _Matcher:
         self.found.pairs[op] = [pair]
         if op.name == "iota" and pair.axis(0) == op.params["dimension"]:
             self._fail(op, refusals.POSITION)
-        if is_random(op) and any(pair.sized) and not any(pair.sized[: len(op.inputs)]):
+        # A sampler such as gamma's takes one key, and then parameters that may have the rows.
+        seeds = 1 if op.name in ITERATED else len(op.inputs)
+        if is_random(op) and any(pair.sized) and not any(pair.sized[:seeds]):
             self.found.draws.add(op)
             if self.keyed.isdisjoint(op.inputs):
                 self._fail(op, refusals.SAME_DRAWS)

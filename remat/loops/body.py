@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 import jax
 import numpy as np
+from jax.extend.core import JaxprEqn
 
 from remat.graph.ir import Graph, Value, effect_names, flatten
 from remat.graph.replays import edited_graph, keeping_jvp_rules, printing_once, silent
@@ -84,9 +85,13 @@ def _jitted(loop: Callable[..., Any], **static: Hashable) -> Callable[..., Any]:
     return jax.jit(functools.partial(loop, **static))
 
 
-def trace(fun: Callable[..., Sequence[Any]], avals: Sequence[Any]) -> tuple[Graph, dict[Value, Any]]:
+def trace(
+    fun: Callable[..., Sequence[Any]],
+    avals: Sequence[Any],
+    opens: Callable[[JaxprEqn], bool] = lambda _: False,
+) -> tuple[Graph, dict[Value, Any]]:
     """The graph of a flat function, and apart from it the arrays that the function closes over."""
-    graph = flatten(jax.make_jaxpr(fun)(*avals), opens=lambda _: False)
+    graph = flatten(jax.make_jaxpr(fun)(*avals), opens)
     closed = {value: const for value, const in graph.constants.items() if _is_operand(const)}
     literals = {value: const for value, const in graph.constants.items() if value not in closed}
     return replace(graph, constants=literals), closed

@@ -18,7 +18,7 @@ from remat.loops.body import Arrays, Body, trace
 from remat.loops.carries import as_arrays
 from remat.loops.checks import can_repeat, checked_count
 from remat.loops.errors import run_checked
-from remat.loops.exactness import drawn_keys, with_folded_keys
+from remat.loops.exactness import check_foldable, drawn_keys, hides_key, with_folded_keys
 from remat.loops.shardings import sharded_along, sharded_as, slice_type, unsharded
 from remat.loops.spans import Span
 from remat.regions.forms import plain_forms
@@ -150,6 +150,7 @@ class _Sliced:
     ) -> _Part:
         """Run `count` slices of `size`, from `start` on, each with its own of these `keys`."""
         arrays, axes = zip(*((mark.array, mark.axis) for mark in self.marks.values()), strict=True)
+        check_foldable(body, keys)
         if any(own := [any(const is key for key in keys) for const in consts]):
             # A slice learns where it is from one more sliced array.
             body = with_folded_keys(body, own, size)
@@ -176,7 +177,7 @@ class _Sliced:
 
     def traced(self, size: int) -> tuple[Body, Arrays]:
         arrays = self.call.arrays
-        graph, closed = trace(self.call.pure, self._avals(size))
+        graph, closed = trace(self.call.pure, self._avals(size), hides_key)
         if self.call.mutates_state:
             raise ValueError(
                 "chunked cannot carry a model's state, and this function changes some, which would then be "

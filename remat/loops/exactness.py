@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import JaxprEqn
 
+from remat._compat import open_jaxpr
 from remat.graph.derivatives import is_inexact
-from remat.graph.ir import Graph, Value, flatten, free_values
+from remat.graph.ir import Graph, Value, flatten, free_values, inner_eqns, inner_jaxprs, is_plain_call
 from remat.graph.parts import Claim, Refusal, makers, prove
 from remat.loops.body import Body
 
@@ -59,6 +61,26 @@ def drawn_keys(
         ):
             raise _error(whole, value, f"does not have the rows in order along axis {joined[position]}")
     return set(proof.drawn)
+
+
+def hides_key(eqn: JaxprEqn) -> bool:
+    """Whether this is a `jit` with a key among its own constants, which must be opened to fold that."""
+    return is_plain_call(eqn) and any(map(_is_key, _inner_constants(eqn)))
+
+
+def check_foldable(body: Body, keys: Sequence[Any]) -> None:
+    for op in body.graph.ops:
+        if any(const is key for const in _inner_constants(op.eqn) for key in keys):
+            raise ValueError(
+                f"`{op.name}` at {op.source} holds a jitted function that closes over a key, which would "
+                "draw the same random numbers in every slice. Pass the key to that function as an argument."
+            )
+
+
+def _inner_constants(eqn: JaxprEqn) -> Iterator[Any]:
+    for each in (eqn, *inner_eqns(eqn)):
+        for body in inner_jaxprs(each):
+            yield from open_jaxpr(body)[2]
 
 
 def with_folded_keys(body: Body, own: Sequence[bool], size: int) -> Body:

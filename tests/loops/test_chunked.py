@@ -105,6 +105,15 @@ def test_each_slice_draws_anew_and_a_shared_draw_stays_shared(make):
     assert_trees_close((gradient, same), (own[0], jnp.tile(jax.random.normal(make(2), (2,)), (5, 1))))
 
 
+@pytest.mark.parametrize("make", [jax.random.key, jax.random.PRNGKey])
+def test_a_key_that_a_jitted_function_closes_over_is_folded_or_refused(make):
+    key, x = make(0), np.zeros(4, "float32")
+    noisy = jax.jit(lambda x: x + jax.random.normal(key, x.shape))
+    assert len(np.unique(remat.chunked(noisy, size=2)(x))) == 4
+    with pytest.raises(ValueError, match=r"test_chunked\.py:\d+.*Pass the key"):
+        remat.chunked(lambda x: jax.checkpoint(noisy)(x), size=2)(x)
+
+
 def test_each_slice_draws_anew_from_a_sampler_that_reads_the_rows():
     sample = remat.chunked(lambda shape, key: jax.random.gamma(key, shape), size=2, in_axes=(0, None))
     first, second = sample(np.ones(4, "float32"), jax.random.key(0)).reshape(2, 2)

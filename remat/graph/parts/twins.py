@@ -18,8 +18,8 @@ import numpy as np
 from remat.graph.axes import SCATTERS, is_random
 from remat.graph.axes.cuts import port_shapes
 from remat.graph.derivatives import active_values, is_inexact
-from remat.graph.ir import Graph, Op, Value
-from remat.graph.kinds import CUSTOM_RULES, ITERATED
+from remat.graph.ir import Graph, Op, Value, flatten, inner_jaxprs
+from remat.graph.kinds import CUSTOM_RULES, INDEXING, ITERATED, REDUCTIONS
 from remat.graph.parts import refusals
 from remat.graph.parts.insides import Inside, bodies_of, carried_ports, rule_of
 from remat.graph.parts.layouts import LAYOUTS, Layout
@@ -180,6 +180,8 @@ class _Matcher:
             if self.keyed.isdisjoint(op.inputs):
                 self._fail(op, refusals.SAME_DRAWS)
         self._insides(op, twin)
+        if op.name in INDEXING | REDUCTIONS:
+            self._combiners(op, twin)
         for port, (ours, theirs) in enumerate(zip(op.inputs, twin.inputs, strict=True)):
             columns = self._other_columns(pair) if port == 1 else None
             yield from ((a, b, op, port) for a, b in ([(ours, theirs)] if columns is None else columns))
@@ -198,6 +200,14 @@ class _Matcher:
             return None
         columns = zip(axes, ours.inputs, theirs.inputs, strict=True)
         return [(a, b) for axis, a, b in columns if axis != pair.axis(0)]
+
+    def _combiners(self, op: Op, twin: Op) -> None:
+        """The function of a `lax.reduce` or an `.at[].apply` may close over the number of rows."""
+        for ours, theirs in zip(inner_jaxprs(op.eqn), inner_jaxprs(twin.eqn), strict=False):
+            if ours is not theirs:
+                inner = match(flatten(ours), flatten(theirs), (), ())
+                if inner.unlike or inner.swaps:
+                    self._fail(op, refusals.POSITION)
 
     def _insides(self, op: Op, twin: Op) -> None:
         moving = [port for port, value in enumerate(op.inputs) if value in self.active]

@@ -77,6 +77,9 @@ ACCEPTED = {
     "positions from NumPy": lambda y, w, ids: (y * np.tile(np.arange(4.0), (len(y), 1))).mean(),
     "two views in one pass": lambda y, w, ids: jnp.vdot(*jnp.split(jnp.concatenate([y, w[ids]]) @ w, 2)),
     "three operands": lambda y, w, ids: jnp.einsum("bi,ij,jk->bk", y, w, w).mean(),
+    "an update": lambda y, w, ids: (
+        y * lax.stop_gradient(y).at[:, 0].apply(lambda v: v * jnp.ones(()))
+    ).sum(),
     "layer norm": lambda y, w, ids: jax.nn.gelu(jax.nn.standardize(y)).reshape(-1, 2).sum(1).mean(),
     "sort and top k": lambda y, w, ids: (jnp.sort(y)[:, -2:] * lax.top_k(y, 2)[0]).mean(),
     "convolution": lambda y, w, ids: lax.conv(y[:, None], w[:1, None, :3], (1,), "SAME").mean(),
@@ -123,6 +126,14 @@ REFUSED = {
     "size in a solve": (
         lambda y, w, ids: lax.custom_linear_solve(lambda v: v * len(v), y, lambda _, b: b / len(b)).sum(),
         refusals.SIZE_INSIDE,
+    ),
+    "size in an update": (
+        lambda y, w, ids: (y * lax.stop_gradient(y).at[:, 0].apply(lambda v: v / len(y))).sum(),
+        refusals.POSITION,
+    ),
+    "size in a reducer": (
+        lambda y, w, ids: lax.reduce(y, 0.0, lambda a, b: jnp.maximum(a, b) + len(y), (1,)).sum(),
+        refusals.POSITION,
     ),
     "size as a fill": (
         lambda y, w, ids: jnp.take(y, jnp.array([0, 9]), axis=1, fill_value=len(y)).sum(),

@@ -20,7 +20,7 @@ from jax.extend.core import JaxprEqn
 from remat._compat import op_name
 from remat.graph.derivatives import is_inexact
 from remat.graph.ir import Graph, Value, free_values, inner_eqns
-from remat.graph.parts import Proof, Report, is_affine, makers
+from remat.graph.parts import Proof, Report, is_affine, makers, reached
 from remat.pipeline.editing import Builder
 from remat.pipeline.objectives import Columns, Objective
 from remat.pipeline.reductions import widened
@@ -40,6 +40,7 @@ class Contribution:
         self._is_linear = (
             all(r.merge in ("add", "same") for r in of_loss)
             and is_affine(self._loss.ops, sums)
+            and _bears_scaling(self._loss, sums)
             # Such a rule must see the whole cotangent, and not a microbatch's share.
             and all(op_name(eqn) != "custom_vjp_call" for eqn in _eqns(self._loss))
         )
@@ -101,8 +102,25 @@ class Contribution:
 def is_narrow(graph: Graph) -> bool:
     """Whether a cotangent of the wrong scale could overflow or vanish."""
     avals: Iterable[Any] = (var.aval for eqn in _eqns(graph) for var in eqn.outvars)
-    dtypes = {aval.dtype for aval in avals if is_inexact(aval)}
-    return any(dtype.itemsize < 4 and dtype != jnp.bfloat16 for dtype in dtypes)
+    return any(map(_has_narrow_range, avals))
+
+
+def _has_narrow_range(aval: Any) -> bool:
+    return is_inexact(aval) and aval.dtype.itemsize < 4 and aval.dtype != jnp.bfloat16
+
+
+def _bears_scaling(loss: Graph, sums: Collection[Value]) -> bool:
+    """Whether sums that are scaled up to the whole batch would neither overflow nor be rounded coarsely.
+
+    In float16 a mean is safe, but one microbatch's sum, times their number, may be too large.
+    """
+    moving = reached(loss.ops, sums)
+    ops = [op for op in loss.ops if not moving.isdisjoint(op.outputs)]
+    means = reached(ops, (op.outputs[0] for op in ops if op.name == "div"))
+    return all(op.name != "reduce_precision" for op in ops) and not any(
+        _has_narrow_range(aval := loss.avals[value]) and (value not in means or aval.dtype != jnp.float16)
+        for value in moving
+    )
 
 
 def _eqns(graph: Graph) -> Iterator[JaxprEqn]:

@@ -56,6 +56,15 @@ def test_any_function_of_sums_is_exact(name, automatic):
     check([layer], LOSSES[name], automatic=automatic, microbatches=3 if name == "several sums" else 2)
 
 
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.float8_e5m2])
+def test_a_narrow_sum_that_one_microbatch_holds_does_not_overflow(dtype):
+    def loss_fn(y, labels):
+        terms = jnp.where(labels["mask"], 40_000 / LABELS["mask"].sum() + y, 0)
+        return terms.sum().astype(dtype).astype(float) / 8
+
+    check([layer], loss_fn)
+
+
 def test_a_stage_counts_a_mask_of_its_own_making_over_the_whole_batch():
     def first(params, x):
         y, mask = layer(params, x), jnp.ones(len(x))

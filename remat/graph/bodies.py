@@ -13,7 +13,10 @@ Body: TypeAlias = Callable[..., list[Any]]
 
 
 def with_bodies(op: Op, bodies: Sequence[Body], operands: Sequence[Any]) -> list[Any]:
-    """The results of `op` with `bodies`, which have the same types, in place of its own."""
+    """The results of `op` with `bodies`, which have the same types, in place of its own.
+
+    A shard_map may be given further operands, which every device gets whole.
+    """
     if op.name == "shard_map":
         return _shard_map(op, bodies[0], operands)
     if op.name == "checkpoint":
@@ -31,7 +34,7 @@ def _shard_map(op: Op, body: Body, operands: Sequence[Any]) -> list[Any]:
         mapped: Callable[..., Any] = jax.shard_map(
             lambda *shards: tuple(body(*shards)),
             mesh=op.params["mesh"],
-            in_specs=tuple(op.params["in_specs"]),
+            in_specs=(*op.params["in_specs"], *[jax.P()] * (len(operands) - len(op.inputs))),
             out_specs=tuple(op.params["out_specs"]),
             axis_names=op.params["newly_manual_axes"],
             check_vma=op.params["check_vma"],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
@@ -9,11 +10,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
 from remat._compat import op_name, op_params, scan_arity
-from remat.graph.ir import Env, Graph, Op, Value, body_of, flatten, free_values, needed_ops, run
+from remat.graph.bodies import with_bodies
+from remat.graph.derivatives import is_inexact
+from remat.graph.ir import Env, Graph, Op, Value, body_of, flatten, free_values, inner_jaxprs, needed_ops, run
 from remat.graph.sources import Source
 from remat.regions.fence import fenced, unfenced
 
@@ -79,7 +83,10 @@ def _location(op: Op) -> JaxprEqn:
 
 
 def opened(jaxpr: Any, unrolled: Collection[Source] = ()) -> Graph:
-    """The graph with calls and checkpoints inlined, and the scans on the `unrolled` lines written out."""
+    """The graph with calls and checkpoints inlined, and the scans on the `unrolled` lines written out.
+
+    A shard_map or a cond on those lines takes its bodies' numbers as operands instead.
+    """
     builder = Builder()
 
     def inline(graph: Graph, args: Sequence[Value], callers: Callers) -> list[Value]:
@@ -93,6 +100,8 @@ def opened(jaxpr: Any, unrolled: Collection[Source] = ()) -> Graph:
                 results = inline(flatten(body), inputs[1:], inside)
             elif op.name == "scan" and (scan := replace(op, callers=inside[:-1])).source in unrolled:
                 results = unroll(scan, inputs)
+            elif can_take_numbers(op) and (call := replace(op, callers=inside[:-1])).source in unrolled:
+                results = _with_numbers_outside(builder, call, inputs)
             else:
                 results = builder.append(op, inputs, callers)
             names.update(zip(op.outputs, results, strict=True))
@@ -113,6 +122,44 @@ def opened(jaxpr: Any, unrolled: Collection[Source] = ()) -> Graph:
     graph = flatten(jaxpr)
     inputs = [builder.fresh(graph.avals[value]) for value in graph.inputs]
     return builder.finish(inputs, inline(graph, inputs, ()))
+
+
+def can_take_numbers(op: Op) -> bool:
+    return op.name == "shard_map" or (op.name == "cond" and not op.params.get("branches_platforms"))
+
+
+def _with_numbers_outside(builder: Builder, op: Op, inputs: Sequence[Value]) -> list[Value]:
+    """Out there, the divisor of a mean is a constant that a microbatch can take from the whole batch."""
+    bodies = [flatten(body) for body in inner_jaxprs(op.eqn)]
+    numbers: dict[tuple[int, Value], Value] = {}
+    for index, body in enumerate(bodies):
+        for value in _factors(body):
+            aval = jax.core.ShapedArray((), body.avals[value].dtype, weak_type=body.avals[value].weak_type)
+            numbers[index, value] = builder.fresh(aval)
+            builder.constants[numbers[index, value]] = body.constants[value]
+
+    def run_body(index: int, *args: Any) -> list[Any]:
+        body, count = bodies[index], len(bodies[index].inputs)
+        own = {value: x for (i, value), x in zip(numbers, args[count:], strict=True) if i == index}
+        return list(replace(body, constants={**body.constants, **own})(*args[:count]))
+
+    def apply(*args: Any) -> Any:
+        runs = [functools.partial(run_body, index) for index in range(len(bodies))]
+        if op.name == "shard_map":
+            return with_bodies(op, runs, args)
+        with op.context():
+            return lax.switch(args[0], runs, *args[1:])
+
+    return builder.call(apply, *inputs, *numbers.values(), beside=op)
+
+
+def _factors(body: Graph) -> list[Value]:
+    """The scalar constants that are read as floats. The proof must still see indices, and zeros."""
+    floats = {value for value, aval in enumerate(body.avals) if is_inexact(aval)}
+    for op in reversed(body.ops):
+        if op.name in ("convert_element_type", "pvary") and op.outputs[0] in floats:
+            floats.update(op.inputs)
+    return [v for v, x in body.constants.items() if v in floats and not body.avals[v].shape and np.asarray(x)]
 
 
 def _row_reader(row: int) -> Callable[..., list[Any]]:

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 
 from remat.graph.ir import Graph, Op, all_eqns, body_of
 from remat.graph.parts import Claim, Proof, Refusal, Report, guess_reports, makers, prove
+from remat.graph.parts.refusals import SIZE_INSIDE
 from remat.graph.sources import Source
 from remat.pipeline.contributions import Contribution, is_narrow
-from remat.pipeline.editing import Builder
+from remat.pipeline.editing import Builder, can_take_numbers
 from remat.pipeline.objectives import Columns, Objective
 from remat.pipeline.reductions import Reduction, weighted_mean, widened
 from remat.trees.partition import Static, partition
@@ -43,7 +44,7 @@ class Traced(NamedTuple):
     aux: Static
 
 
-# From the number of rows, and the lines whose scans are to be written out.
+# From the number of rows, and the lines whose ops `opened` is to open.
 Tracer = Callable[[int, Collection[Source]], Traced]
 
 
@@ -56,7 +57,7 @@ class Microbatched:
             gives what `objective` reads.
         totals: From the whole batch's `known` arrays to the totals.
         folds: Whether the keys in the batch must differ from one microbatch to the next.
-        unrolled: The lines whose scans the traces have written out.
+        unrolled: The lines whose scans, shard_maps and conds the traces have opened.
     """
 
     graphs: Mapping[int, Graph]
@@ -76,7 +77,7 @@ def microbatched(trace: Tracer, sizes: Sequence[int], roles: Roles, reduction: R
         claim = _claim(whole, rows, roles, reduction)
         if isinstance(proof := prove(whole, parts, claim), Proof):
             break
-        # A scan may hide a sum, such as a penalty for each layer.
+        # A scan may hide a sum, such as a penalty for each layer, and any body the divisor of a mean.
         if not _can_unroll(proof) or proof.op.source in unrolled:
             raise proof.error(part="microbatch", parts="microbatches", row="example")
         unrolled |= {proof.op.source}
@@ -132,6 +133,8 @@ def _claim(whole: Graph, rows: int, roles: Roles, reduction: Reduction) -> Claim
 
 
 def _can_unroll(refusal: Refusal) -> bool:
+    if can_take_numbers(refusal.op):
+        return refusal.cause == SIZE_INSIDE
     if (scan := refusal.op).name != "scan" or not refusal.may_hide_sum:
         return False
     return bool(0 < scan.params["length"] * sum(1 for _ in all_eqns(body_of(scan.eqn))) <= _MOST_UNROLLED_OPS)

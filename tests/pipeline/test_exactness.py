@@ -65,6 +65,30 @@ def test_a_narrow_sum_that_one_microbatch_holds_does_not_overflow(dtype):
     check([layer], loss_fn)
 
 
+@both
+def test_a_mean_may_be_taken_inside_a_shard_map(automatic):
+    mesh = jax.make_mesh((2,), ("data",), axis_types=(jax.sharding.AxisType.Auto,))
+
+    def loss_fn(y, labels):
+        def local(y, labels):
+            return jax.lax.pmean(
+                squared_error(y, labels) / 2 + ((y - labels) ** 2).sum() / y.size / 2, "data"
+            )
+
+        return jax.shard_map(local, in_specs=jax.P("data"), out_specs=jax.P())(y, labels)
+
+    (x, y), params = batch(8), layer_params(1)
+    expected = whole_batch([layer], squared_error, params, x, y)
+    assert_trees_close(step([layer], loss_fn, x, y, automatic=automatic, devices=[mesh]), expected)
+
+
+def test_a_mean_may_be_taken_inside_a_branch():
+    def loss_fn(y, labels):
+        return jax.lax.cond(labels["mask"].any(), lambda: squared_error(y, labels["y"]), lambda: 0.0)
+
+    check([layer], loss_fn, microbatches=3)
+
+
 def test_a_stage_counts_a_mask_of_its_own_making_over_the_whole_batch():
     def first(params, x):
         y, mask = layer(params, x), jnp.ones(len(x))

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import JaxprEqn
 
 from remat._compat import scan_arity
 from remat.graph.derivatives import is_inexact
@@ -86,9 +87,31 @@ def rule_of(op: Op, moving: Sequence[int]) -> Inside:
         ]
 
     takes, gives = (moved, moving) if backward else (moving, [*outputs, *moved])
-    with op.eqn.ctx.manager:
-        jaxpr = jax.make_jaxpr(rule)(avals[: len(inputs)], [avals[port] for port in takes])
+
+    def trace() -> Any:
+        with op.eqn.ctx.manager:
+            return jax.make_jaxpr(rule)(avals[: len(inputs)], [avals[port] for port in takes])
+
+    jaxpr = _in_shard_maps([eqn for eqn in op.callers if eqn.primitive.name == "shard_map"], trace)
     return Inside(_graph(op, jaxpr), [*inputs, *takes], gives, backward, len(inputs))
+
+
+def _in_shard_maps(eqns: Sequence[JaxprEqn], trace: Callable[[], Any]) -> Any:
+    """`trace()`, inside empty shard_maps like these. Only there do types say over which axes they vary."""
+    if not eqns:
+        return trace()
+    params, found = eqns[0].params, []
+    axes = params["newly_manual_axes"]
+    # A shard_map that was rebuilt is among the callers twice.
+    inner = [eqn for eqn in eqns[1:] if eqn.params["newly_manual_axes"] != axes]
+
+    def body() -> None:
+        found.append(_in_shard_maps(inner, trace))
+
+    with eqns[0].ctx.manager:
+        options = {"mesh": params["mesh"], "axis_names": axes, "check_vma": params["check_vma"]}
+        jax.make_jaxpr(jax.shard_map(body, in_specs=(), out_specs=None, **options))()
+    return found[0]
 
 
 def to_prove(graph: Graph) -> Graph:

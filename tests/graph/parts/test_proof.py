@@ -216,3 +216,14 @@ def test_a_shard_map_may_add_over_any_axis_but_that_of_the_rows():
 
     assert isinstance(proved(loss(()), (2,)), Proof)
     assert proved(loss(("data",)), (2,)).cause == refusals.MIXES
+
+
+def test_a_derivative_rule_is_read_inside_a_shard_map():
+    mesh = jax.make_mesh((2,), ("data",), axis_types=(jax.sharding.AxisType.Auto,))
+
+    def loss(body):
+        specs = {"in_specs": jax.P("data"), "out_specs": jax.P("data")}
+        return lambda y, w, ids: jax.shard_map(body, mesh=mesh, **specs)(y).mean()
+
+    assert isinstance(proved(loss(lambda y: jax.nn.relu(jax.nn.softplus(y))), (2,)), Proof)
+    assert proved(loss(backward(lambda x, g: g + lax.psum(g, "data"))), (2,)).cause == refusals.RULE

@@ -89,6 +89,8 @@ class RowProver(Prover):
         found = self.separate(ops, seeds, optional=optional, given=tracked)
         if isinstance(found, Separation) and (op := found.narrowing_op()):
             return Mixing(op, "picks some rows")
+        if isinstance(found, Separation):  # Rows that cross an op side by side were followed one at a time.
+            self.setting.splits.update((site_of(op), split) for op, split in found.splits.items())
         return found
 
     def cause(self, mixing: Mixing) -> Cause:

@@ -86,6 +86,9 @@ ACCEPTED = {
     "recurrence": lambda y, w, ids: lax.scan(lambda h, x: (h + x, h), jnp.zeros(len(y)), y.T)[1].mean(),
     "map over rows": lambda y, w, ids: lax.map(lambda row: row @ w, y).mean(),
     "branch": lambda y, w, ids: lax.cond(w[0, 0] > 0, jnp.sin, jnp.zeros_like, y).mean(),
+    "an operand that no branch reads": lambda y, w, ids: lax.cond(
+        w[0, 0] > 0, lambda y, _: jnp.sin(y), lambda y, _: y, y, ids
+    ).mean(),
     "inner gradient": lambda y, w, ids: jax.grad(lambda y: jax.nn.relu(y @ w).sum())(y).mean(),
     "weight decay": lambda y, w, ids: y.mean() + (w**2).sum() / len(y),
     "histogram": lambda y, w, ids: (jax.ops.segment_sum(y, ids, 3) ** 2).sum(),

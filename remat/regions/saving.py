@@ -38,6 +38,9 @@ MULTILINEAR = LINEAR | {
 }
 # fmt: on
 _READS_ONLY_INPUTS = MULTILINEAR | {"cos", "erf", "integer_pow", "log", "log1p", "sin", "square"}
+# Their derivatives test the operands for equality with the result. A replayed operand may be rounded
+# otherwise than the one that made a saved result, and then nothing would match.
+_COMPARES_ITS_RESULT = frozenset({"max", "min", "reduce_max", "reduce_min"})
 
 
 def bind_saved(op: Op, operands: Sequence[Any], label: str | Labels, *, residuals: bool = True) -> list[Any]:
@@ -48,7 +51,11 @@ def bind_saved(op: Op, operands: Sequence[Any], label: str | Labels, *, residual
     attention. Under `JAX_REMAT3=1` those are always recomputed.
     """
     labels = [label] * len(op.outputs) if isinstance(label, str) else label
-    if op.name in _READS_ONLY_INPUTS or op.has_side_effects or not is_differentiable(op):
+    if (
+        op.name in _READS_ONLY_INPUTS | _COMPARES_ITS_RESULT
+        or op.has_side_effects
+        or not is_differentiable(op)
+    ):
         return kept(op, op.bind(*operands), labels)
     if residuals and names_in_rules_are_saved() and _has_other_residuals(op, operands):
         return _named_in_rule(op, operands, labels)

@@ -1,7 +1,9 @@
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
+import remat
 from remat._compat import names_in_rules_are_saved
 from remat.graph.ir import flatten
 from remat.regions.saving import bind_saved
@@ -88,3 +90,20 @@ def test_a_zero_derivative_stays_symbolic():
     (op,) = flatten(jax.make_jaxpr(jnp.floor)(X)).ops
     _, tangent = jax.jvp(lambda x: jnp.sqrt(bind_saved(op, [x], "kept")[0]), [X], [X])
     assert tangent.tolist() == [0, 0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("name", "largest"), [("reduce_max", jnp.max), ("max", lambda x: jnp.maximum(x, 0).sum())]
+)
+def test_a_saved_maximum_is_never_compared_with_a_replayed_operand(name, largest):
+    """The compiler may fuse a replay in another way, and so round it otherwise. A callback stands in."""
+    scales = iter([1.0, 1.0 + 2**-22])
+    wobbly = jax.custom_jvp(
+        lambda x: jax.pure_callback(lambda x: np.asarray(x) * np.float32(next(scales)), x, x)
+    )
+    wobbly.defjvp(lambda primals, tangents: (wobbly(*primals), *tangents))
+    region = remat.checkpoint(lambda x: largest(wobbly(x)) ** 2, policy=remat.policies.selective([name]))
+    x = jnp.array([-1.0, 3.0, 2.0])
+    assert_trees_close(
+        jax.jit(jax.value_and_grad(region))(x), jax.value_and_grad(lambda x: largest(x) ** 2)(x)
+    )

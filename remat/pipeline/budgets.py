@@ -21,6 +21,7 @@ from remat.pipeline.steps import Step
 from remat.planner.ladder import Rung, ladder
 from remat.planner.search import Proposals, Search
 from remat.targets.measuring import Measurement
+from remat.trees.marks import is_inexact
 
 
 def fit(step: Step, budget: int | Share) -> None:
@@ -30,14 +31,7 @@ def fit(step: Step, budget: int | Share) -> None:
     limit = int(budget.fraction * peak) if isinstance(budget, Share) else budget
     if peak <= limit and not refused:
         return
-    if not step.signature.trains:
-        if not isinstance(budget, Share) and not refused:  # A share is of a training step.
-            raise BudgetError(
-                f"The budget is {show_bytes(limit)} per device, but a forward pass alone needs "
-                f"{show_bytes(peak)}, and keeps nothing that could be recomputed. Raise the budget, use more "
-                "microbatches, or evaluate a smaller batch.",
-                minimum_bytes=peak,
-            )
+    if not step.signature.trains and isinstance(budget, Share):  # A share is of a training step.
         return
     meshes = step.layout.meshes
     # Processes that do not run a mesh of several devices still plan it, to learn its shardings.
@@ -82,6 +76,7 @@ def _check(step: Step, needs: Sequence[Measurement], limit: int) -> None:
     names = " and ".join(layout.stages[index].label(index) for index in sharing)
     held = " and ".join(str(most_held(step.order, index)) for index in sharing)
     problem = "No plan fits the device:" if refused else f"The budget is {show_bytes(limit)} per device, but"
+    names += "" if step.signature.trains else ", in a forward pass alone,"
     raise BudgetError(
         f"{problem} the smallest plan for {names} needs {show_bytes(floor, estimated=refused)}, with {held} "
         f"microbatch(es) of {step.signature.sizes[0]} rows in flight. "
@@ -102,7 +97,10 @@ class _Candidates:
     @functools.cached_property
     def rungs(self) -> list[Rung]:
         job = self.plain.job
-        if not (argnums := tuple(itertools.compress(itertools.count(), job.wanted))):
+        # A forward pass alone has nothing to recompute, but gains from the tiles of its gradient's plans.
+        floats = map(is_inexact, (*job.inputs.shapes, *job.varying))
+        wanted = floats if job.kinds == "F" else job.wanted
+        if not (argnums := tuple(itertools.compress(itertools.count(), wanted))):
             return []
         with blamed(job.stage, job.index, 0), jax.set_mesh(job.mesh):
             return ladder(job.flat, *job.inputs.shapes, *job.varying, argnums=argnums, copies=self._copies)

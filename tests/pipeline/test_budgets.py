@@ -72,7 +72,16 @@ def test_a_budget_that_cannot_fit_names_the_stage_and_one_that_can():
         pipeline("1KiB").value_and_grad(*arguments)
     floor = caught.value.minimum_bytes
     assert max(pipeline(floor).plan_for(*arguments).peak_bytes) <= floor
-    with pytest.raises(BudgetError, match="a forward pass alone needs"):
+    with pytest.raises(BudgetError, match="a forward pass alone, needs"):
         pipeline("1KiB").evaluate(*arguments)
     with pytest.raises(ValueError, match="unknown unit"):
         pipeline("2 parsecs")
+
+
+def test_a_forward_pass_is_tiled_to_keep_the_budget():
+    def loss(y, _):
+        return jnp.mean(y**2)
+
+    params, x = [[(normal(0, 4, 512), normal(1, 512, 4, scale=0.1))]], normal(2, 128, 4)
+    pipe = Pipeline([mlp], loss, microbatches=1, budget=128 * 512 * 4 // 2)
+    assert_trees_close(pipe.evaluate(params, x), loss(mlp(params[0], x), None))

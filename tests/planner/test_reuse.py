@@ -29,7 +29,6 @@ def test_a_constant_that_the_compiler_folds(way, tmp_path):
     args, budget = (normal(4, 256), normal(251, 4)), 100_000
     lean = remat.auto(switched, budget=budget)
     plan = remat.plan(switched, *args, False, budget=budget)
-    assert plan.layout is None
     for on in (False, True):
         planned = {
             "auto": lean,

@@ -49,5 +49,5 @@ def test_a_plan_that_offloads_on_a_gpu_is_made_again_on_a_cpu():
 
 def test_another_program_is_still_refused():
     ws, x = PLANS["plain"][1]()
-    with pytest.raises(ValueError, match="different function"):
+    with pytest.raises(ValueError, match=r"different (function|graph).*`neg"):
         remat.Plan.load(FOLDER / "plain-jax-0.12.1.json").apply(lambda ws, x: unrolled(ws, -x))(ws, x)

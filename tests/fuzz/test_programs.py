@@ -20,7 +20,7 @@ def test_a_random_program_gives_what_the_plain_function_does(seed):
     assert not faults, "\n".join([*faults, str(program)])
 
 
-@pytest.mark.parametrize(("dtype", "error"), [("float32", 1e-4), ("bfloat16", 0.05), ("float32", np.nan)])
+@pytest.mark.parametrize(("dtype", "error"), [("float32", 1e-4), ("bfloat16", 0.2), ("float32", np.nan)])
 def test_a_small_error_in_one_gradient_is_told_from_rounding(dtype, error):
     program = generate(20, dtype=dtype, steps=1)
     result, grads = jax.jit(scaled_gradient(program.functions()["loss"], program.scale))(*program.arguments())

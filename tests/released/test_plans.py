@@ -1,4 +1,4 @@
-"""Plans that commit 70cfb30 saved. Never write the files again: every later version must apply them."""
+"""Plans that released versions saved. Never write the files again: every later version must apply them."""
 
 import dataclasses
 import json
@@ -20,6 +20,13 @@ def test_a_plan_applies_within_its_budget(name, version):
     loss, arguments, options = PLANS[name]
     plan = remat.Plan.load(FOLDER / f"{name}-jax-{version}.json")
     has_aux = options.get("has_aux", False)
+    assert_promises_kept(plan.apply(loss), loss, *arguments(), budget=plan.budget_bytes, has_aux=has_aux)
+
+
+@pytest.mark.parametrize("path", sorted(FOLDER.glob("version2-*")), ids=lambda path: path.stem)
+def test_a_plan_of_version_2_applies_within_its_budget(path):
+    loss, arguments, options = PLANS[path.stem.split("-")[1]]
+    plan, has_aux = remat.Plan.load(path), options.get("has_aux", False)
     assert_promises_kept(plan.apply(loss), loss, *arguments(), budget=plan.budget_bytes, has_aux=has_aux)
 
 

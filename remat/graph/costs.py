@@ -10,7 +10,7 @@ from typing import Any
 
 from jax.extend.core import JaxprEqn
 
-from remat._compat import op_name
+from remat.compat.jaxprs import op_name
 from remat.graph import kinds
 from remat.graph.ir import Graph, Op, aval_bytes, inner_jaxprs
 from remat.graph.prices import attention, linalg, pallas, products

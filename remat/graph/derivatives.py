@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from remat._compat import op_params
+from remat.compat.jaxprs import op_params
 from remat.graph import kinds
 from remat.graph.ir import Graph, Op, Value, flatten, free_values, inner_eqns, inner_jaxprs, needed_ops
 

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from remat._compat import scan_arity
+from remat.compat.jaxprs import scan_arity
 from remat.graph.ir import Graph, Op, Value, flatten, inner_jaxprs
 
 # Spelt differently by different JAX versions, or mere labels.

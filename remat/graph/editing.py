@@ -12,9 +12,10 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
-from jax.extend.core import JaxprEqn
+from jax.extend.core import Jaxpr, JaxprEqn
 
-from remat._compat import RULE_PARAMS, Jaxpr, with_eqns, with_params, wrapped_rule
+from remat.compat.jaxprs import with_eqns, with_params
+from remat.compat.rules import RULE_PARAMS, wrapped_rule
 
 # None drops an equation that has no results.
 Edit: TypeAlias = Callable[[JaxprEqn], JaxprEqn | None]

@@ -13,7 +13,8 @@ import jax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 
-from remat._compat import op_name, op_params, open_jaxpr, with_fresh_forward_rule
+from remat.compat.jaxprs import op_name, op_params, open_jaxpr
+from remat.compat.rules import with_fresh_forward_rule
 from remat.graph.editing import with_edited_bodies
 from remat.graph.sources import Source, origin, scope_of, source_of
 

@@ -13,17 +13,17 @@ from typing import Any
 
 import jax
 
-from remat._compat import op_name
+from remat.compat.jaxprs import op_name
 from remat.graph import kinds
 from remat.graph.ir import Graph, Op, Value, flatten, inner_jaxprs, is_call_or_checkpoint, needed_ops
-from remat.graph.shards import Split, shard_count, splits
+from remat.graph.shards import Partition, shard_count, splits
 
 _FUSED = kinds.FUSIBLE | kinds.RANDOM | {"gather"}
 _SPREADING = frozenset({"iota", "broadcast_in_dim"})
 _VIEWS = kinds.VIEWS - {"optimization_barrier"}
 
 
-def estimated_temp_bytes(jaxpr: Any, given: Sequence[Split]) -> int:
+def estimated_temp_bytes(jaxpr: Any, given: Sequence[Partition]) -> int:
     """The most that one device holds beside the arguments, which are split as `given`, and the results.
 
     >>> import jax.numpy as jnp
@@ -89,16 +89,16 @@ def _with_viewed(ops: Sequence[Op], values: set[Value]) -> set[Value]:
     return values
 
 
-def _inside(graph: Graph, op: Op, found: Sequence[Split]) -> int:
+def _inside(graph: Graph, op: Op, found: Sequence[Partition]) -> int:
     """The peak of one trip or one branch. A kernel's body works in on-chip memory."""
 
-    def given(body: Any) -> list[Split]:
+    def given(body: Any) -> list[Partition]:
         # A body's inputs are the op's last ones, less a scan's leading dimension, or else shards of them.
         inner = [getattr(var.aval, "shape", ()) for var in getattr(body, "jaxpr", body).invars]
         outer = [None] * len(inner) + [*op.inputs]
         return [split_for(v, shape) for v, shape in zip(outer[len(op.inputs) :], inner, strict=True)]
 
-    def split_for(value: Value | None, shape: tuple[int, ...]) -> Split:
+    def split_for(value: Value | None, shape: tuple[int, ...]) -> Partition:
         if value is None or not shape or getattr(graph.avals[value], "shape", ())[-len(shape) :] != shape:
             return ((),) * len(shape)
         return found[value][-len(shape) :]

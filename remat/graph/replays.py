@@ -11,7 +11,9 @@ import jax
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
-from remat._compat import LOOPS_DROP_JVP_RULES, behind_checkpoint, with_params
+from remat.compat.jaxprs import with_params
+from remat.compat.rules import behind_checkpoint
+from remat.compat.versions import LOOPS_DROP_JVP_RULES
 from remat.graph.editing import Edit, with_edited_bodies, with_edited_rules
 from remat.graph.ir import Graph, Op, bind
 

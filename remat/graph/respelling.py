@@ -15,7 +15,7 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from remat._compat import op_name
+from remat.compat.jaxprs import op_name
 from remat.graph.bodies import with_bodies
 from remat.graph.ir import (
     PRODUCT_MARK,

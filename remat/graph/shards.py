@@ -13,17 +13,17 @@ from typing import Any, TypeAlias
 
 import jax
 
-from remat._compat import scan_arity
+from remat.compat.jaxprs import scan_arity
 from remat.graph import kinds
 from remat.graph.ir import Graph, Op, Value, flatten, inner_jaxprs, is_call_or_checkpoint
 
 # For each dimension, the (name, size) of the mesh axes that split it.
-Split: TypeAlias = tuple[tuple[tuple[str, int], ...], ...]
+Partition: TypeAlias = tuple[tuple[tuple[str, int], ...], ...]
 Dimension: TypeAlias = tuple[Value, int]
 Ties: TypeAlias = Iterable[tuple[Dimension, Dimension]]
 
 
-def split_of(sharding: Any, rank: int) -> Split:
+def partition_of(sharding: Any, rank: int) -> Partition:
     if not isinstance(sharding, jax.NamedSharding):
         return ((),) * rank
     sizes = sharding.mesh.shape
@@ -32,7 +32,7 @@ def split_of(sharding: Any, rank: int) -> Split:
     return tuple(tuple((name, sizes[name]) for name in entry if sizes.get(name, 1) > 1) for entry in names)
 
 
-def spec_of(split: Split, shape: Sequence[int]) -> jax.P:
+def spec_of(split: Partition, shape: Sequence[int]) -> jax.P:
     """The nearest valid spec: each mesh axis splits the first dimension that claims it, if it divides it."""
     used: set[str] = set()
     entries = []
@@ -44,28 +44,30 @@ def spec_of(split: Split, shape: Sequence[int]) -> jax.P:
     return jax.P(*entries)
 
 
-def shard_count(split: Split) -> int:
+def shard_count(split: Partition) -> int:
     return math.prod(size for _, size in set(itertools.chain(*split)))
 
 
-def op_shards(op: Op, found: Sequence[Split]) -> int:
+def op_shards(op: Op, found: Sequence[Partition]) -> int:
     """Over how many devices an op's work is spread. A shard_map's body is one device's share already."""
     manual = op.params["newly_manual_axes"] if op.name == "shard_map" else ()
     used = (axis for value in (*op.inputs, *op.outputs) for axes in found[value] for axis in axes)
     return shard_count((tuple(axis for axis in used if axis[0] not in manual),))
 
 
-def splits(graph: Graph, given: Mapping[Value, Split]) -> list[Split]:
+def splits(graph: Graph, given: Mapping[Value, Partition]) -> list[Partition]:
     """The split of every value, from those of the `given` ones."""
     ranks = [len(getattr(aval, "shape", ())) for aval in graph.avals]
-    typed = [split_of(getattr(aval, "sharding", None), r) for aval, r in zip(graph.avals, ranks, strict=True)]
+    typed = [
+        partition_of(getattr(aval, "sharding", None), r) for aval, r in zip(graph.avals, ranks, strict=True)
+    ]
     fixed = dict(given)
     for op in graph.ops:
         if op.name == "sharding_constraint":
-            fixed[op.outputs[0]] = split_of(op.params["sharding"], ranks[op.outputs[0]])
+            fixed[op.outputs[0]] = partition_of(op.params["sharding"], ranks[op.outputs[0]])
         elif op.name == "shard_map":
             for value, spec in zip(op.outputs, op.params["out_specs"], strict=True):
-                fixed[value] = split_of(jax.NamedSharding(op.params["mesh"], spec), ranks[value])
+                fixed[value] = partition_of(jax.NamedSharding(op.params["mesh"], spec), ranks[value])
     if not any(shard_count(split) > 1 and split != typed[value] for value, split in fixed.items()):
         return typed
 
@@ -77,7 +79,7 @@ def splits(graph: Graph, given: Mapping[Value, Split]) -> list[Split]:
                 set(axes) - set(typed[value][dimension])
             )
 
-    def inferred(value: Value) -> Split:
+    def inferred(value: Value) -> Partition:
         found = (spread.get(root((value, d)), set()).union(own) for d, own in enumerate(typed[value]))
         return tuple(tuple(sorted(axes)) for axes in found)
 

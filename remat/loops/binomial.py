@@ -18,7 +18,7 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from remat.graph.derivatives import perturbed_results
 from remat.graph.ir import Graph, Op, body_of, flatten
-from remat.graph.parts import equal_to
+from remat.graph.microbatches import equal_to
 from remat.graph.rewriting import Replacement, rewritten
 from remat.loops.arithmetic import reach_table
 from remat.loops.body import Arrays

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from remat.graph.ir import Graph, flatten, is_call_or_checkpoint
-from remat.graph.parts import equal_to, noting_equals
+from remat.graph.microbatches import equal_to, noting_equals
 from remat.loops.axes import Marked, marked
 from remat.loops.body import Arrays, Body, trace
 from remat.loops.carries import as_arrays

@@ -11,7 +11,7 @@ from jax import lax
 from jax.experimental import checkify
 
 from remat.graph.ir import Op, inner_eqns
-from remat.graph.parts import makers
+from remat.graph.microbatches import makers
 from remat.loops.body import Arrays, compiled
 from remat.loops.spans import Span, run_span
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from remat._compat import names_in_rules_are_saved
+from remat.compat.versions import names_in_rules_are_saved
 from remat.graph.ir import Value
 from remat.loops.arithmetic import Nest
 from remat.loops.body import Arrays, Body

@@ -10,16 +10,16 @@ from typing import Any
 import jax
 
 from remat._units import Size
-from remat.pipeline.composition import divide
+from remat.pipeline.compile.microbatches.composition import divide
+from remat.pipeline.compile.microbatches.keywords import key_for, required_positions
+from remat.pipeline.compile.microbatches.reductions import Reduction
+from remat.pipeline.compile.passes import call_stateless
 from remat.pipeline.devices import arrange
-from remat.pipeline.executor import Arguments, Executor, gather
-from remat.pipeline.gradients import added_over_ties
-from remat.pipeline.keywords import key_for, required_positions
-from remat.pipeline.memory import PipelinePlan
-from remat.pipeline.nodes import ScheduleChunk, ScheduleNode
-from remat.pipeline.optimizer import across_stages
-from remat.pipeline.programs import call_stateless
-from remat.pipeline.reductions import Reduction
+from remat.pipeline.memory.accounts import PipelinePlan
+from remat.pipeline.nodes.nodes import ScheduleChunk, ScheduleNode
+from remat.pipeline.runtime.executor import Executor, StageArguments, gather
+from remat.pipeline.runtime.gradients import added_over_ties
+from remat.pipeline.runtime.optimizer import across_stages
 from remat.pipeline.schedules import Schedule
 from remat.trees.ties import hollowed, tied
 
@@ -131,10 +131,10 @@ class Pipeline:
         """What each stage holds and recomputes in a step. It only compiles, so shapes will do."""
         return self._executor.plan_for(self._arguments(params, inputs, labels, key))
 
-    def _arguments(self, params: Sequence[Any], inputs: Any, labels: Any, key: Any) -> Arguments:
+    def _arguments(self, params: Sequence[Any], inputs: Any, labels: Any, key: Any) -> StageArguments:
         batches: list[dict[str, Any]] = [{} for _ in self.stages]
         batches[0]["inputs"], batches[-1]["labels"] = inputs, labels
-        return Arguments(tied(params), batches, key=key)
+        return StageArguments(tied(params), batches, key=key)
 
 
 def _checked(stages: Sequence[Any]) -> tuple[Any, ...]:

@@ -6,13 +6,13 @@ from collections.abc import Collection, Mapping
 from functools import cached_property
 from typing import Any
 
-from remat._compat import op_name, op_params, scan_arity
+from remat.compat.jaxprs import op_name, op_params, scan_arity
 from remat.graph import kinds
 from remat.graph.axes import Prover, with_known_operands
 from remat.graph.derivatives import Residuals, reaching, residuals_of, varied_values
 from remat.graph.digests import signature
 from remat.graph.ir import Graph, Op, Value, inner_eqns, inner_jaxprs
-from remat.graph.shards import Split, op_shards, shard_count, splits
+from remat.graph.shards import Partition, op_shards, shard_count, splits
 from remat.planner.normalise import MUSTS, normalised
 from remat.planner.solver.segment import Must
 from remat.planner.tiling import Group, find_groups
@@ -38,7 +38,7 @@ class Block:
         *,
         varied: Collection[Value],
         free: Collection[Value],
-        given_splits: Mapping[Value, Split],
+        given_splits: Mapping[Value, Partition],
         loss: Value | None = None,
         trips: int = 1,
         invariant: Collection[Value] = (),
@@ -93,7 +93,7 @@ class Block:
             return "It can be tiled, but that was not the cheapest way to meet the budget."
         return self._refusals.get(value, "No part of the graph around it is both separable and worth a loop.")
 
-    def split(self, value: Value) -> Split:
+    def split(self, value: Value) -> Partition:
         return self._splits[value]
 
     def shards(self, op: Op) -> int:

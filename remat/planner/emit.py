@@ -10,7 +10,7 @@ from typing import Any
 import jax
 from jax.ad_checkpoint import checkpoint_name
 
-from remat._compat import scan_arity
+from remat.compat.jaxprs import scan_arity
 from remat.graph.bodies import Body, with_bodies
 from remat.graph.ir import Env, Graph, Op, Value
 from remat.graph.replays import edited_op, keeping_jvp_rules, loops_keeping_jvp_rules, printing_once

@@ -6,8 +6,8 @@ import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from remat._compat import scan_arity
 from remat._units import show_bytes
+from remat.compat.jaxprs import scan_arity
 from remat.display.tables import printable
 from remat.graph import kinds
 from remat.graph.costs import eqn_cost

@@ -25,9 +25,9 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from remat._compat import lowering_target
 from remat._errors import BudgetError
 from remat._units import show_bytes
+from remat.compat.lowering import lowering_target
 from remat.graph.ir import remat_plan_mark
 from remat.graph.sources import Source
 from remat.targets.measuring import Measurement

@@ -11,11 +11,11 @@ from typing import Any
 import jax
 from jax.sharding import AxisType
 
-from remat._compat import FATAL_ELEMENTS_ON_CPU
+from remat.compat.versions import FATAL_ELEMENTS_ON_CPU
 from remat.graph.costs import eqn_cost
 from remat.graph.digests import type_text
 from remat.graph.ir import flatten, inner_eqns, is_call_or_checkpoint, needed_ops
-from remat.graph.shards import Split, op_shards, split_of, splits
+from remat.graph.shards import Partition, op_shards, partition_of, splits
 from remat.planner.gradients import gradient, traced_gradient
 from remat.planner.operands import compilable, hidden_mesh, is_on_host, pinned, struct_of, target_of
 from remat.planner.program import Argnums, Evaluate, Program
@@ -57,8 +57,8 @@ class Meter:
         return target_of(self.structs, self.program.jaxpr, self.examples, self.compiler_options)
 
     @property
-    def splits(self) -> tuple[Split, ...]:
-        return tuple(split_of(struct.sharding, struct.ndim) for struct in self.structs)
+    def splits(self) -> tuple[Partition, ...]:
+        return tuple(partition_of(struct.sharding, struct.ndim) for struct in self.structs)
 
     @property
     def room_bytes(self) -> int | None:

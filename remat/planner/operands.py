@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 
 from remat.graph.ir import all_eqns
-from remat.graph.shards import Split, spec_of, split_of
+from remat.graph.shards import Partition, partition_of, spec_of
 from remat.targets.target import CompilerOptions, Target, default_device, find_devices
 
 
@@ -86,7 +86,7 @@ def mesh_of(structs: Sequence[jax.ShapeDtypeStruct]) -> Any | None:
     return next((s.sharding.mesh for s in structs if isinstance(s.sharding, NamedSharding)), None)
 
 
-def with_split(struct: jax.ShapeDtypeStruct, mesh: Any, split: Split) -> jax.ShapeDtypeStruct:
+def with_split(struct: jax.ShapeDtypeStruct, mesh: Any, split: Partition) -> jax.ShapeDtypeStruct:
     sharding = NamedSharding(mesh, spec_of(split, struct.shape))
     return _placed(struct, sharding.with_memory_kind("pinned_host") if is_on_host(struct) else sharding)
 
@@ -99,7 +99,7 @@ def pinned(array: Any, struct: jax.ShapeDtypeStruct) -> Any:
     mesh = sharding.mesh.abstract_mesh
     if not any(mesh.shape[name] > 1 for name in mesh.auto_axes):
         return array
-    whole = split_of(sharding, struct.ndim)
+    whole = partition_of(sharding, struct.ndim)
     split = tuple(tuple(axis for axis in axes if axis[0] in mesh.auto_axes) for axes in whole)
     wanted = NamedSharding(mesh, spec_of(split, struct.shape))
     # Its gradient stays free. Held to the same split, it can take far more memory.

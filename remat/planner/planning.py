@@ -19,11 +19,11 @@ from remat.planner.menus import Menus
 from remat.planner.operands import mesh_of
 from remat.planner.proposals import chain_search
 from remat.planner.records import Options, Record
-from remat.planner.search import Search, Trial
 from remat.planner.setting import Setting
 from remat.planner.solver.chain import Chain, Solution
 from remat.planner.solver.steps import Layout
 from remat.planner.solver.sweeps import solutions
+from remat.planner.verify.search import Search, Trial
 from remat.regions.fence import FENCE_NEEDED
 from remat.targets.measuring import Measurement
 

@@ -10,11 +10,11 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from remat._compat import op_name
+from remat.compat.jaxprs import op_name
 from remat.graph.derivatives import is_inexact
 from remat.graph.digests import type_text
 from remat.graph.ir import Env, Graph, Value, all_eqns, flatten
-from remat.graph.shards import Split
+from remat.graph.shards import Partition
 from remat.loops.modes import GATE
 from remat.planner.block import Block
 from remat.planner.normalise import normalised
@@ -73,12 +73,14 @@ class Program:
     def normal_form(self) -> tuple[Graph, dict[Value, Must]]:
         return normalised(self.bare_jaxpr)
 
-    def block(self, varied: Sequence[int], splits: Sequence[Split], *, is_loss: bool, tile: bool) -> Block:
+    def block(
+        self, varied: Sequence[int], splits: Sequence[Partition], *, is_loss: bool, tile: bool
+    ) -> Block:
         if (key := (tuple(varied), tuple(splits), is_loss, tile)) not in self._blocks:
             self._blocks[key] = self._block(*key)
         return self._blocks[key]
 
-    def _block(self, varied: Sequence[int], splits: Sequence[Split], is_loss: bool, tile: bool) -> Block:
+    def _block(self, varied: Sequence[int], splits: Sequence[Partition], is_loss: bool, tile: bool) -> Block:
         graph, musts = self.normal_form
         hoisted = {id(const): value for value, const in graph.constants.items()}
         values = [*graph.inputs, *(hoisted.get(id(tracer), -1) for tracer in self._closed_over)]

@@ -6,8 +6,8 @@ import dataclasses
 import functools
 from collections.abc import Callable
 
-from remat.planner.search import Proposals, Search
 from remat.planner.solver.chain import Chain, Solution, Solver
+from remat.planner.verify.search import Proposals, Search
 from remat.targets.measuring import Measurement
 
 _NEGLIGIBLE = 0.004  # of the forward pass

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import jax
 from jax.sharding import AbstractMesh, AxisType
 
-from remat.graph.shards import Split
+from remat.graph.shards import Partition
 from remat.planner.measure import Meter
 from remat.planner.operands import is_hidden, mesh_of, with_split
 
@@ -25,7 +25,7 @@ class Setting:
     device_kind: str
     compiler: str  # the digest of the target
     mesh: tuple[tuple[str, int], ...]
-    splits: tuple[Split, ...]
+    splits: tuple[Partition, ...]
     varied: tuple[int, ...]
 
     @classmethod

@@ -12,8 +12,9 @@ from typing import Any
 import jax
 from jax.extend.core import Primitive, primitives
 
-from remat._compat import names_in_rules_are_saved, op_name, op_params
 from remat._errors import RematWarning
+from remat.compat.jaxprs import op_name, op_params
+from remat.compat.versions import names_in_rules_are_saved
 from remat.graph.ir import Graph, all_eqns
 from remat.graph.kinds import CUSTOM_RULES
 from remat.regions.deciding import Decisions

@@ -10,7 +10,7 @@ from typing import Any
 
 from jax.extend.core import Primitive, primitives
 
-from remat._compat import op_name, op_params
+from remat.compat.jaxprs import op_name, op_params
 from remat.graph.bodies import with_bodies
 from remat.graph.ir import Op, inner_eqns
 from remat.graph.kinds import MATMULS

@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from remat._compat import FENCE_NEEDED
+from remat.compat.versions import FENCE_NEEDED
 from remat.graph.ir import inner_jaxprs
 from remat.graph.respelling import respelled
 from remat.graph.spellings import CONVOLUTION

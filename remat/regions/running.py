@@ -11,7 +11,7 @@ from typing import Any
 import jax
 from jax.ad_checkpoint import checkpoint_name
 
-from remat._compat import asks_custom_policies
+from remat.compat.versions import asks_custom_policies
 from remat.graph.editing import edited
 from remat.graph.ir import Graph, flatten
 from remat.graph.replays import edited_graph, printing_once

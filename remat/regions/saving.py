@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
-from remat._compat import names_in_rules_are_saved
+from remat.compat.versions import names_in_rules_are_saved
 from remat.graph.derivatives import asks_what_varies
 from remat.graph.ir import Env, Graph, Op, Value, flatten, free_values, run
 from remat.graph.kinds import FUSIBLE, REDUCTIONS

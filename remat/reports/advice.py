@@ -8,8 +8,8 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn, primitives
 
-from remat._compat import op_name, op_params
 from remat._units import show_bytes
+from remat.compat.jaxprs import op_name, op_params
 from remat.graph.costs import eqn_cost, jaxpr_cost
 from remat.graph.ir import inner_eqns, inner_jaxprs
 from remat.graph.sources import source_of

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn
 
-from remat._compat import scan_arity
+from remat.compat.jaxprs import scan_arity
 from remat.graph.digests import type_text
 from remat.graph.ir import Graph, Op, Value, flatten, inner_jaxprs, is_call_or_checkpoint
 from remat.graph.shards import shard_count, splits

@@ -17,7 +17,7 @@ import jax
 
 from remat._units import show_bytes
 from remat.graph.peaks import estimated_temp_bytes
-from remat.graph.shards import split_of
+from remat.graph.shards import partition_of
 from remat.targets.logs import without_complaints
 from remat.targets.target import CompilerOption, Target
 
@@ -61,7 +61,7 @@ def measure(
     """
 
     def estimate() -> int:
-        return estimated_temp_bytes(traced.jaxpr, [split_of(x.sharding, x.ndim) for x in args])
+        return estimated_temp_bytes(traced.jaxpr, [partition_of(x.sharding, x.ndim) for x in args])
 
     memory = target.memory_bytes
     if memory and (guess := estimate()) > _FAR_BEYOND * memory:

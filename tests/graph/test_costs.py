@@ -13,7 +13,7 @@ from jax.experimental.pallas.ops.tpu import splash_attention as splash
 from jax.extend.core import Primitive, primitives
 from jax.lax import linalg
 
-from remat._compat import op_name
+from remat.compat.jaxprs import op_name
 from remat.graph.costs import _COST_RULES, eqn_cost, jaxpr_cost
 from remat.graph.ir import all_eqns
 

@@ -5,7 +5,7 @@ from collections import Counter
 
 import jax
 
-from remat.pipeline.executables import Executable
+from remat.pipeline.compile.executables import MeshProgram
 
 
 def live_bytes():
@@ -26,7 +26,7 @@ def peak_bytes(step, monkeypatch):
     """Per device id, the most that `step()` adds: live arrays after a program, plus its temporaries."""
     step()
     gc.collect()
-    before, peaks, run = live_bytes(), Counter(), Executable.__call__
+    before, peaks, run = live_bytes(), Counter(), MeshProgram.__call__
 
     def measured(self, env, totals):
         nonlocal peaks
@@ -37,6 +37,6 @@ def peak_bytes(step, monkeypatch):
         return sent, done
 
     with monkeypatch.context() as patch:
-        patch.setattr(Executable, "__call__", measured)
+        patch.setattr(MeshProgram, "__call__", measured)
         step()
     return peaks

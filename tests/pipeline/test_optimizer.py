@@ -6,7 +6,7 @@ import pytest
 
 import remat
 from remat import Pipeline
-from remat.pipeline import spreading
+from remat.pipeline.runtime import spreading
 from tests.helpers import assert_trees_close
 from tests.pipeline.models import layer, layer_params, squared_error
 

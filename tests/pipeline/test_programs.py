@@ -8,7 +8,7 @@ from jax import lax
 
 import remat
 from remat.graph.costs import jaxpr_cost
-from remat.pipeline.programs import differentiate
+from remat.pipeline.compile.passes import differentiate
 from tests.helpers import assert_trees_close
 from tests.pipeline.models import normal
 

@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 import remat
-from remat.pipeline.programs.zeros import known_zeros
+from remat.pipeline.compile.passes.zeros import known_zeros
 
 
 def test_only_numeric_constants_are_compared_with_zero():

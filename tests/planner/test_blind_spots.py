@@ -8,7 +8,7 @@ import pytest
 from jax.sharding import AxisType
 
 import remat
-from remat._compat import FATAL_ELEMENTS_ON_CPU
+from remat.compat.versions import FATAL_ELEMENTS_ON_CPU
 from tests.helpers import assert_trees_close, temp_bytes
 from tests.planner.toys import assert_promises_kept, chain, chain_args, work
 

@@ -9,7 +9,7 @@ import jax
 import pytest
 
 import remat
-from remat.planner.ladder import ladder
+from remat.planner.stages import stage_plans
 from tests.fuzz.programs import generate
 from tests.helpers import assert_trees_close, compiled_gradient
 
@@ -45,7 +45,7 @@ def test_the_deepest_candidate_has_equal_second_derivatives(seed):
     def curvature(f):
         return jax.jit(lambda ws: jax.jvp(jax.value_and_grad(lambda ws: f(ws, x)), (ws,), (ws,)))(ws)
 
-    deepest = ladder(loss, ws, x)[-1]
+    deepest = stage_plans(loss, ws, x)[-1]
     assert deepest.extra_flops > 0
     assert_trees_close(curvature(deepest.apply(loss)), curvature(loss), rtol=1e-4)
 

@@ -4,7 +4,7 @@ import collections
 
 import jax
 
-from remat._compat import op_name
+from remat.compat.jaxprs import op_name
 from remat.graph.ir import inner_jaxprs
 from remat.regions.fence import unfenced
 

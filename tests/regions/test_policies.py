@@ -6,7 +6,7 @@ import pytest
 
 import remat
 from remat import policies
-from remat._compat import names_in_rules_are_saved
+from remat.compat.versions import names_in_rules_are_saved
 from remat.policies import offload_names, recompute_names, save_dots, save_names
 from tests.helpers import assert_trees_close
 from tests.regions.meters import kept, live_jaxpr, runs

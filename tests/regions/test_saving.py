@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import remat
-from remat._compat import names_in_rules_are_saved
+from remat.compat.versions import names_in_rules_are_saved
 from remat.graph.ir import flatten
 from remat.regions.saving import bind_saved
 from tests.helpers import assert_trees_close

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 from jax import lax
 
-from remat._compat import scan_arity
+from remat.compat.jaxprs import scan_arity
 from remat.graph.axes.cuts import Cut, Split, Tile
 from remat.graph.axes.linearity import is_linear
 from remat.graph.axes.separation import Separation

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from remat._compat import scan_arity
+from remat.compat.jaxprs import scan_arity
 from remat.graph.axes.cuts import Shape
 from remat.graph.ir import Graph, Op, Value
 

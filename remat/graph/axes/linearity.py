@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from remat._compat import scan_arity
+from remat.compat.jaxprs import scan_arity
 from remat.graph.axes.kernels import cotangent_ports
 from remat.graph.ir import Graph, Op, Value, body_of, flatten
 

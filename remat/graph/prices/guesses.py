@@ -13,7 +13,7 @@ import math
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
-from remat._compat import op_name
+from remat.compat.jaxprs import op_name
 from remat.graph.prices.cost import Cost, dtype, elements, shape
 from remat.graph.prices.formats import product_cost
 

@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from remat._compat import names_in_rules_are_saved, sealed
+from remat.compat.rules import sealed
+from remat.compat.versions import names_in_rules_are_saved
 from remat.graph.derivatives import active_values, is_inexact
 from remat.graph.ir import Env, Graph, Op, Value, free_values, run
 from remat.planner.tiling.groups import Group, Way

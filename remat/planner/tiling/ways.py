@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from jax.extend.core import JaxprEqn
 
-from remat._compat import op_name
+from remat.compat.jaxprs import op_name
 from remat.graph.axes import SCATTERS, Cut, Mixing, Separation, Split
 from remat.graph.derivatives import is_inexact
 from remat.graph.ir import Op, Value, inner_eqns, needed_ops

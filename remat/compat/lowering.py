@@ -1,0 +1,12 @@
+"""What a lowering rule is told."""
+
+from __future__ import annotations
+
+from typing import Any
+
+
+def lowering_target(context: Any) -> tuple[set[str], int | None]:
+    """A lowering rule's platforms, as `Device.platform` spells them, and its number of devices."""
+    platforms = context.platforms or context.module_context.platforms
+    device_count = getattr(context.module_context.axis_context, "num_devices", None)
+    return {"gpu" if name in ("cuda", "rocm") else name for name in platforms}, device_count

@@ -1,0 +1,31 @@
+"""What differs between the supported versions of JAX and XLA, and between their modes."""
+
+from __future__ import annotations
+
+import jax
+
+# Before 0.12, linearising a scan inlines the `custom_jvp`s in it. Goes when that is the oldest version.
+LOOPS_DROP_JVP_RULES = jax.__version_info__ < (0, 12)
+
+# Before 0.11.2, XLA's CPU backend undoes an unrolled checkpoint. Goes when that is the oldest version.
+FENCE_NEEDED = jax.__version_info__ < (0, 11, 2)
+
+# On 0.12, XLA's CPU backend can die with SIGFPE on an array whose size is a multiple of this. 0.10 does not.
+# Goes when no supported version does.
+FATAL_ELEMENTS_ON_CPU = 2**36 if jax.__version_info__ >= (0, 11) else None
+
+
+def names_in_rules_are_saved() -> bool:
+    """False under `JAX_REMAT3=1`, which applies a policy before it differentiates.
+
+    Goes when that is the only implementation of `jax.checkpoint`.
+    """
+    return not jax.config.values.get("jax_remat3", False)
+
+
+def asks_custom_policies() -> bool:
+    """False on 0.10 under `JAX_REMAT3=1`, which understands only `save_only_these_names`, outside fences.
+
+    Goes when 0.11 is the oldest version.
+    """
+    return names_in_rules_are_saved() or jax.__version_info__ >= (0, 11)

@@ -1,0 +1,52 @@
+"""How to merge the metrics of parts that each stand alone, where nothing is proved."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from remat.graph.axes import Cut
+from remat.graph.derivatives import is_inexact
+from remat.graph.ir import Graph, Value
+from remat.graph.microbatches.layouts import LAYOUTS
+from remat.graph.microbatches.proof import Partial
+from remat.graph.microbatches.reach import reached
+from remat.graph.microbatches.rows import MERGES
+from remat.graph.microbatches.twins import match
+
+
+def guess_partials(
+    whole: Graph | None, part: Graph, rows: int, examples: Iterable[int], first: int
+) -> list[Partial]:
+    """A report for each of the outputs from `first` on: by the reduction that made it, or else "average".
+
+    `examples` are the positions of the divided inputs. `whole` is None if the function takes only one size.
+    """
+    producers = {value: op for op in part.ops for value in op.outputs}
+    varying = reached(part.ops, (part.inputs[position] for position in examples))
+    pairs = match(whole, part, (), ()).pairs.values() if whole else ()
+    within_rows = {pair.twin for pair, *_ in pairs if not any(pair.sized)}
+
+    def report(position: int, value: Value) -> Partial:
+        shape = part.avals[value].shape
+        if whole is None and shape[:1] == (rows,):
+            return Partial(value, "join", Cut(0))
+        other = whole.avals[whole.outputs[position]].shape if whole else shape
+        if axes := [axis for axis, (a, b) in enumerate(zip(shape, other, strict=False)) if a != b]:
+            return Partial(value, "join", Cut(axes[0]))
+        made = value
+        while (op := producers.get(made)) and op.name in LAYOUTS | {"convert_element_type", "stop_gradient"}:
+            made = op.inputs[0]
+        if op and op.name in MERGES:
+            merge = MERGES[op.name]
+            if part.avals[made].dtype == bool:  # It may have been cast since.
+                merge = {"and": "min", "or": "max"}.get(merge, merge)
+            return Partial(value, merge if op not in within_rows or merge != "prod" else "average")
+        if op and op.name in ("reduce_sum", "scatter-add") and op not in within_rows:
+            return Partial(value, "add")
+        if is_inexact(part.avals[value]):
+            return Partial(value, "average")
+        return Partial(
+            value, "same" if value not in varying else "or" if part.avals[value].dtype == bool else "add"
+        )
+
+    return [report(position, value) for position, value in enumerate(part.outputs) if position >= first]

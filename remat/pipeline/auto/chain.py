@@ -1,0 +1,228 @@
+"""A microbatch's graph as a chain of ops that can be cut into stages.
+
+The chain holds the ops where parameters meet data, in program order. The others, such as casts of weights,
+masks and shifted labels, belong to no place: each stage that needs one makes it from its own inputs.
+"""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+
+from remat.compat.jaxprs import op_name, scan_arity
+from remat.graph import kinds
+from remat.graph.costs import cost_of
+from remat.graph.derivatives import active_values
+from remat.graph.ir import Graph, Op, Value, all_eqns, body_of, free_values
+from remat.graph.microbatches import makers, reached
+from remat.pipeline.compile.microbatches.editing import regions_of, run_in_regions
+
+
+class Work(NamedTuple):
+    """Estimated FLOPs of each action."""
+
+    forward: int = 0
+    backward_input: int = 0
+    backward_weight: int = 0
+
+
+class Place(NamedTuple):
+    """A place to cut, before `ops[before]`. `mark` names it in a way that does not change with the shapes."""
+
+    mark: int
+    before: int
+    width: float
+
+
+@dataclass(frozen=True, eq=False)
+class StageGraph:
+    """A function of some parameters, the values that cross into it, and some data. Both are by position."""
+
+    graph: Graph
+    ops: Sequence[Op]
+    params: tuple[int, ...]
+    data: tuple[int, ...]
+    incoming: tuple[Value, ...]
+    outgoing: tuple[Value, ...]
+    active: Collection[Value]
+    first_op: Op | None
+
+    def __call__(
+        self, params: Mapping[int, Any], incoming: Sequence[Any], data: Mapping[int, Any]
+    ) -> list[Any]:
+        env = dict(self.graph.constants)
+        env.update((self.graph.inputs[position], params[position]) for position in self.params)
+        env.update((self.graph.inputs[position], data[position]) for position in self.data)
+        for value, array in zip(self.incoming, incoming, strict=True):
+            env[value] = array if value in self.active else lax.stop_gradient(array)
+        return [jnp.asarray(array) for array in run_in_regions(self.ops, env, self.outgoing)]
+
+
+class OpChain:
+    """The graph's first inputs are parameters, one for each entry of `trainable`. The rest are data."""
+
+    def __init__(self, graph: Graph, trainable: Sequence[bool], terms: int) -> None:
+        self.graph = graph
+        self.params, self.data = graph.inputs[: len(trainable)], graph.inputs[len(trainable) :]
+        self.active = active_values(graph, itertools.compress(self.params, trainable), graph.outputs[:terms])
+        self.costs = {op: cost_of(graph, op) for op in graph.ops}
+        self.on_params, on_data = reached(graph.ops, self.params), reached(graph.ops, self.data)
+        self.ops: list[Op] = []
+        self.made: dict[Value, int] = {}  # where in the chain each of its values is made
+        for op in graph.ops:
+            is_heavy = self.costs[op].matmul_flops or not self.on_params.isdisjoint(op.inputs)
+            follows = not self.made.keys().isdisjoint(op.inputs)
+            if op.has_side_effects or follows or (is_heavy and not on_data.isdisjoint(op.inputs)):
+                self.made.update(dict.fromkeys(op.outputs, len(self.ops)))
+                self.ops.append(op)
+
+    @cached_property
+    def first_need(self) -> dict[Value, int]:
+        """For each value outside the chain, the index of the first op in it that depends on that value."""
+        index = {op: number for number, op in enumerate(self.ops)}
+        needs = dict.fromkeys(self.graph.outputs, len(self.ops))
+        for op in reversed(self.graph.ops):
+            when = index[op] if op in index else min(needs.get(v, len(self.ops)) for v in op.outputs)
+            for value in op.inputs:
+                needs[value] = min(when, needs.get(value, when))
+        return needs
+
+    @cached_property
+    def places(self) -> list[Place]:
+        """Both ends, and the narrowest place between each two ops that read weights or multiply matrices."""
+        marks = [0, *itertools.accumulate(map(self._landmarks, self.ops))]
+        widths = self._widths()
+        found = []
+        for mark, indices in itertools.groupby(range(len(self.ops) + 1), marks.__getitem__):
+            best = min(reversed(list(indices)), key=widths.__getitem__)
+            found.append(Place(mark, best, widths[best]))
+        return [Place(0, 0, 0), *found[1:-1], Place(max(1, marks[-1]), len(self.ops), 0)]
+
+    def work_before(self) -> list[int]:
+        """For each place, the FLOPs of a whole step before it."""
+        steps = [0] * (len(self.ops) + 1)
+        for op in self.graph.ops:
+            if op.outputs:
+                index = self.made.get(op.outputs[0], self.first_need.get(op.outputs[0], len(self.ops)))
+                steps[min(index, max(0, len(self.ops) - 1))] += sum(self.work(op))
+        before = [0, *itertools.accumulate(steps)]
+        return [before[place.before] for place in self.places]
+
+    def work(self, op: Op) -> Work:
+        flops = self.costs[op].flops
+        if self.active.isdisjoint(op.outputs):
+            return Work(flops)
+        inputs = sum(value in self.made for value in op.inputs if value in self.active)
+        weights = any(value not in self.made for value in op.inputs if value in self.active)
+        if op.name not in kinds.MATMULS:
+            inputs = int(inputs > 0 or op.name == "scan")
+        is_replayed = bool(regions_of(op)) or (op.name == "scan" and _has_checkpoint(op))
+        return Work(flops, flops * (inputs + is_replayed), flops * weights)
+
+    def large_loop(self, share: float) -> Op | None:
+        """A loop or a conditional that does more than `share` of the work."""
+        limit = share * sum(sum(self.work(op)) for op in self.graph.ops)
+        loops = (
+            op for op in self.ops if op.name in ("scan", "while", "cond") and op.params.get("length") != 1
+        )
+        return next((op for op in loops if sum(self.work(op)) > limit), None)
+
+    def edges(self, marks: Sequence[int]) -> list[int]:
+        """The index at which each stage starts, and then the end, for cuts as near to `marks` as can be."""
+
+        def nearest(mark: int) -> int:
+            return min(self.places, key=lambda place: abs(place.mark - mark)).before
+
+        return [0, *map(nearest, marks), len(self.ops)]
+
+    def first_readers(self, edges: Sequence[int]) -> list[int | None]:
+        """For each parameter, the first stage that needs it."""
+        needs = self.first_need
+        return [_stage_at(edges, needs[value]) if value in needs else None for value in self.params]
+
+    def stages(self, edges: Sequence[int], owners: Sequence[int]) -> list[StageGraph]:
+        """`owners` gives the stage on which each parameter lives."""
+        graph, count = self.graph, len(edges) - 1
+        homes = {op: _stage_at(edges, index) for index, op in enumerate(self.ops)} | self._summaries(
+            edges, owners
+        )
+        born = {value: stage for op, stage in homes.items() for value in op.outputs}
+        loose = [op for op in graph.ops if op not in homes]
+        position_of = {value: position for position, value in enumerate(graph.inputs)}
+        stages: list[StageGraph] = []
+        outgoing = graph.outputs
+        for stage in reversed(range(count)):
+            own = [op for op in graph.ops if homes.get(op) == stage]
+            chosen = {*own, *makers(loose, [*free_values(own), *outgoing])}
+            ops = [op for op in graph.ops if op in chosen]
+            reads = dict.fromkeys((*free_values(ops), *outgoing))
+            incoming = tuple(sorted(value for value in reads if born.get(value, stage) < stage))
+            positions = [position_of[value] for value in reads if value in position_of]
+            stages.append(
+                StageGraph(
+                    graph,
+                    ops,
+                    params=tuple(position for position in positions if position < len(self.params)),
+                    data=tuple(position for position in positions if position >= len(self.params)),
+                    incoming=incoming,
+                    outgoing=outgoing,
+                    active=self.active,
+                    first_op=self.ops[edges[stage]] if edges[stage] < edges[stage + 1] else None,
+                )
+            )
+            outgoing = incoming
+        return stages[::-1]
+
+    def _summaries(self, edges: Sequence[int], owners: Sequence[int]) -> dict[Op, int]:
+        """Scalars of the parameters alone, such as weight decay, are made where those parameters live."""
+        earliest = dict(zip(self.params, owners, strict=True))
+        homes = {}
+        for op in self.graph.ops:
+            stages = [earliest[value] for value in op.inputs if value in earliest]
+            if stages and op.outputs and op.outputs[0] not in self.made:
+                earliest.update(dict.fromkeys(op.outputs, max(stages)))
+                if all(
+                    math.prod(getattr(self.graph.avals[value], "shape", (0,))) == 1 for value in op.outputs
+                ):
+                    need = min(self.first_need.get(value, len(self.ops)) for value in op.outputs)
+                    homes[op] = min(max(stages), _stage_at(edges, need))
+        return homes
+
+    def _landmarks(self, op: Op) -> int:
+        """A scan over stacked weights counts once per layer, so that cutting it moves no mark."""
+        if op.name == "scan" and any(map(self._is_weight, op.inputs[sum(scan_arity(op.eqn)) :])):
+            return int(op.params["length"])
+        return int(any(map(self._is_weight, op.inputs)) or self.costs[op].matmul_flops > 0)
+
+    def _is_weight(self, value: Value) -> bool:
+        return value in self.on_params and value not in self.made
+
+    def _widths(self) -> list[float]:
+        """The bytes that cross each index, doubled where a cut would part a matmul from its bias."""
+        last_read = {value: index for index, op in enumerate(self.ops) for value in op.inputs}
+        last_read |= dict.fromkeys(self.graph.outputs, len(self.ops))
+        changes = [0] * (len(self.ops) + 2)
+        for value, index in self.made.items():
+            changes[index + 1] += self.graph.size_bytes(value)
+            changes[last_read.get(value, index) + 1] -= self.graph.size_bytes(value)
+        after_matmul = [False, *(op.name in kinds.MATMULS for op in self.ops), False]
+        return [
+            width * (1 + flag)
+            for width, flag in zip(itertools.accumulate(changes), after_matmul, strict=True)
+        ]
+
+
+def _stage_at(edges: Sequence[int], index: int) -> int:
+    return bisect.bisect_right(edges, index, hi=len(edges) - 1) - 1
+
+
+def _has_checkpoint(op: Op) -> bool:
+    return any(op_name(eqn) == "checkpoint" for eqn in all_eqns(body_of(op.eqn)))

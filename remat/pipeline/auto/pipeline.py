@@ -1,0 +1,265 @@
+"""A pipeline whose stages remat has cut."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from remat._errors import RematWarning
+from remat._units import Size
+from remat.display.progress import progress
+from remat.graph.microbatches import noting_equals
+from remat.pipeline import hosts
+from remat.pipeline.auto.forms import Form, abstract, as_plain
+from remat.pipeline.auto.layout import Ownership
+from remat.pipeline.auto.own_tree import OwnTree
+from remat.pipeline.auto.split import CutLoss, Shapes, divide, make_split
+from remat.pipeline.auto.summary import AutoPipelinePlan, summarise
+from remat.pipeline.batches import count_rows, microbatch_sizes, row_unit
+from remat.pipeline.compile.microbatches.keywords import key_for
+from remat.pipeline.compile.microbatches.reductions import Reduction
+from remat.pipeline.devices import arrange, is_local, meshes_of, put, type_on
+from remat.pipeline.runtime.executor import Executor, StageArguments, gather
+from remat.pipeline.runtime.gradients import as_gradients
+from remat.pipeline.runtime.optimizer import across_stages
+from remat.pipeline.schedules import Schedule
+from remat.regions.dissolving import dissolved
+from remat.regions.forms import plain_forms
+from remat.trees.marks import thaw
+from remat.trees.partition import partition
+
+_SPLITS_KEPT = 32
+
+
+def auto_pipeline(
+    loss_fn: Callable[..., Any],
+    *,
+    devices: Any = None,
+    microbatches: int,
+    schedule: str | Schedule = "1f1b",
+    chunks: int | None = None,
+    budget: Size | None = None,
+    reduction: str | None = None,
+    has_aux: bool = False,
+    exact: bool = True,
+    assume_independent: bool = False,
+) -> AutoPipeline:
+    """Cut `loss_fn(params, batch)` into stages of equal cost, with the loss and gradients of the whole batch.
+
+    The options are those of `Pipeline`, with these differences.
+
+    Args:
+        devices: A device or a mesh for each rank. By default, all devices.
+        chunks: Stages per rank, as for `Schedule.build`.
+
+    Each new shape of batch costs two traces of the loss, and a compilation of each stage. A tied weight is
+    copied once per step to each other stage that reads it.
+
+    >>> import jax.numpy as jnp
+    >>> def loss(params, x):
+    ...     return jnp.mean(jnp.tanh(x @ params["first"]) @ params["second"])
+    >>> params, x = {"first": jnp.eye(2), "second": jnp.ones((2, 2))}, jnp.zeros((4, 2))
+    >>> pipe = auto_pipeline(loss, devices=jax.devices()[:2], microbatches=2)
+    >>> placed = pipe.place(params, x)
+    >>> jax.tree.map(jnp.shape, placed)
+    [{'first': (2, 2), 'second': None}, {'first': None, 'second': (2, 2)}]
+    >>> value, gradients = pipe.value_and_grad(placed, x)
+    >>> jax.tree.map(jnp.shape, pipe.gather(gradients))
+    {'first': (2, 2), 'second': (2, 2)}
+    """
+    loss = Reduction(loss_fn, reduction, has_aux, exact, assume_independent)
+    if isinstance(schedule, str):
+        ranks = len(meshes_of(jax.devices() if devices is None else devices))
+        schedule = Schedule.build(schedule, ranks=ranks, microbatches=microbatches, chunks=chunks)
+    elif chunks is not None:
+        raise ValueError("chunks goes with the name of a schedule. A Schedule already has its stages.")
+    schedule, meshes = arrange(getattr(schedule, "stages", 0), schedule, microbatches, devices)
+    executor = Executor([""] * schedule.stages, divide, schedule, meshes, budget)
+    return AutoPipeline(loss, executor, replans=budget is not None)
+
+
+@dataclass(frozen=True)
+class _Call:
+    split: CutLoss
+    arguments: StageArguments
+
+
+class AutoPipeline:
+    """What `auto_pipeline` returns."""
+
+    def __init__(self, loss: Reduction, executor: Executor, *, replans: bool) -> None:
+        self._loss, self._executor, self._replans = loss, executor, replans
+        self.schedule, self._meshes = executor.layout.schedule, executor.layout.meshes
+        self._layout: Ownership | None = None
+        self._splits: OrderedDict[tuple[Shapes, Ownership], CutLoss] = OrderedDict()
+        self._warned: set[str] = set()
+
+    def place(self, params: Any, batch: Any, *, key: Any = None) -> list[Any]:
+        """The tree of `params` once per stage, on that stage's devices, with None for others' arrays.
+
+        The first call chooses the cuts, from the shapes of `batch`. Later calls keep them, unless the
+        parameters have other names or shapes.
+        """
+        plain = as_plain(params)
+        split = self._agreed(lambda: self._split_of_whole(plain, batch, key))
+        self._layout = split.layout
+        return self._executor.place(split.layout.divided(partition(plain)[0], split.shapes.params))
+
+    def gather(self, tree: Any) -> Any:
+        """Placed parameters or gradients as the user's own tree of NumPy arrays, in every process.
+
+        Within an optimizer's state, each list of stages becomes such a tree too.
+        """
+        return OwnTree(self._placed_layout()).gathered(gather(tree))
+
+    def optimizer(self, tx: Any) -> Any:
+        """The optax transformation `tx`, for placed parameters. It sees them as the user's own tree."""
+        return across_stages(tx, self._meshes, lambda: OwnTree(self._placed_layout()))
+
+    def value_and_grad(
+        self,
+        params: Sequence[Any],
+        batch: Any,
+        *,
+        key: Any = None,
+        loss_scale: Any = None,
+        trace: str | os.PathLike[str] | None = None,
+    ) -> tuple[Any, list[Any]]:
+        """`(loss, gradients)`, or `((loss, aux), gradients)`. The gradients are placed as `params` are.
+
+        Args:
+            key: Folded for each microbatch, and passed to a loss that takes a `key` keyword.
+            loss_scale: Scales the backward pass. The results are not scaled.
+            trace: A file to record the step in, as a Chrome trace.
+        """
+        call = self._agreed(lambda: self._call(params, batch, key))
+        loss, aux, found = self._executor.value_and_grad(call.arguments, loss_scale=loss_scale, trace=trace)
+        assert found is not None
+        gradients = list(map(as_gradients, params, self._at_owners(call.split, found)))
+        return self._result(loss, aux), gradients
+
+    def evaluate(
+        self,
+        params: Sequence[Any],
+        batch: Any,
+        *,
+        key: Any = None,
+        trace: str | os.PathLike[str] | None = None,
+    ) -> Any:
+        """The loss, or `(loss, aux)`, from forward passes that keep no activations."""
+        call = self._agreed(lambda: self._call(params, batch, key))
+        loss, aux, _ = self._executor.evaluate(call.arguments, trace=trace)
+        return self._result(loss, aux)
+
+    def plan_for(self, params: Any, batch: Any, *, key: Any = None) -> AutoPipelinePlan:
+        """The cuts, each device's memory and the simulated bubble, to print.
+
+        It takes the user's own tree, of arrays or of `ShapeDtypeStruct`s. It compiles the stages, but does
+        not run them.
+        """
+        plain = as_plain(params)
+        split = self._agreed(lambda: self._split_of_whole(plain, batch, key))
+        pieces = [piece.of(split.shapes.params.avals[piece.leaf]) for piece in split.layout.pieces]
+        arguments = split.arguments(pieces, split.shapes.batch.avals, next(iter(split.shapes.key), None))
+        with progress("Compiling the stages"):
+            return summarise(split, self._executor.compiled(arguments))
+
+    def __repr__(self) -> str:
+        name = getattr(self._loss.loss_fn, "__name__", type(self._loss.loss_fn).__name__)
+        return f"auto_pipeline({name}, schedule={self.schedule!r})"
+
+    def _placed_layout(self) -> Ownership:
+        if self._layout is None:
+            raise ValueError(
+                "This pipeline has not placed any parameters yet. Call place(params, batch) first."
+            )
+        return self._layout
+
+    def _split_of_whole(self, plain: Any, batch: Any, key: Any) -> CutLoss:
+        form = Form.of(plain, self._meshes[0])
+        layout = self._layout if self._layout and self._layout.suits(form) else None
+        if layout is None and self._layout and self._layout.read(plain) is not None:
+            raise ValueError(
+                "These parameters are already placed. Give your own tree, as `gather` returns it."
+            )
+        if key is None and _needs_key(self._loss.loss_fn):
+            key = jax.eval_shape(jax.random.key, 0)
+        return self._split(form, batch, key, layout)
+
+    def _call(self, params: Sequence[Any], batch: Any, key: Any) -> _Call:
+        layout = self._placed_layout()
+        pieces = layout.read(params)
+        if pieces is None or any(piece is None for piece in pieces):
+            raise ValueError(
+                f"params must be what `place` returned: a list of {self.schedule.stages} trees, one per "
+                "stage, with the same arrays in each. Call place(params, batch) on your own tree."
+            )
+        form = Form.of(layout.joined(params, _joined_type), self._meshes[0], layout.form.orders)
+        split = self._split(form, batch, key, layout)
+        return _Call(split, split.arguments(thaw(pieces), partition(as_plain(batch))[0], key))
+
+    def _split(self, params: Form, batch: Any, key: Any, layout: Ownership | None) -> CutLoss:
+        mesh, batch = self._meshes[0], as_plain(batch)
+        unit = row_unit([type_on(array, mesh) for array in partition(batch)[0]])
+        sizes = microbatch_sizes(count_rows([{"batch": batch}]), self.schedule.microbatches, unit)
+        keys = tuple(abstract(key, mesh) for key in key_for(self._loss.loss_fn, key).values())
+        shapes = Shapes(params, Form.of(batch, mesh), keys, sizes)
+        if layout is None or (split := self._splits.pop((shapes, layout), None)) is None:
+            # Only a loop's plain form has axis rules, which prove that microbatches give the exact loss.
+            with plain_forms(True), noting_equals(), contextlib.ExitStack() as context:
+                if mesh.axis_names:
+                    context.enter_context(jax.sharding.use_abstract_mesh(mesh.abstract_mesh))
+                if self._replans:  # The budget's planner chooses afresh what each region keeps.
+                    context.enter_context(dissolved())
+                split = make_split(self._loss, shapes, layout, self.schedule.placement)
+        self._splits[shapes, split.layout] = split
+        if len(self._splits) > _SPLITS_KEPT:
+            self._splits.popitem(last=False)
+        for doubt in split.layout.doubts:
+            if doubt not in self._warned:
+                warnings.warn(doubt, RematWarning, stacklevel=7)
+                self._warned.add(doubt)
+        return split
+
+    def _agreed(self, work: Callable[[], Any]) -> Any:
+        """If the loss fails to trace in one process, the others must not go on to wait for it."""
+        return hosts.agreed(work, lambda _: ["cutting the loss"])
+
+    def _at_owners(self, split: CutLoss, found: Sequence[dict[int, Any]]) -> list[list[Any]]:
+        """Each stage's gradients of its own pieces, with those from the other readers of tied ones added."""
+        totals: dict[int, Any] = {}
+        for stage, gradients in enumerate(found):
+            for position, gradient in gradients.items():
+                owner = split.layout.owners[position]
+                total = totals.setdefault(position, found[owner][position])
+                if stage != owner:
+                    arrived = put(gradient, total.sharding)
+                    totals[position] = total + arrived if is_local(self._meshes[owner]) else total
+        return [
+            [totals[position] for position in owned if position in totals] for owned in split.layout.owned
+        ]
+
+    def _result(self, loss: Any, aux: Any) -> Any:
+        return (loss, aux) if self._loss.has_aux else loss
+
+
+def _needs_key(fun: Callable[..., Any]) -> bool:
+    try:
+        key_for(fun, None)
+    except TypeError:
+        return True
+    return False
+
+
+def _joined_type(parts: Sequence[Any], axis: int) -> Any:
+    if len(parts) == 1:
+        return parts[0]
+    shape = (*parts[0].shape[:axis], sum(part.shape[axis] for part in parts), *parts[0].shape[axis + 1 :])
+    return jax.ShapeDtypeStruct(shape, parts[0].dtype, sharding=getattr(parts[0], "sharding", None))

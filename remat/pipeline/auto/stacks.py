@@ -1,0 +1,239 @@
+"""Stacked parameters, which hold one layer per row, taken apart so that stages can own some rows each."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from jax import lax
+
+from remat.compat.jaxprs import scan_arity
+from remat.graph.axes import Cut, Prover, Tile
+from remat.graph.axes.cuts import SUMMED, Split, port_shapes
+from remat.graph.axes.lanes import LANES
+from remat.graph.ir import Graph, Op, Value
+from remat.graph.microbatches import reached
+from remat.pipeline.compile.microbatches.editing import Builder
+
+# A longer stack is more likely one of time steps than one of layers.
+MOST_LAYERS = 512
+
+# How the results of reducing each part make the result of reducing the stack. Sums have a lane.
+_MERGES = {
+    "reduce_and": lax.bitwise_and,
+    "reduce_max": lax.max,
+    "reduce_min": lax.min,
+    "reduce_or": lax.bitwise_or,
+    "reduce_prod": lax.mul,
+}
+
+
+@dataclass(frozen=True)
+class Slicing:
+    """A leaf in parts: part `i` has rows `edges[i]` to `edges[i + 1]` along `axis`."""
+
+    axis: int
+    edges: tuple[int, ...]
+
+    def spans(self) -> list[tuple[int, int]]:
+        return list(itertools.pairwise(self.edges))
+
+
+@dataclass(frozen=True)
+class _Stack:
+    """A value that exists only as parts. `cut` says where the leaf's rows lie in it."""
+
+    cut: Cut
+    edges: tuple[int, ...]
+    parts: tuple[Value, ...]
+
+
+def find_stacks(graph: Graph, params: Sequence[Value], data: Collection[Value]) -> dict[int, Slicing]:
+    """The parameters that are scanned over or read row by row, by position, with each row a part."""
+    prover, varying = Prover(graph), reached(graph.ops, data)
+    rows_read: dict[tuple[Value, int], set[int]] = defaultdict(set)
+
+    def trace_back(value: Value, axis: int, rows: Collection[int]) -> None:
+        if value in varying or rows_read[value, axis].issuperset(rows):
+            return
+        rows_read[value, axis].update(rows)
+        if (op := prover.producers.get(value)) and op.name in LANES and len(op.outputs) == 1:
+            split = prover.split(op, len(op.inputs), Cut(axis))
+            for operand, cut in zip(op.inputs, split.inputs if split else (), strict=False):
+                if cut:
+                    trace_back(operand, cut.axis, rows)
+
+    for op in reversed(graph.ops):  # so that a slice is met after the scan that reads it
+        if op.name == "scan":
+            for value in op.inputs[sum(scan_arity(op.eqn)) :]:
+                trace_back(value, 0, range(min(2, op.params["length"])))
+        elif op.name == "unstack":
+            trace_back(op.inputs[0], op.params["axis"], range(len(op.outputs)))
+        elif (taken := _rows_taken(op)) and (len(taken[1]) == 1 or rows_read[op.outputs[0], taken[0]]):
+            trace_back(op.inputs[0], *taken)
+    return {
+        position: Slicing(axis, tuple(range(length + 1)))
+        for position, value in enumerate(params)
+        for axis, length in reversed(list(enumerate(graph.avals[value].shape)))
+        if len(rows_read[value, axis]) > 1 and length <= MOST_LAYERS
+    }
+
+
+def _rows_taken(op: Op) -> tuple[int, range] | None:
+    """The axis and the rows of a slice that narrows only that axis."""
+    if op.name != "slice" or set(op.params["strides"] or ()) - {1}:
+        return None
+    ranges = map(range, op.params["start_indices"], op.params["limit_indices"])
+    shape = port_shapes(op)[0]
+    narrowed = [(axis, rows) for axis, rows in enumerate(ranges) if len(rows) != shape[axis]]
+    return narrowed[0] if len(narrowed) == 1 and narrowed[0][1] else None
+
+
+def unstacked(graph: Graph, slicings: Mapping[int, Slicing], data: Collection[Value]) -> Graph:
+    """`graph` with one input for each part of the inputs in `slicings`, and its scans cut to match.
+
+    Casts and weight decay apply part by part. Any other op that reads a stack gets it concatenated.
+    """
+    return _Unstacker(graph, data).rewrite(slicings)
+
+
+def in_parts(graph: Graph) -> Graph:
+    """`graph`, with each concatenation of its inputs left as a stack for as long as its readers allow."""
+    return _Unstacker(graph, ()).rewrite({}, joins=graph.inputs)
+
+
+class _Unstacker:
+    def __init__(self, graph: Graph, data: Collection[Value]) -> None:
+        self.graph, self.prover, self.varying = graph, Prover(graph), reached(graph.ops, data)
+        self.builder = Builder()
+        self.names = self.builder.adopt(graph)
+        self.stacks: dict[Value, _Stack] = {}
+
+    def rewrite(self, slicings: Mapping[int, Slicing], joins: Collection[Value] = ()) -> Graph:
+        inputs = [
+            part for i, value in enumerate(self.graph.inputs) for part in self._input(value, slicings.get(i))
+        ]
+        for op in self.graph.ops:
+            if op.name == "concatenate" and all(value in joins for value in op.inputs):
+                self._stack(op)
+            elif self.stacks.keys().isdisjoint(op.inputs) or not self._by_parts(op):
+                results = self.builder.append(op, [self._whole(value, op) for value in op.inputs])
+                self.names.update(zip(op.outputs, results, strict=True))
+        return self.builder.finish(inputs, [self._whole(value, None) for value in self.graph.outputs])
+
+    def _input(self, value: Value, slicing: Slicing | None) -> tuple[Value, ...]:
+        aval = self.graph.avals[value]
+        if slicing is None:
+            self.names[value] = self.builder.fresh(aval)
+            return (self.names[value],)
+        cut = Cut(slicing.axis)
+        shapes = (cut.tile_shape(aval.shape, Tile(start, stop - start)) for start, stop in slicing.spans())
+        parts = tuple(self.builder.fresh(aval.update(shape=shape)) for shape in shapes)
+        self.stacks[value] = _Stack(cut, slicing.edges, parts)
+        return parts
+
+    def _stack(self, op: Op) -> None:
+        axis = op.params["dimension"]
+        edges = itertools.accumulate((self.graph.avals[value].shape[axis] for value in op.inputs), initial=0)
+        self.stacks[op.outputs[0]] = _Stack(Cut(axis), (*edges,), tuple(self.names[v] for v in op.inputs))
+
+    def _by_parts(self, op: Op) -> bool:
+        """Apply `op` without joining its stacks, if there is a way."""
+        port, stack = next((port, self.stacks[v]) for port, v in enumerate(op.inputs) if v in self.stacks)
+        if op.name == "scan":
+            return self._scan(op)
+        if (taken := _rows_taken(op)) and Cut(taken[0]) == stack.cut:
+            self._narrow(op, stack, taken[1])
+        elif op.name == "unstack" and Cut(op.params["axis"]) == stack.cut:
+            squeeze = functools.partial(lax.squeeze, dimensions=[stack.cut.axis])
+            for row, value in enumerate(op.outputs):
+                part = self._rows(op.inputs[0], stack.cut, row, row + 1, op)
+                (self.names[value],) = self.builder.call(squeeze, part, beside=op)
+        elif op.name in _MERGES and stack.cut.axis in op.params["axes"] and op.inputs[0] not in self.varying:
+            parts = [self.builder.call(op.bind, part, beside=op)[0] for part in stack.parts]
+            self.names[op.outputs[0]] = self._merged(_MERGES[op.name], parts, op)
+        elif (op.name in LANES or op.name == "reshape") and self.varying.isdisjoint(op.inputs):
+            split = self.prover.split(op, port, stack.cut)
+            if split is None or not all(
+                c is SUMMED or (isinstance(c, Cut) and c.outer == 1) for c in split.outputs
+            ):
+                return False
+            self._map(op, split, stack.edges)
+        else:
+            return False
+        return True
+
+    def _narrow(self, op: Op, stack: _Stack, rows: range) -> None:
+        edges = sorted({rows.start, rows.stop, *(edge for edge in stack.edges if edge in rows)})
+        parts = tuple(self._rows(op.inputs[0], stack.cut, *span, op) for span in itertools.pairwise(edges))
+        if len(parts) == 1:
+            self.names[op.outputs[0]] = parts[0]
+        else:
+            self.stacks[op.outputs[0]] = _Stack(stack.cut, tuple(edge - rows.start for edge in edges), parts)
+
+    def _map(self, op: Op, split: Split, edges: tuple[int, ...]) -> None:
+        def part(start: int, stop: int) -> list[Value]:
+            pairs = zip(op.inputs, split.inputs, strict=True)
+            args = [self._rows(v, cut, start, stop, op) if cut else self._whole(v, op) for v, cut in pairs]
+            return self.builder.call(lambda *xs: split.apply(Tile(start, stop - start), xs), *args, beside=op)
+
+        columns = zip(*itertools.starmap(part, itertools.pairwise(edges)), strict=True)
+        for value, cut, parts in zip(op.outputs, split.outputs, columns, strict=True):
+            if isinstance(cut, Cut):
+                self.stacks[value] = _Stack(cut, edges, parts)
+            else:
+                self.names[value] = self._merged(operator.add, parts, op)
+
+    def _merged(self, merge: Callable[[Any, Any], Any], parts: Sequence[Value], op: Op) -> Value:
+        return self.builder.call(lambda *xs: functools.reduce(merge, xs), *parts, beside=op)[0]
+
+    def _scan(self, op: Op) -> bool:
+        consts, carries = scan_arity(op.eqn)
+        scanned = op.inputs[consts + carries :]
+        stacks = [self.stacks[v] for v in scanned if v in self.stacks and self.stacks[v].cut == Cut(0)]
+        if not stacks:
+            return False
+        spans = list(itertools.pairwise(sorted({edge for stack in stacks for edge in stack.edges})))
+        fixed = [self._whole(value, op) for value in op.inputs[:consts]]
+        carry = [self._whole(value, op) for value in op.inputs[consts : consts + carries]]
+        ys: dict[int, list[Value]] = {}
+        for start, stop in reversed(spans) if op.params["reverse"] else spans:
+            xs = [self._rows(value, Cut(0), start, stop, op) for value in scanned]
+            shorter = functools.partial(replace(op, callers=()).bind, length=stop - start)
+            results = self.builder.call(shorter, *fixed, *carry, *xs, beside=op)
+            carry, ys[start] = results[:carries], results[carries:]
+        columns = zip(*(ys[start] for start, _ in spans), strict=True)
+        self.names.update(zip(op.outputs, [*carry, *(self._joined(c, 0, op) for c in columns)], strict=True))
+        return True
+
+    def _rows(self, value: Value, cut: Cut, start: int, stop: int, op: Op) -> Value:
+        """Rows `start` to `stop` of any value, made from only the parts that hold them."""
+        stack = self.stacks.get(value)
+        if stack is None or stack.cut != cut:
+            rows = cut.rows(self.graph.avals[value].shape)
+            stack = _Stack(cut, (0, len(rows)), (self._whole(value, op),))
+        found = []
+        for (low, high), part in zip(itertools.pairwise(stack.edges), stack.parts, strict=True):
+            if start <= low and high <= stop:
+                found.append(part)
+            elif low < stop and start < high:
+                first, last = (max(start, low) - low) * cut.inner, (min(stop, high) - low) * cut.inner
+                take = functools.partial(lax.slice_in_dim, start_index=first, limit_index=last, axis=cut.axis)
+                found += self.builder.call(take, part, beside=op)
+        return self._joined(found, cut.axis, op)
+
+    def _whole(self, value: Value, op: Op | None) -> Value:
+        if value not in self.names:
+            self.names[value] = self._joined(self.stacks[value].parts, self.stacks[value].cut.axis, op)
+        return self.names[value]
+
+    def _joined(self, parts: Sequence[Value], axis: int, op: Op | None) -> Value:
+        def join(*arrays: Any) -> Any:
+            return lax.concatenate(arrays, axis)
+
+        return parts[0] if len(parts) == 1 else self.builder.call(join, *parts, beside=op)[0]

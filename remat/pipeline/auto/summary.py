@@ -1,0 +1,141 @@
+"""Where a loss is cut and what that costs, as tables."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from remat._units import show_bytes, show_flops
+from remat.display.tables import Column, Table
+from remat.graph.costs import eqn_cost
+from remat.pipeline.auto.chain import Work
+from remat.pipeline.auto.split import CutLoss
+from remat.pipeline.compile.executables import total_type
+from remat.pipeline.compile.stages import CompiledStage
+from remat.pipeline.compile.steps import CompiledStep
+from remat.pipeline.memory.accounts import PipelinePlan
+from remat.pipeline.memory.budgets import plan_of
+from remat.pipeline.schedules import Schedule
+from remat.targets.measuring import device_bytes
+
+
+@dataclass(frozen=True)
+class StageSummary:
+    """`parameters` are those that it owns, in order of use. `tied` ones it reads from another stage."""
+
+    starts_at: str
+    parameters: tuple[str, ...]
+    tied: tuple[str, ...]
+    flops: int
+    sent_bytes: int
+
+
+@dataclass(frozen=True)
+class DeviceSummary:
+    """The memory of a device, or of each device of a mesh. `peak_bytes` is what a budget bounds."""
+
+    name: str
+    stages: tuple[int, ...]
+    parameter_bytes: int
+    gradient_bytes: int
+    peak_bytes: int
+    peak_is_estimate: bool
+
+    def cells(self) -> list[str]:
+        sizes = (self.parameter_bytes, self.gradient_bytes, self.peak_bytes)
+        peaks = (show_bytes(size, estimated=self.peak_is_estimate) for size in (sizes[-1], sum(sizes)))
+        return [self.name, ", ".join(map(str, self.stages)), *map(show_bytes, sizes[:-1]), *peaks]
+
+
+@dataclass(frozen=True, repr=False)
+class AutoPipelinePlan(PipelinePlan):
+    """A pipeline's plan, with its cuts. FLOPs and bytes sent are per microbatch; `bubble` is simulated."""
+
+    schedule: Schedule
+    stages: tuple[StageSummary, ...]
+    devices: tuple[DeviceSummary, ...]
+    bubble: float
+
+    def tables(self) -> list[Table]:
+        return [self._stage_table(), self._device_table()]
+
+    def _stage_table(self) -> Table:
+        columns = [*_right("Stage"), Column("Starts at"), Column("Parameters")]
+        columns += _right("Work", "Recomputed", "Sends")
+        rows, notes = [], []
+        for index, (stage, extra) in enumerate(zip(self.stages, self.extra_flops, strict=True)):
+            figures = [show_flops(stage.flops), show_flops(extra), show_bytes(stage.sent_bytes)]
+            rows.append([str(index), stage.starts_at, _span(stage.parameters), *figures])
+            if stage.tied:
+                notes.append(f"Stage {index} also reads {_span(stage.tied)}, which another stage owns.")
+        notes.append(
+            f"Simulated bubble: {self.bubble:.1%} ({self.schedule.name}, {self.schedule.microbatches} "
+            "microbatches, time in proportion to FLOPs, free transfers)."
+        )
+        return Table("Stages, per microbatch", columns, rows, notes)
+
+    def _device_table(self) -> Table:
+        columns = [Column("Device"), Column("Stages"), *_right("Parameters", "Gradients", "Peak", "Total")]
+        note = "The peak is activations and working memory. The batch and the optimizer's state come on top."
+        return Table("Memory per device", columns, [device.cells() for device in self.devices], [note])
+
+
+def summarise(split: CutLoss, step: CompiledStep) -> AutoPipelinePlan:
+    plan, schedule, compiled = plan_of(step), step.layout.schedule, step.stages[0]
+    work = [_work(stage) for stage in compiled]
+    by_mesh = [[s for s in compiled if s.job.mesh == mesh] for mesh in dict.fromkeys(step.layout.meshes)]
+    return AutoPipelinePlan(
+        **asdict(plan),
+        schedule=schedule,
+        stages=tuple(_stage(split, stage, sum(each)) for stage, each in zip(compiled, work, strict=True)),
+        devices=tuple(_device(stages, plan) for stages in by_mesh),
+        bubble=schedule.simulate(*zip(*work, strict=True)).bubble,
+    )
+
+
+def _work(stage: CompiledStage) -> Work:
+    """Counted in the programs that run, so it includes what they recompute."""
+    programs = {kind: half.program for kind, half in stage.passes.backward.items()}
+    programs["F"] = stage.passes.forward
+    flops = {kind: sum(eqn_cost(op.eqn).flops for op in program.ops) for kind, program in programs.items()}
+    return Work(flops["F"], flops.get("I", flops["B"]), flops.get("W", 0))
+
+
+def _stage(split: CutLoss, compiled: CompiledStage, flops: int) -> StageSummary:
+    index, layout = compiled.job.index, split.layout
+    stage = split.stages[compiled.job.rows][index]
+    held = dict.fromkeys((*stage.params, *layout.owned[index]))
+    return StageSummary(
+        starts_at=str(stage.first_op.source) if stage.first_op else "(no work)",
+        parameters=tuple(layout.name(position) for position in held if layout.owners[position] == index),
+        tied=tuple(layout.name(position) for position in held if layout.owners[position] != index),
+        flops=flops,
+        sent_bytes=0 if compiled.job.is_last else _bytes(compiled.result.shapes),
+    )
+
+
+def _device(stages: Sequence[CompiledStage], plan: PipelinePlan) -> DeviceSummary:
+    jobs = [stage.job for stage in stages]
+    trained = [shape for job in jobs for shape in job.inputs.params.shapes]
+    extras = (job.inputs.extras.static.fill(job.inputs.extras.shapes)[0] for job in jobs)
+    return DeviceSummary(
+        name=_span([str(device) for device in jobs[0].mesh.devices.flat]),
+        stages=tuple(job.index for job in jobs),
+        parameter_bytes=_bytes(trained) + sum(_bytes(each.fixed.values()) for each in extras),
+        gradient_bytes=_bytes(map(total_type, trained)),
+        peak_bytes=plan.peak_bytes[jobs[0].index],
+        peak_is_estimate=plan.peak_is_estimate[jobs[0].index],
+    )
+
+
+def _bytes(shapes: Iterable[Any]) -> int:
+    return sum(map(device_bytes, shapes))
+
+
+def _span(names: Sequence[str]) -> str:
+    return ", ".join(names) if len(names) <= 2 else f"{names[0]} ... {names[-1]}"
+
+
+def _right(*headings: str) -> list[Column]:
+    return [Column(heading, "right") for heading in headings]

@@ -1,0 +1,1 @@
+"""From stages and a loss to the compiled programs of a step."""

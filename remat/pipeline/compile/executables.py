@@ -1,0 +1,92 @@
+"""A program, compiled for one mesh."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh, NamedSharding
+
+from remat.graph.ir import Env, Value, flatten, is_call_or_checkpoint
+from remat.graph.shards import partition_of, spec_of, splits
+from remat.pipeline.compile.passes import Subgraph
+from remat.pipeline.devices import is_local, replicated
+from remat.targets.measuring import Measurement, measure
+from remat.targets.target import Target
+
+
+class MeshProgram:
+    """A process that will never run the program only traces it, unless there are shardings to choose.
+
+    If the program does not fit the devices, `measurement` says so, and it cannot be called.
+
+    Args:
+        types: The type and the sharding of each value that the program reads.
+        writes: The values to keep for later programs. The compiler chooses their shardings.
+        sends: The values to return, each with the type that it must have.
+        gradients: For each parameter, the value to add to its running total, which is donated.
+    """
+
+    def __init__(
+        self,
+        program: Subgraph,
+        mesh: Mesh,
+        types: Mapping[Value, Any],
+        writes: Sequence[Value],
+        *,
+        sends: Sequence[tuple[Value, Any]] = (),
+        gradients: Mapping[Value, Value] | None = None,
+    ) -> None:
+        gradients = gradients or {}
+        self.reads, self.writes, self._sources = program.reads, tuple(writes), tuple(gradients)
+
+        def run(reads: list[Any], totals: list[Any]) -> Any:
+            env = program(dict(zip(program.reads, reads, strict=True)))
+            added = zip(totals, gradients.values(), strict=True)
+            sums = [total + jnp.asarray(env[value]).astype(total.dtype) for total, value in added]
+            return [env[value] for value in writes], [env[value] for value, _ in sends], sums, False
+
+        totals = [total_type(types[source]) for source in gradients]
+        whole = replicated(mesh)
+        pinned = [shape.sharding for _, shape in sends], [total.sharding for total in totals], whole
+        jitted = jax.jit(run, donate_argnums=1, out_shardings=(None if mesh.size > 1 else whole, *pinned))
+        read = [types[value] for value in program.reads]
+        traced = jitted.trace(read, totals)
+        shapes = traced.out_info[0]
+        shardings = jax.tree.map(lambda _: whole, shapes)
+        self.measurement = Measurement(0)
+        if (program.ops or writes or sends or gradients) and (is_local(mesh) or mesh.size > 1):
+            self.measurement = measure(traced, [*read, *totals], Target.of([*mesh.devices.flat]), to_run=True)
+        self.compiled: Any = self.measurement.compiled
+        if self.compiled is not None:
+            shardings = self.compiled.output_shardings[0]
+        elif mesh.size > 1:
+            shardings = _likely_shardings(traced.jaxpr, [*read, *totals], mesh)[: len(writes)]
+        placed = jax.tree.map(lambda shape, sharding: shape.update(sharding=sharding), shapes, shardings)
+        self.types = dict(zip(writes, placed, strict=True))
+
+    def __call__(self, env: Env, totals: Env) -> tuple[list[Any], Any]:
+        """Update `env` and `totals`. Returns what is sent, and a tiny array that is ready when all are."""
+        if self.compiled is None:
+            return [], None
+        reads = [env[value] for value in self.reads]
+        results, sent, sums, done = self.compiled(reads, [totals[source] for source in self._sources])
+        env.update(zip(self.writes, results, strict=True))
+        totals.update(zip(self._sources, sums, strict=True))
+        return sent, done
+
+
+def _likely_shardings(jaxpr: Any, args: Sequence[Any], mesh: Mesh) -> list[NamedSharding]:
+    """Those of the results of a program that could not be compiled, so that later ones can be traced."""
+    graph = flatten(jaxpr, is_call_or_checkpoint)
+    found = splits(
+        graph, {v: partition_of(x.sharding, x.ndim) for v, x in zip(graph.inputs, args, strict=True)}
+    )
+    return [NamedSharding(mesh, spec_of(found[value], graph.avals[value].shape)) for value in graph.outputs]
+
+
+def total_type(shape: Any) -> Any:
+    """The type in which gradients of this type add up: never narrower than float32."""
+    return shape.update(dtype=jnp.float32) if shape.dtype.itemsize < 4 else shape

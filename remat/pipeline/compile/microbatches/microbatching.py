@@ -1,0 +1,204 @@
+"""A loss, made ready to run in microbatches: exactly, or on request with each of them standing alone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from remat.graph.ir import Graph, Op, all_eqns, body_of
+from remat.graph.microbatches import Claim, Partial, Proof, Refusal, guess_partials, makers, prove
+from remat.graph.microbatches.refusals import SIZE_INSIDE
+from remat.graph.sources import Source
+from remat.pipeline.compile.microbatches.contributions import Contribution, is_narrow
+from remat.pipeline.compile.microbatches.editing import Builder, can_take_numbers
+from remat.pipeline.compile.microbatches.reductions import Reduction, weighted_mean, widened
+from remat.pipeline.compile.objectives import Columns, Objective
+from remat.trees.partition import Static, partition
+
+_MOST_UNROLLED_OPS = 20_000
+
+
+class Roles(NamedTuple):
+    """Positions among a trace's inputs.
+
+    Attributes:
+        batch: The arrays of the batch, scalars included.
+        known: Those of them that the stage with the loss can read whole.
+        keys: The keys that each microbatch has its own of.
+    """
+
+    trained: Sequence[int]
+    batch: Sequence[int]
+    known: Sequence[int]
+    keys: Sequence[int]
+
+
+class Traced(NamedTuple):
+    """A graph whose outputs are the loss's terms and then the arrays of `aux`."""
+
+    graph: Graph
+    aux: Static
+
+
+# From the number of rows, and the lines whose ops `opened` is to open.
+Tracer = Callable[[int, Collection[Source]], Traced]
+
+
+@dataclass(frozen=True)
+class Microbatched:
+    """A loss, ready to run in microbatches.
+
+    Attributes:
+        graphs: For each size, its trace with more ops after it. It takes the totals as further inputs, and
+            gives what `objective` reads.
+        totals: From the whole batch's `known` arrays to the totals.
+        folds: Whether the keys in the batch must differ from one microbatch to the next.
+        unrolled: The lines whose scans, shard_maps and conds the traces have opened.
+    """
+
+    graphs: Mapping[int, Graph]
+    totals: Graph
+    objective: Objective
+    folds: bool
+    unrolled: frozenset[Source] = frozenset()
+
+
+def microbatched(trace: Tracer, sizes: Sequence[int], roles: Roles, reduction: Reduction) -> Microbatched:
+    if len(sizes) == 1 or not reduction.exact:
+        return _standing_alone(trace, sizes, roles, reduction)
+    rows, unrolled = sum(sizes), frozenset[Source]()
+    while True:
+        parts = {size: trace(size, unrolled).graph for size in dict.fromkeys(sizes)}
+        whole, aux = _trace_whole(trace, sizes, unrolled)
+        claim = _claim(whole, rows, roles, reduction)
+        if isinstance(proof := prove(whole, parts, claim), Proof):
+            break
+        # A scan may hide a sum, such as a penalty for each layer, and any body the divisor of a mean.
+        if not _can_unroll(proof) or proof.op.source in unrolled:
+            raise proof.error(part="microbatch", parts="microbatches", row="example")
+        unrolled |= {proof.op.source}
+    _check_kind(proof, reduction.kind)
+    contribution = Contribution(proof)
+    known = tuple(whole.inputs[position] for position in roles.known)
+    return Microbatched(
+        graphs={size: contribution.graph(part, size, size / rows) for size, part in parts.items()},
+        totals=replace(
+            whole, inputs=known, outputs=proof.totals, ops=tuple(makers(proof.whole.ops, proof.totals))
+        ),
+        objective=contribution.objective(aux),
+        folds=any(whole.inputs[position] in proof.drawn for position in roles.batch),
+        unrolled=unrolled,
+    )
+
+
+def with_own_keys(batch: Any, number: Any) -> Any:
+    """`batch`, with each lone key in it folded with the microbatch's number."""
+    arrays, static = partition(batch)
+    return static.fill(
+        jax.random.fold_in(array, number) if _is_lone_key(array) else array for array in arrays
+    )
+
+
+def _is_lone_key(aval: Any) -> bool:
+    return not aval.shape and bool(jnp.issubdtype(aval.dtype, jax.dtypes.prng_key))
+
+
+def _trace_whole(trace: Tracer, sizes: Sequence[int], unrolled: Collection[Source]) -> Traced:
+    try:
+        return trace(sum(sizes), unrolled)
+    except Exception as error:
+        error.add_note(
+            f"The model works on a microbatch of {sizes[0]} examples, but not on the whole batch of "
+            f"{sum(sizes)}, whose result a pipeline gives. Take the batch size from the arrays' shapes, or "
+            "pass exact=False to compute each microbatch as if it stood alone."
+        )
+        raise
+
+
+def _claim(whole: Graph, rows: int, roles: Roles, reduction: Reduction) -> Claim:
+    trained, batch, known, keys = ([whole.inputs[position] for position in role] for role in roles)
+    return Claim(
+        rows=rows,
+        axes={value: 0 for value in batch if whole.avals[value].shape},
+        trained=trained,
+        keys=[*keys, *(value for value in batch if _is_lone_key(whole.avals[value]))],
+        known=known,
+        losses=1,
+        assumes=reduction.assume_independent,
+    )
+
+
+def _can_unroll(refusal: Refusal) -> bool:
+    if can_take_numbers(refusal.op):
+        return refusal.cause == SIZE_INSIDE
+    if (scan := refusal.op).name != "scan" or not refusal.may_hide_sum:
+        return False
+    return bool(0 < scan.params["length"] * sum(1 for _ in all_eqns(body_of(scan.eqn))) <= _MOST_UNROLLED_OPS)
+
+
+def _check_kind(proof: Proof, kind: str | None) -> None:
+    whole = proof.whole
+    if kind not in ("mean", "sum"):
+        return
+    sums = {report.value for report in proof.reports if report.merge == "add"}
+    ops = makers(whole.ops, whole.outputs[:1])
+    last: Op | None = next((op for op in reversed(ops) if not sums.isdisjoint(op.outputs)), None)
+    if last and (is_sum := proof.grows_with_rows(whole.outputs[0])) != (kind == "sum"):
+        raise ValueError(
+            f'reduction="{kind}" contradicts the loss, which is {"a" if is_sum else "not a"} plain sum over '
+            f"the examples (see {last.source}). Leave reduction out: the pipeline gives what the loss gives "
+            "on the whole batch."
+        )
+
+
+def _standing_alone(trace: Tracer, sizes: Sequence[int], roles: Roles, reduction: Reduction) -> Microbatched:
+    """Each microbatch is differentiated as it would be alone, and the results are averaged or added."""
+    traces = {size: trace(size, ()) for size in dict.fromkeys(sizes)}
+    (first, aux), count = traces[sizes[0]], reduction.terms
+    is_mean = reduction.kind in (None, "mean") and len(sizes) > 1
+    reports = [Partial(value, "same") for value in first.outputs[count:]]
+    if reports and len(sizes) > 1:
+        try:
+            whole = trace(sum(sizes), ()).graph
+        except Exception:  # The model takes only one size, so that size is all there is to go by.
+            whole = None
+        reports = guess_partials(whole, first, sizes[0], roles.batch, count)
+
+    def graph(part: Graph, rows: int) -> Graph:
+        builder = Builder.extending(part)
+        terms = (
+            builder.call(lambda *xs: [x * (rows / sizes[0]) for x in xs], *part.outputs[:count])
+            if is_mean
+            else part.outputs[:count]
+        )
+        return builder.graph(part.inputs, [*terms, *part.outputs[count:]])
+
+    def metrics(terms: Columns, columns: Columns) -> list[Any]:
+        weights = jnp.stack(terms[1]) if count == 2 else jnp.array(sizes, float)
+        return [
+            _averaged(column, weights) if report.merge == "average" else report.merged(column, column[0])
+            for report, column in zip(reports, columns, strict=True)
+        ]
+
+    def loss(totals: Sequence[Any], _: Columns) -> Any:
+        return totals[0] * (sizes[0] / sum(sizes)) if is_mean else weighted_mean(*totals)
+
+    rescales = count == 1 or not any(is_narrow(each.graph) for each in traces.values())
+    known = tuple(first.inputs[position] for position in roles.known)
+    return Microbatched(
+        graphs={size: graph(each.graph, size) for size, each in traces.items()},
+        totals=replace(first, inputs=known, outputs=(), ops=()),
+        objective=Objective(count, aux, metrics, loss if is_mean or count == 2 else None, rescales),
+        folds=len(sizes) > 1,
+    )
+
+
+def _averaged(column: Sequence[Any], weights: Any) -> Any:
+    stacked = jnp.stack(column)
+    shares = jnp.expand_dims(weighted_mean(weights, weights.sum()), range(1, stacked.ndim))
+    # A microbatch with no weight may have divided by zero.
+    return jnp.where(shares == 0, 0, shares * widened(stacked)).sum(0).astype(stacked.dtype)

@@ -1,0 +1,241 @@
+"""One stage at one microbatch size: its function, traced, and its programs, compiled."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from remat.graph.ir import Value, inner_eqns
+from remat.pipeline.batches import rows_of, with_whole_rows
+from remat.pipeline.compile.executables import MeshProgram
+from remat.pipeline.compile.passes import Subgraph, differentiate, known_zeros
+from remat.pipeline.devices import replicated
+from remat.planner.stages import StagePlan
+from remat.trees.marks import is_inexact
+from remat.trees.partition import Static, partition
+
+
+@dataclass(frozen=True)
+class Microbatch:
+    """What a stage sees of a step, beside its parameters and its predecessor's result.
+
+    Attributes:
+        batch: This microbatch's rows of the stage's batch.
+        extras: The stage's inputs that are not divided.
+        whole: Gives all rows of the stage's batch.
+        key: The step's key, folded with the stage and then the microbatch. None if the step has none.
+    """
+
+    batch: Any
+    extras: Any
+    key: Any
+    rows: int
+    number: Any
+    whole: Callable[[], Any]
+
+
+# `fun(params, x, microbatch)`, where `x` is the result of the stage before, and None for the first. The last
+# stage returns `(terms, reports)`, which an `Objective` makes the loss and the metrics of.
+StageFunction = Callable[[Any, Any, Microbatch], Any]
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str = ""
+
+    def label(self, index: int) -> str:
+        return f"stage {index} ({self.name})" if self.name else f"stage {index}"
+
+
+@dataclass(frozen=True)
+class Tree:
+    """A pytree, with the types of its arrays in place of them."""
+
+    shapes: tuple[Any, ...]
+    static: Static
+
+    @classmethod
+    def of(cls, tree: Any, type_of: Callable[[Any], Any]) -> Tree:
+        arrays, static = partition(tree)
+        return cls(tuple(map(type_of, arrays)), static)
+
+    @property
+    def wanted(self) -> list[bool]:
+        return [is_inexact(s) and not mark for s, mark in zip(self.shapes, self.static.frozen, strict=True)]
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The types of what a stage is given once per step. `extras` holds the step's key too."""
+
+    params: Tree
+    batch: Tree
+    extras: Tree
+
+    @functools.cached_property
+    def shapes(self) -> tuple[Any, ...]:
+        return (*self.params.shapes, *map(with_whole_rows, self.batch.shapes), *self.extras.shapes)
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """A stage with all that decides its programs. `kinds` are the kinds of action that it runs."""
+
+    stage: Stage
+    fun: StageFunction
+    index: int
+    is_last: bool
+    mesh: Mesh
+    inputs: Inputs
+    x: Tree
+    x_wanted: Sequence[bool]
+    rows: int
+    total_rows: int
+    kinds: str
+    results: list[Static] = field(default_factory=list)  # Tracing `flat` leaves the result's structure here.
+
+    @property
+    def varying(self) -> tuple[Any, ...]:
+        """The types of `x`, and of the ticket: the microbatch's index and its first row."""
+        return (*self.x.shapes, jax.ShapeDtypeStruct((2,), jnp.int32, sharding=replicated(self.mesh)))
+
+    @property
+    def wanted(self) -> list[bool]:
+        """For each argument of `flat`, whether it needs a gradient."""
+        others = len(self.inputs.shapes) - len(self.inputs.params.shapes)
+        flags = [*self.inputs.params.wanted, *[False] * others, *self.x_wanted, False]
+        return [flag and self.kinds != "F" for flag in flags]
+
+    def flat(self, *arrays: Any) -> list[Any]:
+        """The stage as a function of the arrays of `inputs`, and then those of `varying`."""
+        trees = (self.inputs.params, self.inputs.batch, self.inputs.extras, self.x)
+        supply = iter(arrays)
+        params, whole, shared, x = ([next(supply) for _ in tree.shapes] for tree in trees)
+        number, start = next(supply)
+
+        def rows(start: Any, count: int) -> Any:
+            pairs = zip(whole, self.inputs.batch.shapes, strict=True)
+            return self.inputs.batch.static.fill(rows_of(a, start, count, s.sharding) for a, s in pairs)
+
+        batch = rows(start, self.rows)
+        extras, key = self.inputs.extras.static.fill(shared)
+        if key is not None:
+            key = jax.random.fold_in(jax.random.fold_in(key, self.index), number)
+        microbatch = Microbatch(batch, extras, key, self.rows, number, lambda: rows(0, self.total_rows))
+        result = self.fun(self.inputs.params.static.fill(params), self.x.static.fill(x), microbatch)
+        outputs, static = partition(result, ordered=True)
+        self.results.append(static)
+        differentiable = len(partition(result[0])[0]) if self.is_last else len(outputs)
+        return [
+            output if index < differentiable and not mark else jax.lax.stop_gradient(output)
+            for index, (output, mark) in enumerate(zip(outputs, static.frozen, strict=True))
+        ]
+
+
+class CompiledStage:
+    """The executables of a job, by kind of action."""
+
+    def __init__(self, job: Job, rung: StagePlan | None = None, seeded: Sequence[bool] | None = None) -> None:
+        self.job = job
+        self.extra_flops = rung.extra_flops if rung else 0
+        with jax.set_mesh(job.mesh):
+            self.passes = differentiate(
+                rung.apply(job.flat) if rung else job.flat,
+                job.inputs.shapes,
+                job.varying,
+                job.wanted,
+                seeded=seeded,
+                halves="I" in job.kinds,
+                prepares=True,
+            )
+            self._compile()
+
+    @property
+    def seeded(self) -> list[bool]:
+        """For each output, whether the backward pass takes a cotangent for it."""
+        return [seed is not None for seed in self.passes.seeds]
+
+    @property
+    def x_reached(self) -> list[bool]:
+        """For each array of `x`, whether it wants a gradient and gets one that is not plainly zero."""
+        whole = self.passes.backward["B"]
+        zeros = known_zeros(whole.program)
+        return [v in whole.gradients and whole.gradients[v] not in zeros for v in self.passes.varying[:-1]]
+
+    @property
+    def refusal(self) -> str:
+        """Why one of its programs does not fit the devices, or nothing if all do."""
+        return max(each.measurement.refusal for each in (self.prepare, *self.actions.values()))
+
+    def planned(self, rung: StagePlan) -> CompiledStage:
+        """This stage, recomputing as `rung` says. Its neighbours see no difference."""
+        return CompiledStage(self.job, rung, self.seeded)
+
+    def _compile(self) -> None:
+        job, passes = self.job, self.passes
+        self.types = dict(zip(passes.fixed + passes.varying, job.inputs.shapes + job.varying, strict=True))
+        self.prepare = self._executable(passes.prepare, passes.prepare.writes)
+        self.actions = {"F": self._executable(passes.forward, passes.forward.writes)}
+        self.result = Tree(tuple(self.types[value] for value in passes.outputs), job.results[-1])
+        pairs = zip(passes.seeds, self.result.shapes, strict=True)
+        seeds = {seed: shape for seed, shape in pairs if seed is not None}
+        self.types |= seeds
+        self.seeds, self.seed_shapes = tuple(seeds), tuple(seeds.values())
+        self.trained = list(itertools.compress(passes.fixed, job.wanted))
+        self.input_gradient_shapes = list(itertools.compress(job.x.shapes, job.x_wanted))
+        self.actions |= {kind: self._backward(kind) for kind in "BIW" if kind in job.kinds}
+
+    def _backward(self, kind: str) -> MeshProgram:
+        backward = self.passes.backward[kind]
+        summed = {source: value for source, value in backward.gradients.items() if source in self.trained}
+        sends = [(v, self.types[source]) for source, v in backward.gradients.items() if source not in summed]
+        needed = self.passes.backward["W"].program.reads if kind == "I" else ()
+        return self._executable(backward.program, needed, sends=sends, gradients=summed)
+
+    def _executable(self, program: Subgraph, writes: Sequence[Value], **options: Any) -> MeshProgram:
+        new = [value for value in writes if value not in self.types]
+        executable = MeshProgram(program, self.job.mesh, self.types, new, **options)
+        self.types |= executable.types
+        return executable
+
+    @functools.cached_property
+    def calls_back(self) -> bool:
+        """Whether the stage runs Python, or checks of its own, and so may fail after it was dispatched."""
+        programs = (self.passes.forward, self.passes.prepare, self.passes.backward["B"].program)
+        outer = [op.eqn for program in programs for op in program.ops]
+        inner = [eqn for each in outer for eqn in inner_eqns(each)]
+        return any(
+            "callback" in eqn.primitive.name or eqn.primitive.name == "ffi_call" for eqn in outer + inner
+        )
+
+
+@contextmanager
+def blamed(stage: Stage, index: int, microbatch: int | None) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise located(error, stage, index, microbatch)  # noqa: B904
+
+
+def located(error: Exception, stage: Stage, index: int, microbatch: int | None) -> Exception:
+    """`error`, with its type and traceback, saying where it arose."""
+    part = "traced for the whole batch" if microbatch is None else f"microbatch {microbatch}"
+    where = f"In {stage.label(index)}, {part}"
+    if isinstance(error, jax.errors.JaxRuntimeError):  # Its text is not made from `args`.
+        renamed: Exception = type(error)(f"{where}: {error}")
+        return renamed
+    args = error.args
+    if len(args) <= 1:
+        error.args = (f"{where}: {args[0]}" if args else where,)
+    if where not in str(error):
+        error.args = args
+        error.add_note(f"{where}.")
+    return error

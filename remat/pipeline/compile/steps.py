@@ -1,0 +1,158 @@
+"""All the programs of a step, compiled for one set of shapes."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from remat.pipeline import hosts
+from remat.pipeline.compile.executables import total_type
+from remat.pipeline.compile.objectives import Finish, Objective
+from remat.pipeline.compile.stages import CompiledStage, Inputs, Job, Stage, StageFunction, Tree, blamed
+from remat.pipeline.devices import is_local, replicated, type_on
+from remat.pipeline.schedules import Action, Schedule
+
+
+@dataclass(frozen=True)
+class PipelineSpec:
+    """What a pipeline is, whatever it is called with. `meshes` has one entry per stage."""
+
+    stages: tuple[Stage, ...]
+    schedule: Schedule
+    meshes: tuple[Mesh, ...]
+
+
+@dataclass(frozen=True)
+class StepSignature:
+    """What decides a step's programs."""
+
+    inputs: tuple[Inputs, ...]
+    sizes: tuple[int, ...]
+    trains: bool
+    settings: Hashable  # Such as the precision of matrix products.
+
+    def __hash__(self) -> int:
+        # Hashing every leaf's type would cost each step more than comparing them does.
+        return hash((self.sizes, self.trains, tuple(each.batch.shapes for each in self.inputs)))
+
+
+# What the stages run for these shapes, and how their outputs make the loss. It raises if they cannot.
+Divide = Callable[[PipelineSpec, StepSignature], tuple[Sequence[StageFunction], Objective]]
+
+
+class CompiledStep:
+    """A compiled step. `stages[microbatch][stage]` is shared by the microbatches of one size."""
+
+    def __init__(self, layout: PipelineSpec, signature: StepSignature, divide: Divide) -> None:
+        self.layout, self.signature = layout, signature
+        self._functions, self.objective = divide(layout, signature)
+        sizes = signature.sizes
+        self.order = _order(layout.schedule, len(sizes), signature.trains)
+        chains = {rows: self._chain(rows) for rows in dict.fromkeys(sizes)}
+        self.stages = [chains[rows] for rows in sizes]
+        self.variants = list(chains.values())
+        lasts = [chain[-1] for chain in self.stages]
+        self.summary = Finish(self.objective, lasts)
+        self.totals = [_Totals(stage) for stage in self.stages[0]]
+
+    @functools.cached_property
+    def tickets(self) -> dict[Mesh, list[Any]]:
+        """Each microbatch's number and first row. Made on first use: compile-only devices hold no arrays."""
+        starts = itertools.accumulate(self.signature.sizes[:-1], initial=0)
+        tickets = np.array(list(enumerate(starts)), np.int32)
+        meshes = filter(is_local, dict.fromkeys(self.layout.meshes))
+        return {mesh: [_on_each_device(ticket, mesh) for ticket in tickets] for mesh in meshes}
+
+    @functools.cached_property
+    def refusal(self) -> str:
+        """Why the step cannot run, if a program does not fit its devices. Every process must ask."""
+        refusals = [max(stage.refusal for stage in sizes) for sizes in zip(*self.variants, strict=True)]
+        if not any(anywhere := hosts.maximum(list(map(bool, refusals)))):
+            return ""
+        index = anywhere.index(True)
+        way_out = "Give the pipeline a budget=, or use" if self.signature.trains else "Use"
+        return (
+            f"RESOURCE_EXHAUSTED: {self.layout.stages[index].label(index)} does not fit its device. "
+            f"{way_out} more microbatches or stages. {refusals[index]}"
+        ).rstrip()
+
+    def substitute(self, old: CompiledStage, new: CompiledStage) -> None:
+        for chain in self.variants:
+            chain[:] = (new if stage is old else stage for stage in chain)
+
+    def _chain(self, rows: int) -> list[CompiledStage]:
+        chain: list[CompiledStage] = []
+        x, wanted = Tree.of(None, id), list[bool]()
+        for index, stage in enumerate(self.layout.stages):
+            with blamed(stage, index, self.signature.sizes.index(rows)):
+                chain.append(compiled := CompiledStage(self._job(index, rows, x, wanted)))
+            x, wanted = compiled.result, compiled.seeded
+        return _without_zero_cotangents(chain)
+
+    def _job(self, index: int, rows: int, x: Tree, wanted: Sequence[bool]) -> Job:
+        mesh = self.layout.meshes[index]
+        return Job(
+            stage=self.layout.stages[index],
+            fun=self._functions[index],
+            index=index,
+            is_last=index == len(self.layout.stages) - 1,
+            mesh=mesh,
+            inputs=self.signature.inputs[index],
+            x=Tree(tuple(type_on(shape, mesh) for shape in x.shapes), x.static),
+            x_wanted=wanted,
+            rows=rows,
+            total_rows=sum(self.signature.sizes),
+            kinds="".join(sorted({action.kind for action in self.order if action.stage == index})),
+        )
+
+
+class _Totals:
+    """The running sums of one stage's gradients: how they start, and how they end."""
+
+    def __init__(self, stage: CompiledStage) -> None:
+        self.shapes = [stage.types[value] for value in stage.trained]
+        self.is_narrow = any(total_type(shape) != shape for shape in self.shapes)
+        shardings = [shape.sharding for shape in self.shapes]
+        self.zeros = jax.jit(functools.partial(_zeros, self.shapes), out_shardings=shardings)
+        finish = functools.partial(_finished, self.shapes)
+        self.finish = jax.jit(finish, donate_argnums=() if self.is_narrow else 0, out_shardings=shardings)
+
+
+def _without_zero_cotangents(chain: list[CompiledStage]) -> list[CompiledStage]:
+    """A zero sent back for a value that the loss does not use could meet an infinite slope, and give NaN."""
+    for index in reversed(range(1, len(chain))):
+        stage = chain[index]
+        if (reached := stage.x_reached) != chain[index - 1].seeded:
+            chain[index] = CompiledStage(replace(stage.job, x_wanted=reached), seeded=stage.seeded)
+            chain[index - 1] = CompiledStage(chain[index - 1].job, seeded=reached)
+    return chain
+
+
+def _zeros(shapes: Sequence[Any]) -> list[Any]:
+    return [jnp.zeros_like(total_type(shape)) for shape in shapes]
+
+
+def _finished(shapes: Sequence[Any], totals: Sequence[Any], factor: Any) -> list[Any]:
+    scaled = (total if factor is None else total * factor for total in totals)
+    return [total.astype(shape.dtype) for total, shape in zip(scaled, shapes, strict=True)]
+
+
+def _order(schedule: Schedule, microbatches: int, trains: bool) -> list[Action]:
+    if trains:
+        return [action for action in schedule.order() if action.microbatch < microbatches]
+    forwards = (
+        Action(stage, "F", index) for index in range(microbatches) for stage in range(schedule.stages)
+    )
+    return sorted(forwards, key=lambda action: action.stage + action.microbatch)
+
+
+def _on_each_device(array: Any, mesh: Mesh) -> Any:
+    return jax.make_array_from_callback(array.shape, replicated(mesh), lambda _: array)

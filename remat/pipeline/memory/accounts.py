@@ -1,0 +1,125 @@
+"""How much each device holds during a step, from its compiled programs and the order of the actions."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import jax
+from jax.sharding import Mesh
+
+from remat._units import show_bytes, show_flops
+from remat.display.tables import Column, Displayed, Table
+from remat.graph.ir import Value
+from remat.pipeline.compile.stages import CompiledStage
+from remat.pipeline.schedules import Action
+from remat.pipeline.schedules.actions import peak_held
+from remat.targets.measuring import device_bytes
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """One stage's bytes per device, by kind of action where it matters.
+
+    Attributes:
+        prepared: What it holds for the whole step, such as casts of its weights.
+        received: What a microbatch's action is sent, and holds until it runs.
+        working: What the action adds while it runs: its results, and the compiler's temporaries.
+        held: What is kept of the microbatch after the action.
+    """
+
+    prepared: int
+    received: Mapping[str, int]
+    working: Mapping[str, int]
+    held: Mapping[str, int]
+
+    @classmethod
+    def of(cls, stage: CompiledStage) -> Footprint:
+        def size(values: Iterable[Value]) -> int:
+            return _bytes([stage.types[value] for value in values])
+
+        shared = {*stage.passes.fixed, *stage.prepare.writes}
+        seeds = 0 if stage.job.is_last else _bytes(stage.seed_shapes)
+        sent = dict.fromkeys("BI", _bytes(stage.input_gradient_shapes))
+        held = {"F": size(stage.passes.kept)}
+        if "W" in stage.actions:
+            held["I"] = size(value for value in stage.actions["W"].reads if value not in shared)
+        return cls(
+            prepared=size(stage.prepare.writes),
+            received=Counter(F=_bytes(stage.job.x.shapes), B=seeds, I=seeds),
+            working={
+                k: e.measurement.temp_bytes + size(e.writes) + sent.get(k, 0)
+                for k, e in stage.actions.items()
+            },
+            held=Counter(held),
+        )
+
+
+def _bytes(shapes: Sequence[object]) -> int:
+    return sum(map(device_bytes, jax.tree.leaves(shapes)))
+
+
+def peak_bytes(
+    mesh: Mesh,
+    order: Sequence[Action],
+    stages: Sequence[Sequence[CompiledStage]],
+    footprints: Mapping[CompiledStage, Footprint],
+) -> int:
+    """The most that a device of `mesh` holds beside parameters, gradients and the batch.
+
+    `stages[microbatch][stage]` runs each action, and `footprints` has those of them that are on `mesh`.
+    """
+    live = peak = sum(footprint.prepared for footprint in footprints.values())
+    for index, kind, microbatch in order:
+        chain = stages[microbatch]
+        if chain[index].job.mesh == mesh:
+            own = footprints[chain[index]]
+            peak = max(peak, live + own.working[kind])
+            live += own.held[kind] - own.held[_BEFORE[kind]] - own.received[kind]
+        receiver = index + _DIRECTION[kind]
+        if receiver != index and 0 <= receiver < len(chain) and chain[receiver].job.mesh == mesh:
+            live += footprints[chain[receiver]].received[kind]
+            peak = max(peak, live)
+    return peak
+
+
+_BEFORE = {"F": "", "B": "F", "I": "F", "W": "I"}
+_DIRECTION = {"F": 1, "B": -1, "I": -1, "W": 0}
+
+
+def most_held(order: Sequence[Action], stage: int) -> int:
+    """How many microbatches a stage holds at once."""
+    return int(peak_held([action for action in order if action.stage == stage], [1] * (stage + 1)))
+
+
+@dataclass(frozen=True, repr=False)
+class PipelinePlan(Displayed):
+    """What each stage holds and recomputes. Each field has one entry per stage.
+
+    Attributes:
+        microbatches_held: The most that the stage holds at once.
+        kept_bytes: What it keeps of each, per device.
+        extra_flops: What the budget makes it recompute for each.
+        peak_bytes: The most that its device holds, other stages there included. This is what a budget bounds.
+        peak_is_estimate: Whether a program there does not fit the device, so that it could not be measured.
+    """
+
+    microbatches_held: tuple[int, ...]
+    kept_bytes: tuple[int, ...]
+    extra_flops: tuple[int, ...]
+    peak_bytes: tuple[int, ...]
+    peak_is_estimate: tuple[bool, ...]
+
+    def tables(self) -> list[Table]:
+        headings = ("Stage", "Microbatches held", "Kept of each", "Recomputed for each", "Device's peak")
+        peaks = (
+            show_bytes(n, estimated=e) for n, e in zip(self.peak_bytes, self.peak_is_estimate, strict=True)
+        )
+        columns = zip(self.microbatches_held, self.kept_bytes, self.extra_flops, peaks, strict=True)
+        rows = [
+            [str(index), str(held), show_bytes(kept), show_flops(flops), peak]
+            for index, (held, kept, flops, peak) in enumerate(columns)
+        ]
+        note = "The peak is activations and working memory, without parameters, gradients and the batch."
+        return [Table("Pipeline memory", [Column(heading, "right") for heading in headings], rows, [note])]

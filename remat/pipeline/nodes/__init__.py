@@ -1,0 +1,1 @@
+"""Schedule nodes, whose forward and backward passes the user calls."""

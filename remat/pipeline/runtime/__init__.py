@@ -1,0 +1,1 @@
+"""Running a compiled step, and updating its parameters."""

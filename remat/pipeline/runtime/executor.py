@@ -1,0 +1,302 @@
+"""The core of every pipeline: stages and a schedule in, a loss and gradients out."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from remat._units import Size, parse_budget
+from remat.pipeline import hosts
+from remat.pipeline.batches import count_rows, microbatch_sizes, named_arrays, row_unit
+from remat.pipeline.compile.stages import Inputs, Stage, Tree
+from remat.pipeline.compile.steps import CompiledStep, Divide, PipelineSpec, StepSignature
+from remat.pipeline.devices import (
+    is_local,
+    keep_freed_memory,
+    moved,
+    processes_of,
+    put,
+    stand_in,
+    type_on,
+    without_mesh,
+)
+from remat.pipeline.memory import budgets
+from remat.pipeline.memory.accounts import PipelinePlan
+from remat.pipeline.runtime.cotangents import checked_scale
+from remat.pipeline.runtime.gradients import as_gradients
+from remat.pipeline.runtime.recording import Recorder
+from remat.pipeline.runtime.runs import StepRun
+from remat.pipeline.schedules import Schedule
+from remat.placement.hosts import several
+from remat.placement.signature import context
+from remat.trees.marks import is_array
+from remat.trees.partition import partition
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_STEPS_KEPT = 32
+
+
+@dataclass(frozen=True)
+class StageArguments:
+    """The arguments of a step, with one entry per stage.
+
+    Attributes:
+        batches: The arrays to divide into microbatches, under the names that errors should call them.
+        extras: Pytrees that every microbatch sees whole, and that get no gradient.
+    """
+
+    params: Sequence[Any]
+    batches: Sequence[Mapping[str, Any]]
+    extras: Sequence[Any] | None = None
+    key: Any = None
+
+    def of_stage(self, index: int) -> tuple[Any, Any, Any]:
+        return self.params[index], self.batches[index], (self.extras and self.extras[index], self.key)
+
+
+class StepResult(NamedTuple):
+    loss: Any
+    aux: Any
+    gradients: list[Any] | None
+
+
+def _at_top_level(method: Callable[P, R]) -> Callable[P, R]:
+    """Run `method` outside the caller's mesh, since each stage has its own."""
+
+    @functools.wraps(method)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
+        with without_mesh("A pipeline"):
+            return method(*args, **kwargs)
+
+    return wrapper
+
+
+class Executor:
+    """Runs stages in the order of `schedule`, each on the mesh of its rank. See `devices.arrange`."""
+
+    def __init__(
+        self,
+        names: Sequence[str],
+        divide: Divide,
+        schedule: Schedule,
+        meshes: Sequence[Mesh],
+        budget: Size | None = None,
+    ) -> None:
+        by_stage = tuple(meshes[schedule.rank_of(index)] for index in range(len(names)))
+        hosts.agreed(lambda: hosts.check_transfers(by_stage))
+        keep_freed_memory(meshes)
+        self._budget = None if budget is None else parse_budget(budget)
+        self.layout = PipelineSpec(tuple(map(Stage, names)), schedule, by_stage)
+        self._divide = divide
+        self._steps: dict[StepSignature, CompiledStep] = {}
+
+    def place(self, params: Sequence[Any]) -> list[Any]:
+        """Each stage's tree on that stage's devices."""
+        hosts.agreed(
+            lambda: self._check_params(params), lambda _: self._describe("place", StageArguments(params, ()))
+        )
+        return [moved(tree, mesh) for tree, mesh in zip(params, self.layout.meshes, strict=True)]
+
+    @_at_top_level
+    def compiled(self, arguments: StageArguments, *, trains: bool = True) -> CompiledStep:
+        """The programs for these arguments, which may be abstract. They are compiled on first use."""
+        return self._compiled(arguments, trains, f"compile, with gradients: {trains}")
+
+    def plan_for(self, arguments: StageArguments) -> PipelinePlan:
+        return budgets.plan_of(self.compiled(arguments))
+
+    @_at_top_level
+    def evaluate(
+        self, arguments: StageArguments, *, trace: str | os.PathLike[str] | None = None
+    ) -> StepResult:
+        step = self._compiled(arguments, False, f"evaluate, traced: {trace is not None}")
+        _, (loss, metrics, _) = self._run(step, self._fixed(step, arguments), (), trace)
+        return StepResult(loss, step.objective.aux.fill(metrics), None)
+
+    @_at_top_level
+    def value_and_grad(
+        self,
+        arguments: StageArguments,
+        *,
+        loss_scale: Any = None,
+        trace: str | os.PathLike[str] | None = None,
+    ) -> StepResult:
+        read_scale = functools.cache(functools.partial(checked_scale, loss_scale))
+        step = self._compiled(arguments, True, f"value_and_grad, traced: {trace is not None}", read_scale)
+        scale = read_scale() or 1.0
+        fixed = self._fixed(step, arguments)
+        last = step.stages[0][-1]
+        seeded = [index for index, seed in enumerate(last.passes.seeds) if seed is not None]
+        # The loss's slope by a lone term is one number, which can scale the gradients afterwards.
+        is_lone = [shape.size for shape in last.seed_shapes] == [1] and step.objective.rescales
+        seeds: list[Any] = [1] * len(seeded)
+        if seeded and step.objective.loss and not is_lone:
+            _, (_, _, slopes) = self._run(self.compiled(arguments, trains=False), fixed, (), None)
+            seeds = [slopes[index] for index in seeded]
+        run, (loss, metrics, slopes) = self._run(step, fixed, self._seeds(step, seeds, scale), trace)
+        factor = slopes[seeded[0]] if is_lone and step.objective.loss else None
+        if loss_scale is not None:
+            factor = (1 if factor is None else factor) / scale
+        gradients = [
+            as_gradients(_placed_params(inputs, fixed[index]), self._gradients(step, run, index, factor))
+            for index, inputs in enumerate(step.signature.inputs)
+        ]
+        return StepResult(loss, step.objective.aux.fill(metrics), gradients)
+
+    def _compiled(
+        self,
+        arguments: StageArguments,
+        trains: bool,
+        call: str,
+        scale: Callable[[], float | None] = lambda: None,
+    ) -> CompiledStep:
+        # The scale is read in here, since a process that refuses it must tell the others, or they would wait.
+        signature, _ = hosts.agreed(
+            lambda: (self._signature(arguments, trains), scale()),
+            lambda found: self._describe(f"{call}, loss_scale: {found[1]}", arguments),
+        )
+        if (step := self._steps.pop(signature, None)) is None:
+            step = hosts.agreed(lambda: CompiledStep(self.layout, signature, self._divide), _describe_step)
+            if self._budget is not None:
+                budgets.fit(step, self._budget)
+        self._steps[signature] = step  # The most recently used come last.
+        if len(self._steps) > _STEPS_KEPT:
+            del self._steps[next(iter(self._steps))]
+        return step
+
+    def _signature(self, arguments: StageArguments, trains: bool) -> StepSignature:
+        self._check_params(arguments.params)
+        inputs = tuple(
+            Inputs(*(Tree.of(tree, functools.partial(type_on, mesh=mesh)) for tree in arguments.of_stage(i)))
+            for i, mesh in enumerate(self.layout.meshes)
+        )
+        unit = row_unit([shape for each in inputs for shape in each.batch.shapes])
+        sizes = microbatch_sizes(count_rows(arguments.batches), self.layout.schedule.microbatches, unit)
+        return StepSignature(inputs, sizes, trains, context())
+
+    def _check_params(self, params: Sequence[Any]) -> None:
+        stages = len(self.layout.stages)
+        if not isinstance(params, list | tuple) or len(params) != stages:
+            found = (
+                f"has {len(params)}" if isinstance(params, list | tuple) else f"is a {type(params).__name__}"
+            )
+            raise ValueError(
+                f"params must be a list with one pytree for each of the {stages} stages, but it {found}. "
+                "Give None for a stage that has no parameters."
+            )
+
+    def _describe(self, call: str, arguments: StageArguments) -> list[str]:
+        """The step, on each of the topics that processes must agree on."""
+        schedule = self.layout.schedule
+        devices = str([[device.id for device in mesh.devices.flat] for mesh in self.layout.meshes])
+        batches = [*arguments.batches, {"extras": arguments.extras, "key": arguments.key}]
+        shapes = (hosts.describe(named_arrays(trees)) for trees in ([{"params": arguments.params}], batches))
+        return [f"{call}, budget: {self._budget}", _schedule_text(schedule), devices, *shapes]
+
+    def _fixed(self, step: CompiledStep, arguments: StageArguments) -> list[list[Any]]:
+        return [
+            [
+                put(a, s.sharding)
+                for a, s in zip(partition(arguments.of_stage(i))[0], each.shapes, strict=True)
+            ]
+            for i, each in enumerate(step.signature.inputs)
+        ]
+
+    def _seeds(self, step: CompiledStep, slopes: Sequence[Any], scale: float) -> list[Any]:
+        shapes = step.stages[0][-1].seed_shapes
+        if not is_local(self.layout.meshes[-1]):
+            return []
+        return [
+            put(_filled(slope * scale, shape), shape.sharding)
+            for slope, shape in zip(slopes, shapes, strict=True)
+        ]
+
+    def _run(
+        self,
+        step: CompiledStep,
+        fixed: list[list[Any]],
+        seeds: Sequence[Any],
+        trace: str | os.PathLike[str] | None,
+    ) -> tuple[StepRun, Any]:
+        if step.refusal:
+            raise jax.errors.JaxRuntimeError(step.refusal)
+        recorder = None if trace is None else Recorder(step)
+        run = StepRun(step, fixed, seeds, recorder)
+        try:
+            run.issue_all()
+        finally:
+            if recorder:
+                recorder.close()
+        last = self.layout.meshes[-1]
+        summary = step.summary.run(run.outputs()) if is_local(last) and not run.error else step.summary.shapes
+        if several():
+            leaves, tree = jax.tree.flatten(summary)
+            summary = jax.tree.unflatten(tree, hosts.conclude(leaves, processes_of(last)[0], run.error))
+        if recorder and trace is not None:
+            recorder.save(trace)
+        return run, summary
+
+    def _gradients(self, step: CompiledStep, run: StepRun, index: int, factor: Any) -> list[Any]:
+        totals, mesh = step.totals[index], self.layout.meshes[index]
+        if not is_local(mesh):
+            return [stand_in(shape) for shape in totals.shapes]
+        if not totals.shapes or (factor is None and not totals.is_narrow):
+            return run.totals(index)
+        return list(totals.finish(run.totals(index), moved(factor, mesh)))
+
+
+def gather(tree: Any) -> Any:
+    """`tree` with its arrays copied to the host, in every process."""
+
+    def to_host(leaf: Any) -> Any:
+        if not is_array(leaf):
+            return leaf
+        if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            return jax.random.wrap_key_data(to_host(jax.random.key_data(leaf)), dtype=leaf.dtype)
+        return hosts.on_every_host(leaf)
+
+    hosts.agreed(lambda: None, lambda _: ["gather", "", "", _describe_tree(tree)])
+    return jax.tree.map(to_host, tree)
+
+
+def _describe_tree(tree: Any) -> str:
+    """Its arrays and its containers. A static field may print with its address, which no two share."""
+    structure = re.sub(r"0x[0-9a-f]+", "", str(jax.tree.structure(tree)))
+    return f"{hosts.describe(named_arrays([{'tree': tree}]))} in {structure}"
+
+
+def _placed_params(inputs: Inputs, arrays: Sequence[Any]) -> Any:
+    return inputs.params.static.fill(arrays[: len(inputs.params.shapes)])
+
+
+def _filled(value: Any, shape: Any) -> Any:
+    module = jnp if isinstance(value, jax.Array) else np
+    return module.broadcast_to(value, shape.shape).astype(shape.dtype)
+
+
+@functools.lru_cache(maxsize=8)
+def _schedule_text(schedule: Schedule) -> str:
+    return " | ".join(" ".join(map(str, row)) for row in schedule.rows)
+
+
+def _describe_step(step: CompiledStep) -> list[str]:
+    """What crosses between stages, which differs if the processes' functions do."""
+    crossing = {
+        f"stage {stage.job.index}'s {what} {index}": shape
+        for stage in itertools.chain(*step.variants)
+        for what, shapes in (("output", stage.result.shapes), ("cotangent", stage.seed_shapes))
+        for index, shape in enumerate(shapes)
+    }
+    return ["", "", "", "", "", hosts.describe(crossing)]

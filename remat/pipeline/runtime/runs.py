@@ -1,0 +1,144 @@
+"""The loop that issues a step's actions. It serves every schedule, on one host or on several."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from remat.graph.ir import Env
+from remat.pipeline.compile.stages import CompiledStage, located
+from remat.pipeline.compile.steps import CompiledStep
+from remat.pipeline.devices import is_local, put, stand_in
+from remat.pipeline.runtime.recording import Recorder
+from remat.pipeline.schedules import Action
+from remat.placement.hosts import several
+
+
+class StepRun:
+    """The state of one step. `fixed[stage]` has the arrays of that stage's `Inputs`, on its devices.
+
+    Calls are asynchronous, and each value moves straight after the call that makes it. After a failure
+    with several hosts the loop goes on with stand-ins, because the others still expect every transfer.
+    """
+
+    def __init__(
+        self,
+        step: CompiledStep,
+        fixed: Sequence[Sequence[Any]],
+        seeds: Sequence[Any],
+        recorder: Recorder | None,
+    ) -> None:
+        self._step, self._fixed, self._seeds, self._recorder = step, fixed, seeds, recorder
+        self._several = several()
+        self._local = [is_local(mesh) for mesh in step.layout.meshes]
+        self._watches = any(stage.calls_back for stage in step.stages[0])
+        self._shared: dict[CompiledStage, Env] = {}
+        self._inbox: dict[tuple[int, bool, int], Sequence[Any]] = {}  # By stage, direction and microbatch.
+        self._held: dict[tuple[int, int], Env] = {}
+        self._issued: list[tuple[Action, Any]] = []
+        self._totals: dict[int, list[Any]] = {}
+        self._outputs: dict[int, list[Any]] = {}
+        self.error: Exception | None = None
+
+    def issue_all(self) -> None:
+        for action in self._step.order:
+            index, kind, microbatch = action
+            stage = self._step.stages[microbatch][index]
+            received = self._inbox.pop((index, kind == "F", microbatch), ())
+            results = None
+            if self._local[index] and self.error is None:
+                results = self._attempt(stage, action, received)
+            if kind != "W":
+                self._send(stage, action, results)
+        self._raise_first_failure()
+
+    def outputs(self) -> list[list[Any]]:
+        """What the last stage gave for each microbatch."""
+        return [self._outputs[microbatch] for microbatch in range(len(self._step.stages))]
+
+    def totals(self, index: int) -> list[Any]:
+        return self._totals.pop(index)
+
+    def _attempt(self, stage: CompiledStage, action: Action, received: Sequence[Any]) -> list[Any] | None:
+        try:
+            if self._recorder:
+                self._recorder.begin(action, received)
+            results, done = (self._forward if action.kind == "F" else self._backward)(stage, action, received)
+            if self._recorder:
+                self._recorder.end(action, done)
+            if self._watches:
+                self._issued.append((action, done))
+                if self._several:  # A failed array must not be sent: its receiver would wait for ever.
+                    jax.block_until_ready(done)
+        except Exception as error:
+            if not self._several:
+                self._raise_first_failure()
+                raise self._located(error, action)  # noqa: B904
+            self.error = self._located(error, action)
+            return None
+        return results
+
+    def _forward(self, stage: CompiledStage, action: Action, x: Sequence[Any]) -> tuple[list[Any], Any]:
+        passes = stage.passes
+        ticket = self._step.tickets[stage.job.mesh][action.microbatch]
+        env = self._shared_by(stage) | dict(zip(passes.varying, (*x, ticket), strict=True))
+        _, done = stage.actions["F"](env, {})
+        self._held[action.stage, action.microbatch] = {value: env[value] for value in passes.kept}
+        return [env[value] for value in passes.outputs], done
+
+    def _backward(self, stage: CompiledStage, action: Action, seeds: Sequence[Any]) -> tuple[list[Any], Any]:
+        index, kind, microbatch = action
+        env = self._shared[stage] | self._held.pop((index, microbatch))
+        if kind != "W":
+            env.update(zip(stage.seeds, self._seeds if stage.job.is_last else seeds, strict=True))
+        if index not in self._totals:
+            self._totals[index] = self._step.totals[index].zeros()
+        totals = dict(zip(stage.trained, self._totals[index], strict=True))
+        sent, done = stage.actions[kind](env, totals)
+        self._totals[index] = list(totals.values())
+        if kind == "I":
+            self._held[index, microbatch] = {value: env[value] for value in stage.actions["W"].reads}
+        return sent, done
+
+    def _shared_by(self, stage: CompiledStage) -> Env:
+        """What all of a stage's microbatches read: its inputs, and what is prepared from them."""
+        if stage not in self._shared:
+            env = dict(zip(stage.passes.fixed, self._fixed[stage.job.index], strict=True))
+            stage.prepare(env, {})
+            self._shared[stage] = env
+        return self._shared[stage]
+
+    def _send(self, stage: CompiledStage, action: Action, results: list[Any] | None) -> None:
+        index, kind, microbatch = action
+        chain = self._step.stages[microbatch]
+        if kind == "F" and stage.job.is_last:
+            self._outputs[microbatch] = results or []
+        elif kind == "F":
+            receiver = chain[index + 1].job
+            moved = self._moved(results, stage.result.shapes, receiver.mesh, receiver.x.shapes)
+            self._inbox[index + 1, True, microbatch] = moved
+        elif index:
+            before = chain[index - 1]
+            moved = self._moved(results, stage.input_gradient_shapes, before.job.mesh, before.seed_shapes)
+            self._inbox[index - 1, False, microbatch] = moved
+
+    def _moved(self, arrays: list[Any] | None, shapes: Any, mesh: Mesh, targets: Any) -> Sequence[Any]:
+        if arrays is None:
+            arrays = [stand_in(shape) for shape in shapes]
+        if not self._several and not mesh.axis_names:
+            return list(jax.device_put(arrays, mesh.devices.item()))  # Twice as fast as to shardings.
+        return [put(array, target.sharding) for array, target in zip(arrays, targets, strict=True)]
+
+    def _raise_first_failure(self) -> None:
+        """A callback fails long after it was issued, and all that depends on it fails too. Find the first."""
+        for action, done in self._issued if self.error is None else ():
+            try:
+                jax.block_until_ready(done)
+            except Exception as error:
+                raise self._located(error, action)  # noqa: B904
+
+    def _located(self, error: Exception, action: Action) -> Exception:
+        return located(error, self._step.layout.stages[action.stage], action.stage, action.microbatch)

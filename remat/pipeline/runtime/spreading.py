@@ -1,0 +1,185 @@
+"""Running one function on arrays that live on different meshes, each op where its operands are.
+
+An op goes to the mesh of its largest operand. What crosses between meshes is then only what must, such as
+the partial sums of a global norm.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+from jax import lax
+from jax.sharding import AxisType, Mesh
+
+from remat.graph.ir import Graph, Op, Value, body_of, flatten
+from remat.pipeline.compile.executables import MeshProgram
+from remat.pipeline.compile.passes.cutting import program, rewritten
+from remat.pipeline.compile.stages import Tree
+from remat.pipeline.devices import is_local, put, stand_in, type_on
+from remat.trees.partition import Static, array_paths, partition
+from remat.trees.ties import KeyPath
+
+
+class _Home(NamedTuple):
+    """Where a value is made, and after how many rounds of transfers."""
+
+    round: int
+    mesh: Mesh
+
+
+@dataclass(frozen=True)
+class View:
+    """How a function sees the arrays of the stages. This one shows them as they are."""
+
+    def call(self, fun: Callable[..., Any], args: Sequence[Any]) -> Any:
+        return fun(*args)
+
+    def simplified(self, graph: Graph) -> Graph:
+        """The graph of `call`, without the work that only the view added."""
+        return graph
+
+    def owners(self, first: Any) -> dict[KeyPath, Any]:
+        """The leaves of the first argument, under each path by which a result can belong to one."""
+        return by_path(first)
+
+
+class Spread:
+    """`fun`, compiled for each round and mesh.
+
+    A result goes where the leaf of the first argument is whose path ends its own path, as the moments of a
+    parameter do. Any other result goes to `default`.
+    """
+
+    def __init__(self, fun: Callable[..., Any], default: Mesh, view: View, arguments: Tree) -> None:
+        graph, self._result = _traced(lambda *args: view.call(fun, args), arguments)
+        graph = view.simplified(graph)
+        self._inputs = graph.inputs
+        results = self._result.fill(_plain(graph.avals[value]) for value in graph.outputs)
+        self._targets = _targets(results, view.owners(arguments.static.fill(arguments.shapes)[0]), default)
+        types = dict(zip(graph.inputs, arguments.shapes, strict=True))
+        self._homes = homes = _homes(graph, {v: _auto(shape.sharding.mesh) for v, shape in types.items()})
+        last = 1 + max((home.round for home in homes.values()), default=0)
+        pairs = zip(graph.outputs, self._targets, strict=True)
+        self._outputs = [(v, homes.get(v) or _Home(last, _auto(target.sharding.mesh))) for v, target in pairs]
+        self._executables: list[tuple[_Home, dict[Value, Any], MeshProgram]] = []
+        for home, part in _programs(graph, homes, self._outputs).items():
+            reads = {value: type_on(types[value], home.mesh) for value in part.reads}
+            executable = MeshProgram(part, home.mesh, reads, part.writes)
+            types |= executable.types
+            self._executables.append((home, reads, executable))
+
+    def run(self, arrays: Sequence[Any]) -> Any:
+        made = {(value, self._homes[value]): x for value, x in zip(self._inputs, arrays, strict=True)}
+        for home, reads, executable in self._executables:
+            env = {v: put(made[v, self._homes[v]], shape.sharding) for v, shape in reads.items()}
+            if is_local(home.mesh):
+                executable(env, {})
+            else:
+                env = {value: stand_in(shape) for value, shape in executable.types.items()}
+            made |= {(value, home): env[value] for value in executable.writes}
+        pairs = zip(self._outputs, self._targets, strict=True)
+        return self._result.fill(put(made[output], target.sharding) for output, target in pairs)
+
+
+def _traced(fun: Callable[..., Any], arguments: Tree) -> tuple[Graph, Static]:
+    results: list[Static] = []
+
+    def flat(*arrays: Any) -> list[Any]:
+        outputs, static = partition(fun(*arguments.static.fill(arrays)))
+        results.append(static)
+        return outputs
+
+    def unconditional(*arrays: Any) -> list[Any]:
+        return rewritten(jax.make_jaxpr(flat)(*arrays), arrays, _selected)
+
+    return flatten(jax.make_jaxpr(unconditional)(*map(_plain, arguments.shapes))), results[-1]
+
+
+def _selected(op: Op, operands: Sequence[Any]) -> list[Any] | None:
+    """A conditional as all of its branches and a choice, since one op over all leaves could not be spread.
+
+    No derivative is taken of the result, so what only steers derivatives goes too.
+    """
+    if op.name == "stop_gradient":
+        return list(operands)
+    if op.name in ("custom_jvp_call", "custom_vjp_call"):
+        return rewritten(body_of(op.eqn), operands, _selected)
+    if op.name != "cond" or op.has_side_effects or op.params.get("branches_platforms"):
+        return None
+    branches = [rewritten(branch, operands[1:], _selected) for branch in op.params["branches"]]
+    return [lax.select_n(operands[0], *cases) for cases in zip(*branches, strict=True)]
+
+
+def _homes(graph: Graph, inputs: Mapping[Value, Mesh]) -> dict[Value, _Home]:
+    """A value larger than all it comes of, like a broadcast, has no home: its readers each make it."""
+
+    def size(value: Value) -> int:
+        return math.prod(graph.avals[value].shape)
+
+    homes = {value: _Home(0, mesh) for value, mesh in inputs.items()}
+    anchors: dict[Value, list[Value]] = {value: [value] for value in inputs}
+    for op in graph.ops:
+        sources = list(dict.fromkeys(anchor for value in op.inputs for anchor in anchors.get(value, ())))
+        largest = max(sources, key=size, default=None)
+        if largest is None or size(largest) < max(map(size, op.outputs), default=0):
+            anchors |= dict.fromkeys(op.outputs, sources)
+            continue
+        mesh = homes[largest].mesh
+        round_ = max(homes[source].round + (homes[source].mesh != mesh) for source in sources)
+        homes |= dict.fromkeys(op.outputs, _Home(round_, mesh))
+        anchors |= {value: [value] for value in op.outputs}
+    return homes
+
+
+def _programs(
+    graph: Graph, homes: Mapping[Value, _Home], outputs: Sequence[tuple[Value, _Home]]
+) -> dict[_Home, Any]:
+    """The program of each home, in an order in which they can run. Later ones say what earlier ones write."""
+    writes: dict[_Home, list[Value]] = defaultdict(list)
+    inputs = set(graph.inputs)
+    for value, home in outputs:
+        if value not in inputs:
+            writes[home].append(value)
+    programs = {}
+    while writes:
+        home = max(writes, key=lambda home: home.round)
+        elsewhere = {value for value, other in homes.items() if other != home}
+        programs[home] = program(graph, writes.pop(home), given=elsewhere, effects=False)
+        for value in programs[home].reads:
+            if value not in inputs:
+                writes[homes[value]].append(value)
+    return dict(reversed(programs.items()))
+
+
+def by_path(tree: Any) -> dict[KeyPath, Any]:
+    return dict(zip(array_paths(tree), partition(tree)[0], strict=True))
+
+
+def owner_of(path: KeyPath, owners: Collection[KeyPath]) -> KeyPath | None:
+    """The longest of `owners` that ends `path`."""
+    return next((path[start:] for start in range(len(path) + 1) if path[start:] in owners), None)
+
+
+def _targets(results: Any, owners: Mapping[KeyPath, Any], default: Mesh) -> list[Any]:
+    def target(path: KeyPath, shape: Any) -> Any:
+        if (found := owner_of(path, owners)) is None:
+            return type_on(shape, default)
+        owner = owners[found]
+        same = owner.shape == shape.shape
+        return shape.update(sharding=owner.sharding) if same else type_on(shape, owner.sharding.mesh)
+
+    return list(map(target, array_paths(results), partition(results)[0]))
+
+
+def _plain(shape: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape.shape, shape.dtype, weak_type=shape.weak_type)
+
+
+def _auto(mesh: Mesh) -> Mesh:
+    """The mesh with the compiler choosing shardings, because the function was traced without any."""
+    return Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names))

@@ -1,0 +1,1 @@
+"""Confirming plans with the compiler."""

@@ -17,7 +17,7 @@ from jax.extend.core import Primitive
 
 from remat._units import Size, parse_size, show_bytes
 from remat.graph.ir import aval_bytes
-from remat.graph.kinds import MATMULS
+from remat.graph.primitives import Kind, names_of
 from remat.regions.policy import SAVE_EVERYTHING, SAVE_NOTHING, Fate, Policy, Site, Verdict
 from remat.regions.selective import Selective
 
@@ -92,7 +92,7 @@ save_nothing: Policy = SAVE_NOTHING
 save_everything: Policy = SAVE_EVERYTHING
 """Recompute nothing, as if there were no region."""
 
-save_dots: Policy = _Ops(MATMULS | {"scaled_matmul_wrapper"}, "save_dots")
+save_dots: Policy = _Ops(names_of(Kind.MATMUL) | {"scaled_matmul_wrapper"}, "save_dots")
 """Keep the results of matrix products and convolutions, so that only cheap ops run again."""
 
 

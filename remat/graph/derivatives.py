@@ -9,20 +9,25 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import Jaxpr
 
-from remat.compat.jaxprs import op_params
-from remat.graph import kinds
-from remat.graph.ir import Graph, Op, Value, flatten, free_values, inner_eqns, inner_jaxprs, needed_ops
-
-_SUMS = frozenset({"add", "add_any", "sub", "neg", "reduce_sum", "cumsum"})
-_LINEAR = (kinds.ALIASES | kinds.MOVES | kinds.COLLECTIVES | _SUMS) - {"dynamic_slice", "pmax", "pmin"}
-_FLAT = frozenset({"ceil", "floor", "round", "sign", "stop_gradient"})
-_BILINEAR = frozenset({"mul", "dot_general", "conv_general_dilated"})
+from remat._types import Array, Aval, PyTree
+from remat.compat.bodies import Body, ports_of
+from remat.compat.jaxprs import inner_eqns, inner_jaxprs, op_params
+from remat.graph.ir import Graph, Op, Value, flatten, is_inexact
+from remat.graph.linearity import is_linear_op
+from remat.graph.primitives import Derivative, Kind
+from remat.graph.toolkit import (
+    free_values,
+    makers,
+    needed_ops,
+    of_some,
+    reached,
+)
 
 
 @dataclass(frozen=True)
@@ -36,10 +41,6 @@ class Residuals:
     results: tuple[int, ...] = ()
     derived_bytes: int = 0
     private_bytes: int = 0
-
-
-def is_inexact(aval: Any) -> bool:
-    return hasattr(aval, "dtype") and bool(jnp.issubdtype(aval.dtype, jnp.inexact))
 
 
 def asks_what_varies(op: Op) -> bool:
@@ -63,16 +64,16 @@ def active_values(graph: Graph, sources: Iterable[Value], targets: Iterable[Valu
 
 def reaching(graph: Graph, varied: frozenset[Value], targets: Iterable[Value]) -> frozenset[Value]:
     """Those of the `varied` values whose tangents reach `targets`."""
-    active = set(varied.intersection(targets))
-    for op in reversed(graph.ops):
-        if not active.isdisjoint(op.outputs):
-            active.update(varied.intersection(op.inputs))
-    return frozenset(active)
+    still = set(range(len(graph.avals))) - varied
+    ends = varied.intersection(targets)
+    return ends.union(*(varied.intersection(op.inputs) for op in makers(graph.ops, ends, still)))
 
 
 def _varied_outputs(graph: Graph, op: Op, varied: Collection[Value]) -> list[Value]:
-    floats = [] if op.name in _FLAT else [value for value in op.outputs if is_inexact(graph.avals[value])]
-    if op.name in kinds.CUSTOM_RULES:
+    if op.traits.derivative is Derivative.ZERO:
+        return []
+    floats = [value for value in op.outputs if is_inexact(graph.avals[value])]
+    if op.is_a(Kind.CUSTOM_RULE):
         may_differ = op.name == "custom_jvp_call" and op.params["symbolic_zeros"]
     else:
         inputs = sum(is_inexact(graph.avals[value]) for value in op.inputs)
@@ -89,7 +90,7 @@ def _varied_outputs(graph: Graph, op: Op, varied: Collection[Value]) -> list[Val
 
 
 def perturbed_results(
-    fun: Callable[..., Sequence[Any]], operands: Sequence[Any], perturbed: Sequence[bool]
+    fun: Callable[..., Sequence[Array]], operands: Sequence[Array | Aval], perturbed: Sequence[bool]
 ) -> list[bool]:
     """Which results of a flat function have tangents. `operands` are arrays or their types.
 
@@ -98,32 +99,64 @@ def perturbed_results(
     """
     flags: list[bool] = []
 
-    def note(_: Any, tangents: Any) -> tuple[tuple[()], tuple[()]]:
+    def note(_: PyTree, tangents: PyTree) -> tuple[tuple[()], tuple[()]]:
         flags[:] = (type(tangent) is not SymbolicZero for tangent in tangents)
         return (), ()
 
-    spy: Any = jax.custom_jvp(lambda *results: ())
+    spy = jax.custom_jvp(lambda *results: ())
     spy.defjvp(note, symbolic_zeros=True)
 
-    def push(*operands: Any) -> None:
-        def apply(changed: dict[int, Any]) -> None:
-            results = fun(*(changed.get(position, x) for position, x in enumerate(operands)))
+    positions = [position for position, flag in enumerate(perturbed) if flag]
+
+    def push(*operands: Array) -> None:
+        def apply(*moving: Array) -> None:
+            results = of_some(fun, operands, positions)(*moving)
             flags[:] = [False] * len(results)
             spy(*results)
 
-        moving = {position: x for position, x in enumerate(operands) if perturbed[position]}
-        jax.jvp(apply, (moving,), (moving,))
+        moving = [operands[position] for position in positions]
+        jax.jvp(apply, moving, moving)
 
     jax.make_jaxpr(push)(*operands)
     return flags
 
 
+def traced_rule(op: Op, moving: Sequence[int]) -> Body:
+    """The derivative rule of a custom_jvp or a custom_vjp, when the `moving` operands vary.
+
+    It takes the op's operands and gives its results. After those, it takes and gives tangents, or for a
+    custom_vjp, takes the results' cotangents and gives the operands'. A user's rule may raise anything.
+    """
+    (inputs, outputs), avals = ports_of(op.eqn), op.avals
+    moved = [port for port in outputs if is_inexact(avals[port])]
+    is_backward = op.name == "custom_vjp_call"
+
+    def rule(primals: list[Array], derivatives: list[Array]) -> list[Array]:
+        apply, varied = of_some(op.bind, primals, moving), [primals[port] for port in moving]
+        if not is_backward:
+            results, dots = jax.jvp(apply, varied, derivatives)
+            return [*results, *(dots[port - len(inputs)] for port in moved)]
+        results, pullback = jax.vjp(apply, *varied)
+        return [*results, *pullback(for_floats(results, derivatives))]
+
+    takes, gives = (moved, moving) if is_backward else (moving, moved)
+    with op.eqn.ctx.manager:
+        jaxpr = jax.make_jaxpr(rule)(avals[: len(inputs)], [avals[port] for port in takes])
+    return Body(jaxpr, [*inputs, *takes], [*outputs, *gives])
+
+
+def for_floats(arrays: Sequence[Array], derivatives: Iterable[Array]) -> list[PyTree]:
+    """A derivative for each array, given those of the floats among them."""
+    given = iter(derivatives)
+    return [next(given) if is_inexact(x) else np.zeros(x.shape, jax.dtypes.float0) for x in arrays]
+
+
 def residuals_of(graph: Graph, op: Op, active: Collection[Value]) -> Residuals:
     """Asks the op's own derivative rule, which is the only authority for a custom one."""
     varied = [position for position, value in enumerate(op.inputs) if value in active]
-    if op.name in _LINEAR or not any(value in active for value in op.outputs):
+    if is_linear_op(op) or not any(value in active for value in op.outputs):
         return Residuals()
-    if op.name in _BILINEAR:
+    if op.traits.linear(op.eqn) == ([0], [1]):
         return Residuals(operands=tuple(sorted(1 - position for position in varied)))
     try:
         forward = flatten(_forward_jaxpr(graph, op, varied))
@@ -133,14 +166,11 @@ def residuals_of(graph: Graph, op: Op, active: Collection[Value]) -> Residuals:
     return _classified(forward, len(op.outputs))
 
 
-def _forward_jaxpr(graph: Graph, op: Op, varied: list[int]) -> Any:
+def _forward_jaxpr(graph: Graph, op: Op, varied: list[int]) -> Jaxpr:
     """The jaxpr from the op's operands to its results, followed by its residuals."""
 
-    def forward(*operands: Any) -> list[Any]:
-        def apply(changed: dict[int, Any]) -> list[Any]:
-            return op.bind(*(changed.get(position, x) for position, x in enumerate(operands)))
-
-        results, pullback = jax.vjp(apply, {position: operands[position] for position in varied})
+    def forward(*operands: Array) -> list[Array]:
+        results, pullback = jax.vjp(of_some(op.bind, operands, varied), *(operands[port] for port in varied))
         return [*results, *jax.tree.leaves(pullback)]
 
     with op.eqn.ctx.manager:
@@ -153,10 +183,7 @@ def _classified(forward: Graph, result_count: int) -> Residuals:
     deriving = needed_ops([op for op in forward.ops if op not in own], residuals)
     read = {*residuals, *free_values(deriving)}
     private = {value for op in own for value in op.outputs}.intersection(read).difference(results)
-    varying = {*forward.inputs, *results, *private}
-    for op in deriving:
-        if not varying.isdisjoint(op.inputs):
-            varying.update(op.outputs)
+    varying = reached(deriving, {*forward.inputs, *results, *private})
     derived = {value for op in deriving for value in op.outputs}.intersection(residuals, varying)
     return Residuals(
         operands=tuple(position for position, value in enumerate(forward.inputs) if value in read),

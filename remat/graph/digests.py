@@ -12,8 +12,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from remat.compat.jaxprs import scan_arity
-from remat.graph.ir import Graph, Op, Value, flatten, inner_jaxprs
+from remat.compat.bodies import scan_arity
+from remat.compat.jaxprs import inner_jaxprs
+from remat.graph.ir import Graph, Op, Value, flatten
 
 # Spelt differently by different JAX versions, or mere labels.
 _IGNORED_PARAMS = frozenset({"name", "num_carry", "num_consts", "num_streams", "linear", "_split_transpose"})

@@ -1,4 +1,14 @@
-"""A jaxpr flattened into numbered values and ops, and its re-evaluation."""
+"""A jaxpr flattened into numbered values and ops, and its evaluation.
+
+A jaxpr nests a call for every `jax.numpy` function and names its values by objects. A graph inlines the calls
+and numbers the values, so that sets of them are cheap and a plan can name an op by its position.
+
+>>> graph = flatten(jax.make_jaxpr(lambda x: jax.numpy.cumsum(x) * 2)(jax.numpy.ones(3)))
+>>> [(op.name, op.inputs, op.outputs) for op in graph.ops]
+[('cumsum', (0,), (1,)), ('mul', (1, 2), (3,))]
+>>> graph(jax.numpy.ones(3))
+[Array([2., 4., 6.], dtype=float32)]
+"""
 
 from __future__ import annotations
 
@@ -7,42 +17,72 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
+import jax.numpy as jnp
 from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
+from jax.typing import ArrayLike
 
-from remat.compat.jaxprs import op_name, op_params, open_jaxpr
+from remat._types import Array, Aval, Params, Shape
+from remat.compat.bodies import body_of
+from remat.compat.jaxprs import Atom, aval_of, bind, op_name, op_params, open_jaxpr
 from remat.compat.rules import with_fresh_forward_rule
 from remat.graph.editing import with_edited_bodies
+from remat.graph.primitives import Effect, Kind, Traits, effects_of, traits_of
 from remat.graph.sources import Source, origin, scope_of, source_of
 
 Value: TypeAlias = int
-Env: TypeAlias = dict[Value, Any]
+Env: TypeAlias = dict[Value, Array]
+# A way to apply an op to its operands.
+Apply: TypeAlias = Callable[["Op", list[Array]], Sequence[Array]]
 
 # The identity on its first operand, which `respelling` puts after a matmul.
 PRODUCT_MARK = "remat_product"
 
-_NOT_SIDE_EFFECTS = frozenset({"NamedAxisEffect", "InternalMutableArrayEffect"})
-
 
 @dataclass(frozen=True, eq=False)
 class Op:
-    """One equation, with the inlined calls that led to it, outermost first."""
+    """One equation, with the inlined calls that led to it, outermost first.
+
+    Its *ports* number its inputs, and then its outputs.
+    """
 
     eqn: JaxprEqn
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
     callers: tuple[JaxprEqn, ...] = ()
 
-    @property
+    @functools.cached_property
     def name(self) -> str:
         return op_name(self.eqn)
 
     @property
-    def params(self) -> dict[str, Any]:
+    def params(self) -> Params:
         return op_params(self.eqn)
+
+    @property
+    def ports(self) -> tuple[Value, ...]:
+        return self.inputs + self.outputs
+
+    @property
+    def avals(self) -> list[Aval]:
+        """For each port."""
+        return [aval_of(atom) for atom in (*self.eqn.invars, *self.eqn.outvars)]
+
+    @property
+    def shapes(self) -> list[Shape]:
+        """For each port. A token has that of a scalar."""
+        return [tuple(getattr(aval, "shape", ())) for aval in self.avals]
+
+    @functools.cached_property
+    def traits(self) -> Traits:
+        return traits_of(self.eqn)
+
+    def is_a(self, kinds: Kind) -> bool:
+        """Whether it is of any of these kinds."""
+        return bool(self.traits.kind & kinds)
 
     @property
     def source(self) -> Source:
@@ -54,9 +94,9 @@ class Op:
 
     @functools.cached_property
     def has_side_effects(self) -> bool:
-        return not effect_names(self.eqn) <= _NOT_SIDE_EFFECTS
+        return bool(effects_of(self.eqn) & Effect.SIDE_EFFECT)
 
-    def located(self) -> AbstractContextManager[Any]:
+    def located(self) -> AbstractContextManager[None]:
         """A context in which new equations get this op's source line and name scope."""
         eqns = (*self.callers, self.eqn)
         scope = source_info_util.current_name_stack()
@@ -70,7 +110,7 @@ class Op:
         with self.located(), self.eqn.ctx.manager:
             yield
 
-    def bind(self, *operands: Any, **changed_params: Any) -> list[Any]:
+    def bind(self, *operands: ArrayLike, **changed_params: object) -> list[Array]:
         """Apply the op again, in its original context."""
         eqn = with_fresh_forward_rule(with_edited_bodies(self.eqn, with_fresh_forward_rule))
         with self.context():
@@ -81,8 +121,8 @@ class Op:
 class Graph:
     """Ops in execution order. A value is an index into `avals`; `constants` holds literals and consts."""
 
-    avals: Sequence[Any]
-    constants: Mapping[Value, Any]
+    avals: Sequence[Aval]
+    constants: Mapping[Value, Array]
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
     ops: tuple[Op, ...]
@@ -90,21 +130,26 @@ class Graph:
     def size_bytes(self, value: Value) -> int:
         return aval_bytes(self.avals[value])
 
-    def environment(self, args: Sequence[Any]) -> Env:
+    @functools.cached_property
+    def producers(self) -> dict[Value, Op]:
+        return {value: op for op in self.ops for value in op.outputs}
+
+    def environment(self, args: Sequence[Array]) -> Env:
         return {**self.constants, **dict(zip(self.inputs, args, strict=True))}
 
-    def __call__(self, *args: Any) -> list[Any]:
-        return self.evaluate(self.environment(args))
+    def __call__(self, *args: Array, apply: Apply | None = None) -> list[Array]:
+        return self.evaluate(self.environment(args), apply)
 
-    def evaluate(self, env: Env) -> list[Any]:
-        run(self.ops, env)
+    def evaluate(self, env: Env, apply: Apply | None = None) -> list[Array]:
+        run(self.ops, env, apply)
         return [env[value] for value in self.outputs]
 
 
-def bind(eqn: JaxprEqn, /, *operands: Any, **changed_params: Any) -> list[Any]:
-    primitive = eqn.primitive
-    results = primitive.bind(*operands, **primitive.get_bind_params(eqn.params | changed_params))
-    return list(results) if primitive.multiple_results else [results]
+def run(ops: Iterable[Op], env: Env, apply: Apply | None = None) -> None:
+    """Evaluate `ops` in order, adding their results to `env`. `apply` takes the place of `Op.bind`."""
+    for op in ops:
+        operands = [env[value] for value in op.inputs]
+        env.update(zip(op.outputs, apply(op, operands) if apply else op.bind(*operands), strict=True))
 
 
 def is_plain_call(eqn: JaxprEqn) -> bool:
@@ -119,7 +164,7 @@ def is_plain_call(eqn: JaxprEqn) -> bool:
     return not any(isinstance(sharding, jax.sharding.Sharding) for sharding in placed)
 
 
-def remat_plan_mark(x: Any, *_: Any) -> Any:
+def remat_plan_mark(x: Array, *_: object) -> Array:
     """The function of a `custom_jvp` whose rule guards a budget and changes no value. Graphs drop it."""
     return x
 
@@ -128,35 +173,27 @@ def is_call_or_checkpoint(eqn: JaxprEqn) -> bool:
     return is_plain_call(eqn) or op_name(eqn) == "checkpoint"
 
 
-def body_of(eqn: JaxprEqn) -> Any:
-    """The one jaxpr that a call, checkpoint, scan, shard_map or custom derivative rule evaluates."""
-    params = op_params(eqn)
-    if "traced" in params:
-        return params["traced"].jaxpr
-    return params["jaxpr"] if "jaxpr" in params else params["call_jaxpr"]
-
-
-def flatten(jaxpr: Any, opens: Callable[[JaxprEqn], bool] = is_plain_call) -> Graph:
+def flatten(jaxpr: Jaxpr, opens: Callable[[JaxprEqn], bool] = is_plain_call) -> Graph:
     """The graph of a closed or open jaxpr, with the body of each equation that `opens` accepts inlined."""
-    avals: list[Any] = []
+    avals: list[Aval] = []
     constants: Env = {}
     ops: list[Op] = []
 
-    def fresh(aval: Any) -> Value:
+    def fresh(aval: Aval) -> Value:
         avals.append(aval)
         return len(avals) - 1
 
-    def constant(aval: Any, content: Any) -> Value:
+    def constant(aval: Aval, content: Array) -> Value:
         constants[value := fresh(aval)] = content
         return value
 
-    def inline(closed: Any, args: Sequence[Value], callers: tuple[JaxprEqn, ...]) -> tuple[Value, ...]:
+    def inline(closed: Jaxpr, args: Sequence[Value], callers: tuple[JaxprEqn, ...]) -> tuple[Value, ...]:
         body, constvars, consts = open_jaxpr(closed)
-        known = {var: constant(var.aval, const) for var, const in zip(constvars, consts, strict=True)}
+        known = {var: constant(aval_of(var), const) for var, const in zip(constvars, consts, strict=True)}
         known.update(zip(body.invars, args, strict=True))
 
-        def read(atoms: Iterable[Any]) -> tuple[Value, ...]:
-            return tuple(constant(a.aval, a.val) if isinstance(a, Literal) else known[a] for a in atoms)
+        def read(atoms: Iterable[Atom]) -> tuple[Value, ...]:
+            return tuple(constant(aval_of(a), a.val) if isinstance(a, Literal) else known[a] for a in atoms)
 
         for eqn in body.eqns:
             if eqn.primitive.name == PRODUCT_MARK and opens(eqn):
@@ -165,71 +202,20 @@ def flatten(jaxpr: Any, opens: Callable[[JaxprEqn], bool] = is_plain_call) -> Gr
                 results = inline(body_of(eqn), read(eqn.invars), (*callers, eqn))
             else:
                 operands = read(eqn.invars)
-                results = tuple(fresh(var.aval) for var in eqn.outvars)
+                results = tuple(fresh(aval_of(var)) for var in eqn.outvars)
                 ops.append(Op(eqn, operands, results, callers))
             known.update(zip(eqn.outvars, results, strict=True))
         return read(body.outvars)
 
-    inputs = tuple(fresh(var.aval) for var in open_jaxpr(jaxpr)[0].invars)
+    inputs = tuple(fresh(aval_of(var)) for var in open_jaxpr(jaxpr)[0].invars)
     outputs = inline(jaxpr, inputs, ())
     return Graph(tuple(avals), constants, inputs, outputs, tuple(ops))
 
 
-def run(ops: Iterable[Op], env: Env) -> None:
-    """Evaluate `ops` in order, adding their results to `env`."""
-    for op in ops:
-        env.update(zip(op.outputs, op.bind(*(env[value] for value in op.inputs)), strict=True))
+def is_inexact(aval: Aval | Array | jax.ShapeDtypeStruct) -> bool:
+    return hasattr(aval, "dtype") and bool(jnp.issubdtype(aval.dtype, jnp.inexact))
 
 
-def needed_ops(ops: Sequence[Op], wanted: Iterable[Value]) -> tuple[Op, ...]:
-    """The ops that `wanted` or a side effect depends on."""
-    live = set(wanted)
-    kept = []
-    for op in reversed(ops):
-        if op.has_side_effects or not live.isdisjoint(op.outputs):
-            kept.append(op)
-            live.update(op.inputs)
-    return tuple(reversed(kept))
-
-
-def free_values(ops: Iterable[Op]) -> tuple[Value, ...]:
-    """What `ops` read but do not make, in order of first use."""
-    made: set[Value] = set()
-    free: dict[Value, None] = {}
-    for op in ops:
-        free.update((value, None) for value in op.inputs if value not in made)
-        made.update(op.outputs)
-    return tuple(free)
-
-
-def inner_jaxprs(eqn: JaxprEqn) -> Iterator[Any]:
-    """Every jaxpr among an equation's parameters."""
-    for key, param in op_params(eqn).items():
-        if key == "traced":
-            yield param.jaxpr
-        else:
-            yield from (p for p in (param if isinstance(param, tuple) else (param,)) if hasattr(p, "eqns"))
-
-
-def all_eqns(jaxpr: Any) -> Iterator[JaxprEqn]:
-    """Every equation of a jaxpr, at any depth."""
-    for eqn in jaxpr.eqns:
-        yield eqn
-        yield from inner_eqns(eqn)
-
-
-def inner_eqns(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
-    """Every equation within an equation's bodies, at any depth."""
-    for body in inner_jaxprs(eqn):
-        yield from all_eqns(body)
-
-
-def effect_names(eqn: JaxprEqn) -> set[str]:
-    """The kinds of effect of an equation. `lax.rng_uniform` declares none, but draws anew on each run."""
-    draws = any(each.primitive.name == "rng_uniform" for each in (eqn, *inner_eqns(eqn)))
-    return {type(effect).__name__ for effect in eqn.effects} | ({"IOEffect"} if draws else set())
-
-
-def aval_bytes(aval: Any) -> int:
+def aval_bytes(aval: Aval) -> int:
     """The size of a whole array of this type; 0 for a token."""
     return int(math.prod(aval.shape) * aval.dtype.itemsize) if hasattr(aval, "dtype") else 0

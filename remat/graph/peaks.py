@@ -8,22 +8,26 @@ reader. In `exp(a[:, None] - b).sum()`, say, only `a` and `b` count.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import jax
+from jax.extend.core import Jaxpr
 
-from remat.compat.jaxprs import op_name
-from remat.graph import kinds
-from remat.graph.ir import Graph, Op, Value, flatten, inner_jaxprs, is_call_or_checkpoint, needed_ops
-from remat.graph.shards import Partition, shard_count, splits
+from remat.compat.bodies import Body
+from remat.compat.jaxprs import open_jaxpr
+from remat.graph.ir import Op, Value, flatten, is_call_or_checkpoint
+from remat.graph.partitions import Partition, shard_count, splits
+from remat.graph.primitives import Kind, is_a
+from remat.graph.toolkit import (
+    bodies_of,
+    makers,
+    needed_ops,
+)
 
-_FUSED = kinds.FUSIBLE | kinds.RANDOM | {"gather"}
-_SPREADING = frozenset({"iota", "broadcast_in_dim"})
-_VIEWS = kinds.VIEWS - {"optimization_barrier"}
+_FUSED = Kind.FUSIBLE | Kind.RANDOM_BITS | Kind.GATHER
 
 
-def estimated_temp_bytes(jaxpr: Any, given: Sequence[Partition]) -> int:
+def estimated_temp_bytes(jaxpr: Jaxpr, given: Sequence[Partition]) -> int:
     """The most that one device holds beside the arguments, which are split as `given`, and the results.
 
     >>> import jax.numpy as jnp
@@ -31,7 +35,7 @@ def estimated_temp_bytes(jaxpr: Any, given: Sequence[Partition]) -> int:
     >>> estimated_temp_bytes(jax.make_jaxpr(lambda x: jnp.exp(x @ x).sum())(x), [((), ())])
     262144
     """
-    graph = flatten(jaxpr, lambda eqn: is_call_or_checkpoint(eqn) or op_name(eqn) in kinds.CUSTOM_RULES)
+    graph = flatten(jaxpr, lambda eqn: is_call_or_checkpoint(eqn) or is_a(eqn, Kind.CUSTOM_RULE))
     ops = needed_ops(graph.ops, graph.outputs)
     found = splits(graph, dict(zip(graph.inputs, given, strict=False)))
 
@@ -47,8 +51,8 @@ def estimated_temp_bytes(jaxpr: Any, given: Sequence[Partition]) -> int:
         read = frozenset[Value]().union(*(buffers.get(value, ()) for value in op.inputs))
         last_read |= dict.fromkeys(read, index)
         for value in set(op.outputs) - results:
-            fuses = op.name in _FUSED and value not in stored and sum(map(size, read)) <= size(value)
-            if fuses or op.name in _VIEWS:
+            fuses = op.is_a(_FUSED) and value not in stored and sum(map(size, read)) <= size(value)
+            if fuses or _is_view(op):
                 buffers[value] = read
             else:
                 buffers[value], last_read[value] = frozenset({value}), index
@@ -60,8 +64,8 @@ def estimated_temp_bytes(jaxpr: Any, given: Sequence[Partition]) -> int:
     live = peak = 0
     for index, op in enumerate(ops):
         # But for a matmul, an op can write over an operand that it is the last to read.
-        reused = 0 if op.name in kinds.MATMULS else min(made[index], freed[index])
-        peak = max(peak, live + made[index] - reused + _inside(graph, op, found))
+        reused = 0 if op.is_a(Kind.MATMUL) else min(made[index], freed[index])
+        peak = max(peak, live + made[index] - reused + _inside(op, found))
         live += made[index] - freed[index]
     return peak
 
@@ -71,37 +75,33 @@ def _stored(ops: Sequence[Op], outputs: Sequence[Value]) -> set[Value]:
     stored, spread = set(outputs), set[Value]()
     for op in ops:
         # A one-hot or a mask is made from much less, and a GPU makes it inside the matmul that reads it.
-        if op.name in _FUSED and (op.name in _SPREADING or spread.issuperset(op.inputs)):
+        if op.is_a(_FUSED) and (op.name in ("iota", "broadcast_in_dim") or spread.issuperset(op.inputs)):
             spread.update(op.outputs)
-        if op.name in kinds.MATMULS:
+        if op.is_a(Kind.MATMUL):
             stored.update(set(op.inputs) - spread)
-        elif op.name == "gather" or op.name.startswith("scatter"):
+        elif op.is_a(Kind.GATHER | Kind.SCATTER):
             stored.add(op.inputs[0])  # the indices and the updates are fused
-        elif op.name not in _FUSED and op.name not in kinds.REDUCTIONS:
+        elif not op.is_a(_FUSED | Kind.REDUCTION):
             stored.update(op.inputs)
     return _with_viewed(ops, stored)
 
 
 def _with_viewed(ops: Sequence[Op], values: set[Value]) -> set[Value]:
-    for op in reversed(ops):
-        if op.name in _VIEWS and not values.isdisjoint(op.outputs):
-            values.update(op.inputs)
-    return values
+    return values.union(*(op.inputs for op in makers(list(filter(_is_view, ops)), values)))
 
 
-def _inside(graph: Graph, op: Op, found: Sequence[Partition]) -> int:
+def _inside(op: Op, found: Sequence[Partition]) -> int:
     """The peak of one trip or one branch. A kernel's body works in on-chip memory."""
 
-    def given(body: Any) -> list[Partition]:
-        # A body's inputs are the op's last ones, less a scan's leading dimension, or else shards of them.
-        inner = [getattr(var.aval, "shape", ()) for var in getattr(body, "jaxpr", body).invars]
-        outer = [None] * len(inner) + [*op.inputs]
-        return [split_for(v, shape) for v, shape in zip(outer[len(op.inputs) :], inner, strict=True)]
+    def given(body: Body) -> Iterator[Partition]:
+        """A shard_map's body has shards, which are split no further."""
+        for port, var in zip(body.inputs, open_jaxpr(body.jaxpr)[0].invars, strict=True):
+            shape, stacked = getattr(var.aval, "shape", ()), port in body.stacked
+            is_whole = op.shapes[port][stacked:] == shape
+            yield found[op.inputs[port]][stacked:] if is_whole else ((),) * len(shape)
 
-    def split_for(value: Value | None, shape: tuple[int, ...]) -> Partition:
-        if value is None or not shape or getattr(graph.avals[value], "shape", ())[-len(shape) :] != shape:
-            return ((),) * len(shape)
-        return found[value][-len(shape) :]
+    return max((estimated_temp_bytes(body.jaxpr, list(given(body))) for body in bodies_of(op)), default=0)
 
-    bodies = () if op.name == "pallas_call" else inner_jaxprs(op.eqn)
-    return max((estimated_temp_bytes(body, given(body)) for body in bodies), default=0)
+
+def _is_view(op: Op) -> bool:
+    return op.is_a(Kind.VIEW) and op.name != "optimization_barrier"

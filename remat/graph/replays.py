@@ -11,13 +11,12 @@ import jax
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
-from remat.compat.jaxprs import with_params
+from remat.compat.jaxprs import bind, with_params
 from remat.compat.rules import behind_checkpoint
 from remat.compat.versions import LOOPS_DROP_JVP_RULES
 from remat.graph.editing import Edit, with_edited_bodies, with_edited_rules
-from remat.graph.ir import Graph, Op, bind
-
-_PRINTS = frozenset({"debug_callback", "debug_print"})
+from remat.graph.ir import Graph, Op
+from remat.graph.primitives import Effect, traits_of
 
 
 def edited_op(op: Op, edit: Edit) -> Op:
@@ -37,7 +36,7 @@ def printing_once(eqn: JaxprEqn) -> JaxprEqn:
     JAX replays a print on purpose, but no other op with an effect, so each becomes an op of our own. A call
     would not hide it: JAX opens those, or drops one that has no results when it linearises a scan.
     """
-    if eqn.primitive.name not in _PRINTS:
+    if traits_of(eqn).effect is not Effect.PRINT or eqn.primitive is _print_p:
         return with_edited_rules(eqn, printing_once)
     params = {"call": functools.partial(bind, eqn), "kinds": frozenset(eqn.effects)}
     hidden: JaxprEqn = eqn.replace(primitive=_print_p, params=params)
@@ -46,7 +45,7 @@ def printing_once(eqn: JaxprEqn) -> JaxprEqn:
 
 def silent(eqn: JaxprEqn) -> JaxprEqn | None:
     """Drop prints and debug callbacks, for a replay that is written out. Backward rules keep theirs."""
-    if eqn.primitive.name in _PRINTS or eqn.primitive is _print_p:
+    if traits_of(eqn).effect is Effect.PRINT:
         return None
     return with_edited_rules(eqn, silent)
 

@@ -16,10 +16,11 @@ import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
+from remat.compat.bodies import body_of
 from remat.graph.derivatives import perturbed_results
-from remat.graph.ir import Graph, Op, body_of, flatten
+from remat.graph.ir import Graph, Op, flatten
 from remat.graph.microbatches import equal_to
-from remat.graph.rewriting import Replacement, rewritten
+from remat.graph.toolkit import Replacement, rewritten
 from remat.loops.arithmetic import reach_table
 from remat.loops.body import Arrays
 from remat.loops.modes import GATE, forward_mode_only, reverse_mode_only

@@ -11,17 +11,16 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from remat.graph.ir import Graph, Value, effect_names, flatten
+from remat.graph.cpu import Workarounds
+from remat.graph.ir import Graph, Value, flatten, run
+from remat.graph.primitives import Effect, effects_of
 from remat.graph.replays import edited_graph, keeping_jvp_rules, printing_once, silent
-from remat.graph.respelling import run_respelled
-from remat.graph.spellings import CONVOLUTION
 from remat.regions.dissolving import is_dissolved
-from remat.regions.forms import are_plain
 
 Arrays: TypeAlias = list[Any]
 
 # Repeating one of these would write twice, or read what a later step has since overwritten.
-_UNREPEATABLE = frozenset({"IOEffect", "OrderedIOEffect", "ReadEffect", "WriteEffect", "AccumEffect"})
+_UNREPEATABLE = Effect.CALLBACK | Effect.ACCESS
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,9 +37,8 @@ class Body:
     def __call__(self, consts: Arrays, carry: Arrays, x: Arrays) -> tuple[Arrays, Arrays]:
         env = dict(self.graph.constants)
         env.update(zip((*self.consts, *self.carry, *self.x), (*consts, *carry, *x), strict=True))
-        # XLA would run a convolution slowly in a loop on CPU. A planner respells what it takes apart.
-        names = (CONVOLUTION,) if jax.default_backend() == "cpu" and not are_plain() else ()
-        run_respelled(self.graph.ops, env, names)
+        # A planner chooses its own workarounds, and its files know a loss by the plain ops.
+        run(self.graph.ops, env, None if is_dissolved() else Workarounds.for_loop().apply)
         return [env[value] for value in self.next_carry], [env[value] for value in self.y]
 
     def for_checkpoints(self) -> Body:
@@ -55,7 +53,7 @@ class Body:
 
     @property
     def is_repeatable(self) -> bool:
-        return not any(effect_names(op.eqn) & _UNREPEATABLE for op in self.graph.ops)
+        return not any(effects_of(op.eqn) & _UNREPEATABLE for op in self.graph.ops)
 
     @functools.cached_property
     def _key(self) -> Hashable:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from remat.graph.ir import Graph, flatten, is_call_or_checkpoint
-from remat.graph.microbatches import equal_to, noting_equals
+from remat.graph.microbatches import equal_to, tracing_for_proof
 from remat.loops.axes import Marked, marked
 from remat.loops.body import Arrays, Body, trace
 from remat.loops.carries import as_arrays
@@ -21,7 +21,6 @@ from remat.loops.errors import run_checked
 from remat.loops.exactness import check_foldable, drawn_keys, hides_key, with_folded_keys
 from remat.loops.shardings import sharded_along, sharded_as, slice_type, unsharded
 from remat.loops.spans import Span
-from remat.regions.forms import plain_forms
 from remat.trees.callables import as_tree
 from remat.trees.calls import Call, lift
 
@@ -172,7 +171,7 @@ class _Sliced:
         return [slices.get(i) or jax.typeof(array) for i, array in enumerate(self.call.arrays)]
 
     def _graph(self, size: int) -> Graph:
-        with plain_forms(True), noting_equals():  # Only plain forms have axis rules.
+        with tracing_for_proof():
             return flatten(jax.make_jaxpr(self.call.pure)(*self._avals(size)), is_call_or_checkpoint)
 
     def traced(self, size: int) -> tuple[Body, Arrays]:

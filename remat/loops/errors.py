@@ -10,8 +10,9 @@ from dataclasses import replace
 from jax import lax
 from jax.experimental import checkify
 
-from remat.graph.ir import Op, inner_eqns
-from remat.graph.microbatches import makers
+from remat.compat.jaxprs import inner_eqns
+from remat.graph.ir import Op
+from remat.graph.toolkit import makers
 from remat.loops.body import Arrays, compiled
 from remat.loops.spans import Span, run_span
 

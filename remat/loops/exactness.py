@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from remat.compat.jaxprs import open_jaxpr
-from remat.graph.derivatives import is_inexact
-from remat.graph.ir import Graph, Value, flatten, free_values, inner_eqns, inner_jaxprs, is_plain_call
-from remat.graph.microbatches import Claim, Refusal, makers, prove
+from remat.compat.jaxprs import inner_eqns, inner_jaxprs, open_jaxpr
+from remat.graph.ir import Graph, Value, flatten, is_inexact, is_plain_call
+from remat.graph.microbatches import Claim, Refusal, prove
+from remat.graph.toolkit import free_values, makers
 from remat.loops.body import Body
 
 

@@ -12,12 +12,13 @@ from jax import lax
 
 from remat.compat.versions import names_in_rules_are_saved
 from remat.graph.ir import Value
+from remat.graph.microbatches import is_for_proof
 from remat.loops.arithmetic import Nest
 from remat.loops.body import Arrays, Body
 from remat.loops.buffers import joined, read, readable, witness, write
 from remat.loops.shardings import zeros_leave_mesh, zeros_of
 from remat.loops.slices import at, detached, graft, put
-from remat.regions.forms import are_plain
+from remat.regions.dissolving import is_dissolved
 from remat.trees.marks import is_inexact
 
 # Before 0.12, a constant cotangent (that of `ys.sum()`) is built whole if a loop carries it, which costs
@@ -84,7 +85,7 @@ def _start(consts: Arrays, init: Arrays, xs: Arrays, body: Body, nest: Nest, rev
             i: aval for i, aval in types.items() if _is_plain(aval) and not zeros_leave_mesh(aval, operands)
         }
         large = length * _bytes(types.values()) > _bytes(map(jax.typeof, init))
-        return types if large and nest.depth > 1 and not are_plain() else {}
+        return types if large and nest.depth > 1 and not (is_dissolved() or is_for_proof()) else {}
 
     return _State(
         jnp.int32(length - 1 if reverse else 0),

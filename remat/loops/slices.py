@@ -8,8 +8,9 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from remat.graph.microbatches import is_for_proof
 from remat.loops.shardings import on_mesh_of
-from remat.regions.forms import are_plain
+from remat.regions.dissolving import is_dissolved
 from remat.trees.marks import is_inexact
 
 
@@ -25,7 +26,9 @@ def graft(value: Any, carrier: Any) -> Any:
 
 def detached(x: Any) -> Any:
     """`lax.stop_gradient` for the route that a `graft` takes values from. Unlike that, it has a transpose."""
-    return graft(x, 0) if is_inexact(x) and not are_plain() else jax.lax.stop_gradient(x)
+    return (
+        graft(x, 0) if is_inexact(x) and not (is_dissolved() or is_for_proof()) else jax.lax.stop_gradient(x)
+    )
 
 
 def _batched_graft(axis: Any, args: Any, axes: Any) -> tuple[Any, int | None]:

@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from remat.graph.cpu import fenced
 from remat.loops.body import Arrays, Body
 from remat.loops.shardings import sharded_as, unsharded, zeros_of
 from remat.loops.slices import graft
 from remat.regions.dissolving import is_dissolved
-from remat.regions.fence import fenced
 from remat.trees.marks import is_inexact
 
 

@@ -9,7 +9,8 @@ from typing import Any
 import jax
 from jax.extend.core import mapped_aval
 
-from remat.graph.ir import Graph, Value, free_values, needed_ops, run
+from remat.graph.ir import Graph, Value, run
+from remat.graph.toolkit import free_values, needed_ops
 from remat.loops.body import Arrays, Body, trace
 from remat.loops.carries import Output, as_arrays, matched, same_structure
 from remat.trees import linen, nnx

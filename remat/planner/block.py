@@ -6,13 +6,15 @@ from collections.abc import Collection, Mapping
 from functools import cached_property
 from typing import Any
 
-from remat.compat.jaxprs import op_name, op_params, scan_arity
-from remat.graph import kinds
-from remat.graph.axes import Prover, with_known_operands
+from remat.compat.bodies import scan_arity
+from remat.compat.jaxprs import inner_eqns, inner_jaxprs, op_name, op_params
+from remat.graph.axes import with_known_operands
 from remat.graph.derivatives import Residuals, reaching, residuals_of, varied_values
 from remat.graph.digests import signature
-from remat.graph.ir import Graph, Op, Value, inner_eqns, inner_jaxprs
-from remat.graph.shards import Partition, op_shards, shard_count, splits
+from remat.graph.ir import Graph, Op, Value
+from remat.graph.partitions import Partition, op_shards, shard_count, splits
+from remat.graph.primitives import Kind
+from remat.graph.toolkit import reached
 from remat.planner.normalise import MUSTS, normalised
 from remat.planner.solver.segment import Must
 from remat.planner.tiling import Group, find_groups
@@ -53,13 +55,10 @@ class Block:
             graph = self._with_groups(graph, musts, loss)
             self._splits = splits(graph, given_splits)
         self.graph, self.musts = graph, musts
-        self.free = _with_views(graph, {*free, *graph.constants})
+        self.free = reached(graph.ops, {*free, *graph.constants}, lambda op: op.is_a(Kind.VIEW), alone=True)
         self._varied = varied_values(graph, varied)
         self.active = reaching(graph, self._varied, graph.outputs if loss is None else [loss])
-        self._invariant = {*invariant, *graph.constants}
-        for op in graph.ops:
-            if self._invariant.issuperset(op.inputs):
-                self._invariant.update(op.outputs)
+        self._invariant = reached(graph.ops, {*invariant, *graph.constants}, alone=True)
         self._residuals = {} if residual_cache is None else residual_cache
         self._bodies: dict[int, tuple[Block, ...]] = {}
 
@@ -129,7 +128,7 @@ class Block:
 
     def _body(self, op: Op, jaxpr: Any) -> Block:
         graph, musts = normalised(jaxpr)
-        graph = with_known_operands(Prover(self.graph), op, graph)
+        graph = with_known_operands(self.graph, op, graph)
         outer = dict(zip(graph.inputs, op.inputs[op.name == "cond" :], strict=True))
         # No derivative of an op that the loss does not read is planned for.
         moving = self._varied if not self.active.isdisjoint(op.outputs) else frozenset()
@@ -158,13 +157,6 @@ class Block:
             tile=self.tile,
             residual_cache=self._residuals,
         )
-
-
-def _with_views(graph: Graph, values: set[Value]) -> frozenset[Value]:
-    for op in graph.ops:
-        if op.name in kinds.VIEWS and values.issuperset(op.inputs):
-            values.update(op.outputs)
-    return frozenset(values)
 
 
 def inner_musts(op: Op) -> set[Must]:

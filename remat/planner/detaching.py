@@ -14,11 +14,11 @@ import jax
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from remat.compat.jaxprs import scan_arity
+from remat.compat.bodies import scan_arity
 from remat.compat.versions import names_in_rules_are_saved
-from remat.graph.derivatives import is_inexact
-from remat.graph.ir import Env, Graph, Op, Value, needed_ops, run
+from remat.graph.ir import Env, Graph, Op, Value, is_inexact, run
 from remat.graph.replays import edited_graph, silent
+from remat.graph.toolkit import needed_ops
 from remat.planner.block import Block
 
 

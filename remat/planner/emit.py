@@ -10,12 +10,12 @@ from typing import Any
 import jax
 from jax.ad_checkpoint import checkpoint_name
 
-from remat.compat.jaxprs import scan_arity
-from remat.graph.bodies import Body, with_bodies
-from remat.graph.ir import Env, Graph, Op, Value
+from remat._types import FlatFunction
+from remat.compat.bodies import scan_arity
+from remat.graph.cpu import Workarounds
+from remat.graph.ir import Env, Op, Value
 from remat.graph.replays import edited_op, keeping_jvp_rules, loops_keeping_jvp_rules, printing_once
-from remat.graph.respelling import bind_respelled
-from remat.graph.spellings import CONVOLUTION, DOT
+from remat.graph.toolkit import with_bodies
 from remat.loops import scan
 from remat.planner.block import Block
 from remat.planner.detaching import body_ancestors, detached, loss_ancestors, reattached
@@ -24,8 +24,6 @@ from remat.planner.model import region_inputs, region_outputs
 from remat.planner.program import Evaluate, Program
 from remat.planner.solver.steps import Choice, Layout, Nest, Span, Steps
 from remat.planner.tiling import run_group
-from remat.regions.fence import fenced_checkpoint
-from remat.regions.forms import plain_forms
 from remat.regions.saving import bind_saved, kept
 
 _KEEP, _OFFLOAD = "remat.plan.keep", "remat.plan.offload"
@@ -39,22 +37,17 @@ _OFFLOADING = jax.checkpoint_policies.save_and_offload_only_these_names(
 POLICIES = (_KEEPING, _OFFLOADING)
 
 
-def evaluator(program: Program, block: Block, layout: Layout, respelled: tuple[str, ...] = ()) -> Evaluate:
-    """The planned program, as a function of its operands. The `respelled` ops get fast CPU spellings."""
-    emitter = _Emitter(block, fence=layout.fence, respelled=respelled, needed=loss_ancestors(block))
+def evaluator(program: Program, block: Block, layout: Layout, meter: Meter) -> Evaluate:
+    """The planned program, as a function of its operands, for the meter's devices."""
+    is_sharded = any(map(any, meter.splits))
+    cpu = Workarounds.for_plan(is_cpu=meter.target.is_cpu, is_sharded=is_sharded, fence=layout.fence)
+    emitter = _Emitter(block, cpu, needed=loss_ancestors(block))
 
     def evaluate(*operands: Any) -> list[Any]:
         results = emitter.results(layout.steps, env := program.environment(block.graph, operands))
         return results if emitter.needed is None else reattached(block.graph, env, results)
 
     return evaluate
-
-
-def worth_respelling(meter: Meter) -> tuple[str, ...]:
-    """The ops to respell for the meter's devices. Merging a matmul's axes could move data between them."""
-    if not meter.target.is_cpu:
-        return ()
-    return (CONVOLUTION,) if any(map(any, meter.splits)) else (CONVOLUTION, DOT)
 
 
 @dataclass(frozen=True)
@@ -65,8 +58,7 @@ class _Emitter:
     """
 
     block: Block
-    fence: bool
-    respelled: tuple[str, ...]
+    cpu: Workarounds
     apart: bool = False
     needed: frozenset[Value] | None = None
     in_loop: bool = False
@@ -98,10 +90,8 @@ class _Emitter:
             evaluate(inner)
             return detached(inner, outputs, self.needed)
 
-        if self.fence:
-            region = fenced_checkpoint(body, policy=policy, respell=())  # the layout decides that
-        else:
-            region = jax.checkpoint(body, policy=policy, prevent_cse=not self.apart)
+        # Its ops are in their fast forms already.
+        region = Workarounds(self.cpu.fence).checkpoint(body, policy, prevent_cse=not self.apart)
         results = region(*(env[value] for value in inputs))
         env.update(zip(outputs, results, strict=True))
 
@@ -117,7 +107,7 @@ class _Emitter:
             op, label = block.graph.ops[index], labels.get(index - span.start)
             if tiles := tiled.get(index - span.start):
                 group = block.groups[index]
-                run_group(block.graph, group, group.ways[tiles.way], tiles.count, env, self.respelled)
+                run_group(block.graph, group, group.ways[tiles.way], tiles.count, env, self.cpu)
                 for value in region_outputs(block, group.start, group.stop) if label else ():
                     env[value] = checkpoint_name(env[value], label)
                 index = group.stop
@@ -129,18 +119,20 @@ class _Emitter:
         op = edited_op(op, keeping_jvp_rules if self.in_loop else loops_keeping_jvp_rules)
         if not op.has_side_effects:  # so it may be replayed, and yet its derivative rule may print
             op = edited_op(op, printing_once)
-        if label and op.name not in self.respelled:
+        if label and op.name not in self.cpu.respelled:
             return bind_saved(op, operands, label)
-        return kept(op, bind_respelled(op, operands, self.respelled), [label] * len(op.outputs))
+        return kept(op, self.cpu.apply(op, operands), [label] * len(op.outputs))
 
     def _bodies(self, index: int, choice: Choice, env: Env) -> None:
         op = self.block.graph.ops[index]
 
-        def planned(body: Block, steps: Steps) -> Body:
+        def planned(body: Block, steps: Steps) -> FlatFunction:
             apart = body.trips > 1 and choice.checkpoints is None
             needed = None if self.needed is None else body_ancestors(op, body.graph, self.needed)
             in_loop = self.in_loop or op.name == "scan"
-            emitter = _Emitter(body, self.fence and body.trips == 1, self.respelled, apart, needed, in_loop)
+            emitter = _Emitter(
+                body, replace(self.cpu, fence=self.cpu.fence and body.trips == 1), apart, needed, in_loop
+            )
             return lambda *operands: emitter.results(steps, body.graph.environment(operands))
 
         bodies = list(map(planned, self.block.bodies(index), choice.bodies))
@@ -148,21 +140,11 @@ class _Emitter:
         if choice.checkpoints is None:
             results = with_bodies(op, bodies, operands)
         else:
-            with plain_forms(_has_sliced_ys(self.block.graph, op)):
-                results = _nested_scan(op, bodies[0], operands, choice.checkpoints)
+            results = _nested_scan(op, bodies[0], operands, choice.checkpoints)
         env.update(zip(op.outputs, results, strict=True))
 
 
-def _has_sliced_ys(graph: Graph, scan: Op) -> bool:
-    """As in `ys[-1]`. The compiler can then drop blocks of `ys`, but no part of one array that is carried."""
-    for y in set(scan.outputs[scan_arity(scan.eqn)[1] :]).difference(graph.outputs):
-        readers = {op.name for op in graph.ops if y in op.inputs}
-        if readers and readers <= {"slice", "dynamic_slice"}:
-            return True
-    return False
-
-
-def _nested_scan(op: Op, body: Body, operands: list[Any], checkpoints: int) -> list[Any]:
+def _nested_scan(op: Op, body: FlatFunction, operands: list[Any], checkpoints: int) -> list[Any]:
     consts, carries = scan_arity(op.eqn)
 
     def step(carry: list[Any], x: list[Any]) -> tuple[list[Any], list[Any]]:

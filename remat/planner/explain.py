@@ -7,12 +7,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from remat._units import show_bytes
-from remat.compat.jaxprs import scan_arity
+from remat.compat.bodies import scan_arity
 from remat.display.tables import printable
-from remat.graph import kinds
 from remat.graph.costs import eqn_cost
 from remat.graph.digests import type_text
 from remat.graph.ir import Graph, Op, Value
+from remat.graph.primitives import Kind, names_of
 from remat.graph.sources import Source, short_name
 from remat.loops.arithmetic import loop_options
 from remat.planner.block import Block
@@ -22,7 +22,7 @@ from remat.planner.solver.steps import Nest, Span, Steps, spans_of
 from remat.targets.chips import Hardware
 
 KEEP, OFFLOAD, RECOMPUTE, TILE, NEST_LOOP = "keep", "offload", "recompute", "tile", "nest loop"
-_VIEWS = kinds.VIEWS | {"broadcast_in_dim", "iota"}
+_VIEWS = names_of(Kind.VIEW) | {"broadcast_in_dim", "iota"}
 _ORDER = (TILE, NEST_LOOP, KEEP, OFFLOAD, RECOMPUTE)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax.experimental import checkify
 
-from remat.graph.ir import all_eqns
+from remat.compat.jaxprs import all_eqns
 from remat.planner.program import Evaluate
 
 

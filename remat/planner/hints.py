@@ -11,7 +11,7 @@ import itertools
 
 from remat.loops.arithmetic import loop_options
 from remat.planner.block import HAS_BODIES, Block, inner_musts
-from remat.planner.emit import evaluator, worth_respelling
+from remat.planner.emit import evaluator
 from remat.planner.measure import Meter
 from remat.planner.model import model_of, region_inputs
 from remat.planner.program import Evaluate
@@ -32,7 +32,7 @@ def proved(meter: Meter, layout: Layout | None) -> Evaluate | None:
         return meter.program.unplanned
     if not is_sound(block := block_of(meter, layout.tile), layout.steps):
         return None
-    return evaluator(meter.program, block, layout, worth_respelling(meter))
+    return evaluator(meter.program, block, layout, meter)
 
 
 def is_sound(block: Block, steps: Steps) -> bool:

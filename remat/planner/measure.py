@@ -11,11 +11,17 @@ from typing import Any
 import jax
 from jax.sharding import AxisType
 
+from remat.compat.effects import declared_effects
+from remat.compat.jaxprs import inner_eqns
 from remat.compat.versions import FATAL_ELEMENTS_ON_CPU
 from remat.graph.costs import eqn_cost
 from remat.graph.digests import type_text
-from remat.graph.ir import flatten, inner_eqns, is_call_or_checkpoint, needed_ops
-from remat.graph.shards import Partition, op_shards, partition_of, splits
+from remat.graph.ir import flatten, is_call_or_checkpoint
+from remat.graph.partitions import Partition, op_shards, partition_of, splits
+from remat.graph.primitives import Effect
+from remat.graph.toolkit import (
+    needed_ops,
+)
 from remat.planner.gradients import gradient, traced_gradient
 from remat.planner.operands import compilable, hidden_mesh, is_on_host, pinned, struct_of, target_of
 from remat.planner.program import Argnums, Evaluate, Program
@@ -126,7 +132,7 @@ def check_measurable(program: Program) -> None:
             f"{program.name} has symbolic shapes, whose memory cannot be measured. Plan for concrete "
             "shapes, or mark regions with remat.checkpoint, which works for any."
         )
-    collectives = any(type(effect).__name__ == "NamedAxisEffect" for effect in program.jaxpr.effects)
+    collectives = Effect.COLLECTIVE in declared_effects(program.jaxpr)
     if collectives or AxisType.Manual in jax.sharding.get_abstract_mesh().axis_types:
         raise ValueError(
             f"{program.name} is inside a shard_map, or uses a collective over an outer axis, so it cannot "

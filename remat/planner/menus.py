@@ -8,7 +8,7 @@ import math
 from collections import Counter
 from collections.abc import Collection, Iterator
 
-from remat.compat.jaxprs import scan_arity
+from remat.compat.bodies import scan_arity
 from remat.graph.ir import Value
 from remat.loops.arithmetic import loop_options
 from remat.planner.block import HAS_BODIES, Block, inner_musts

@@ -6,10 +6,14 @@ import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from remat.graph import kinds
+from remat.compat.jaxprs import inner_eqns
 from remat.graph.costs import eqn_cost
-from remat.graph.ir import Op, Value, free_values, inner_eqns
-from remat.graph.shards import shard_count
+from remat.graph.ir import Op, Value
+from remat.graph.partitions import shard_count
+from remat.graph.primitives import Kind, is_a
+from remat.graph.toolkit import (
+    free_values,
+)
 from remat.planner.block import Block
 from remat.planner.solver.segment import Fusion, Node, Segment, Slot
 from remat.planner.solver.steps import Tiles
@@ -19,10 +23,10 @@ from remat.targets.chips import Hardware
 _FLOPS_PER_TRANSCENDENTAL = 8
 _TILE_SLOWDOWN = 0.25  # of a group's forward time: slices are copied, and small matmuls fill a device less
 _FUSIONS = {
-    **dict.fromkeys(kinds.MOVES | kinds.ARITHMETIC, Fusion.CHEAP),
-    **dict.fromkeys(kinds.VIEWS, Fusion.ALIAS),
-    **dict.fromkeys(kinds.TRANSCENDENTALS | kinds.RANDOM, Fusion.COSTLY),
-    **dict.fromkeys(kinds.REDUCTIONS, Fusion.REDUCTION),
+    Kind.VIEW: Fusion.ALIAS,
+    Kind.MOVE | Kind.ARITHMETIC: Fusion.CHEAP,
+    Kind.TRANSCENDENTAL | Kind.RANDOM_BITS: Fusion.COSTLY,
+    Kind.REDUCTION: Fusion.REDUCTION,
 }
 
 
@@ -74,7 +78,7 @@ def model_of(
 def op_cost(block: Block, op: Op, hardware: Hardware) -> int:
     """The time of one device's arithmetic and communication."""
     cost = eqn_cost(op.eqn)
-    flops = cost.flops * (_FLOPS_PER_TRANSCENDENTAL if op.name in kinds.TRANSCENDENTALS else 1)
+    flops = cost.flops * (_FLOPS_PER_TRANSCENDENTAL if op.is_a(Kind.TRANSCENDENTAL) else 1)
     for number_format, matmul_flops in cost.matmul_flops_by_format.items():
         flops += round(matmul_flops * (hardware.slowdown(number_format) - 1))
     sent_bytes = cost.collective_bytes + _implied_collective_bytes(block, op)
@@ -89,15 +93,14 @@ def _implied_collective_bytes(block: Block, op: Op) -> int:
 
 
 def _fusion(op: Op) -> Fusion:
-    if op.name in kinds.CUSTOM_RULES and not _has_kernel(op):
+    if op.is_a(Kind.CUSTOM_RULE) and not _has_kernel(op):
         return Fusion.COSTLY
-    return _FUSIONS.get(op.name, Fusion.OPAQUE)
+    return next((fusion for kinds, fusion in _FUSIONS.items() if op.is_a(kinds)), Fusion.OPAQUE)
 
 
 def _has_kernel(op: Op) -> bool:
     """Whether its body has a matmul, a Pallas call or an op with no price, none of which fuses."""
-    names = (eqn.primitive.name for eqn in inner_eqns(op.eqn))
-    return eqn_cost(op.eqn).matmul_flops > 0 or not kinds.PALLAS_CALLS.isdisjoint(names)
+    return eqn_cost(op.eqn).matmul_flops > 0 or any(is_a(eqn, Kind.PALLAS) for eqn in inner_eqns(op.eqn))
 
 
 class _Builder:
@@ -132,7 +135,7 @@ class _Builder:
         private = self._private(residuals.private_bytes // block.shards(op))
         read = [*(op.inputs[i] for i in residuals.operands), *(op.outputs[i] for i in residuals.results)]
         # A matmul's backward pass often begins with a transposed copy of one side.
-        copied = max(map(block.gradient_bytes, (*op.inputs, *op.outputs))) if op.name in kinds.MATMULS else 0
+        copied = max(map(block.gradient_bytes, (*op.inputs, *op.outputs))) if op.is_a(Kind.MATMUL) else 0
         self.nodes.append(
             Node(
                 offset,

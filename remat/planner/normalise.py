@@ -5,14 +5,17 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from remat.graph import kinds
-from remat.graph.ir import Graph, Op, Value, flatten, is_call_or_checkpoint, needed_ops
+from remat.graph.ir import Graph, Op, Value, flatten, is_call_or_checkpoint
+from remat.graph.primitives import Kind, names_of
+from remat.graph.toolkit import (
+    needed_ops,
+)
 from remat.loops.binomial import with_settled_loops
 from remat.planner.solver.segment import Must
 from remat.regions.dissolving import MUST_OFFLOAD_LABEL, MUST_RECOMPUTE_LABEL, MUST_SAVE_LABEL
 
 MUSTS = {MUST_SAVE_LABEL: Must.SAVE, MUST_RECOMPUTE_LABEL: Must.RECOMPUTE, MUST_OFFLOAD_LABEL: Must.OFFLOAD}
-_SINKABLE = kinds.FUSIBLE | kinds.RANDOM | {"all_gather", "all_gather_invariant"}
+_SINKABLE = names_of(Kind.FUSIBLE | Kind.RANDOM_BITS) | {"all_gather", "all_gather_invariant"}
 
 
 def normalised(jaxpr: Any) -> tuple[Graph, dict[Value, Must]]:

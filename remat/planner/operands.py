@@ -9,8 +9,8 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 
-from remat.graph.ir import all_eqns
-from remat.graph.shards import Partition, partition_of, spec_of
+from remat.compat.jaxprs import all_eqns
+from remat.graph.partitions import Partition, partition_of, spec_of
 from remat.targets.target import CompilerOptions, Target, default_device, find_devices
 
 

@@ -10,8 +10,9 @@ from functools import cached_property
 from remat._errors import BudgetError
 from remat._units import Share, show_bytes
 from remat.display.progress import progress
+from remat.graph.cpu import Workarounds
 from remat.planner import explain
-from remat.planner.emit import evaluator, worth_respelling
+from remat.planner.emit import evaluator
 from remat.planner.hints import block_of, proved
 from remat.planner.identity import Identity
 from remat.planner.measure import Meter
@@ -24,7 +25,6 @@ from remat.planner.solver.chain import Chain, Solution
 from remat.planner.solver.steps import Layout
 from remat.planner.solver.sweeps import solutions
 from remat.planner.verify.search import Search, Trial
-from remat.regions.fence import FENCE_NEEDED
 from remat.targets.measuring import Measurement
 
 
@@ -94,7 +94,7 @@ class Planner:
         return list(map(self._search, (self._chain, *staying), (self._options.offload, False)))
 
     def _search(self, chain: Chain, offload: bool) -> Search[Solution]:
-        fences = (False,) if not self._meter.target.is_cpu else (True,) if FENCE_NEEDED else (False, True)
+        fences = Workarounds.fences_to_try(is_cpu=self._meter.target.is_cpu)
         matmuls_only = Menus(self._hardware, offload=offload, keep_fused=False)
         return chain_search(chain, lambda: self._chain_of(matmuls_only), self._measure, fences)
 
@@ -110,7 +110,7 @@ class Planner:
         self._say(f"compiling candidate {next(self._compiles)}")
         meter, layout = self._meter, Layout(solution.steps, fence, self._options.tile)
         block = block_of(meter, layout.tile)
-        return meter.measure(evaluator(self._program, block, layout, worth_respelling(meter)))
+        return meter.measure(evaluator(self._program, block, layout, meter))
 
     @cached_property
     def _unplanned_flops(self) -> int:

@@ -10,11 +10,10 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from remat.compat.jaxprs import op_name
-from remat.graph.derivatives import is_inexact
+from remat.compat.jaxprs import all_eqns, op_name
 from remat.graph.digests import type_text
-from remat.graph.ir import Env, Graph, Value, all_eqns, flatten
-from remat.graph.shards import Partition
+from remat.graph.ir import Env, Graph, Value, flatten, is_inexact
+from remat.graph.partitions import Partition
 from remat.loops.modes import GATE
 from remat.planner.block import Block
 from remat.planner.normalise import normalised

@@ -10,6 +10,7 @@ from typing import Any
 
 from remat._errors import BudgetError
 from remat._units import Share
+from remat.graph.microbatches import is_for_proof
 from remat.graph.sources import caller
 from remat.placement.hosts import several
 from remat.planner.guard import Promise, guarded
@@ -22,7 +23,7 @@ from remat.planner.program import Evaluate, Program
 from remat.planner.records import Options, Record
 from remat.planner.setting import Setting, mesh_axes
 from remat.planner.storage import folders
-from remat.regions.forms import are_plain
+from remat.regions.dissolving import is_dissolved
 from remat.targets.measuring import device_bytes
 
 _MOST_PLANS = 256
@@ -42,7 +43,7 @@ class Plans:
         record, meter = self.get(program, measured=(staged := is_staged(program.operands)))
         evaluate = proved(meter, record.layout)
         assert evaluate is not None, "the planner's own decisions are sound"
-        if not staged or are_plain():  # In plain forms, whoever reads the trace measures for itself.
+        if not staged or is_for_proof() or is_dissolved():  # Whoever reads the trace measures for itself.
             return program.call.finish(evaluate(*program.operands))
         # A mesh that the trace does not show is only assumed, and may be of another size than the real one.
         shows_mesh = hidden_mesh(program.operands) is not None

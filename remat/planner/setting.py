@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import jax
 from jax.sharding import AbstractMesh, AxisType
 
-from remat.graph.shards import Partition
+from remat.graph.partitions import Partition
 from remat.planner.measure import Meter
 from remat.planner.operands import is_hidden, mesh_of, with_split
 

@@ -9,8 +9,9 @@ from typing import Any
 
 import jax
 
+from remat.graph.cpu import Workarounds
 from remat.planner import explain
-from remat.planner.emit import evaluator, worth_respelling
+from remat.planner.emit import evaluator
 from remat.planner.identity import Identity
 from remat.planner.measure import Meter
 from remat.planner.menus import Menus
@@ -18,7 +19,6 @@ from remat.planner.program import Argnums, Program
 from remat.planner.solver.chain import Chain, Solution
 from remat.planner.solver.steps import Layout
 from remat.planner.solver.sweeps import solutions
-from remat.regions.fence import FENCE_NEEDED
 
 _RUNGS = 24
 
@@ -44,7 +44,7 @@ class StagePlan:
             program = Program(fun, args, kwargs)
             self.identity.check(program, jax.__version__)
             block = program.block(self.meter.varied, self.meter.splits, is_loss=False, tile=layout.tile)
-            evaluate = evaluator(program, block, layout, worth_respelling(self.meter))
+            evaluate = evaluator(program, block, layout, self.meter)
             return program.call.finish(evaluate(*program.operands))
 
         return planned
@@ -63,7 +63,7 @@ def stage_plans(
     hardware = meter.target.hardware
     block = program.block(meter.varied, meter.splits, is_loss=False, tile=True)
     found = solutions(Chain(Menus(hardware).chain(block).links, trips=copies), _RUNGS)
-    identity, fence = Identity.of(program), FENCE_NEEDED and meter.target.is_cpu
+    identity, fence = Identity.of(program), Workarounds.fences_to_try(is_cpu=meter.target.is_cpu)[0]
 
     def rung(solution: Solution, layout: Layout | None) -> StagePlan:
         working = solution.working_bytes if copies > 1 else solution.peak_bytes - solution.kept_bytes

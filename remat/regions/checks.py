@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import difflib
 import functools
-import sys
-import warnings
 from collections.abc import Collection
 from typing import Any
 
 import jax
 from jax.extend.core import Primitive, primitives
 
-from remat._errors import RematWarning
-from remat.compat.jaxprs import op_name, op_params
+from remat.compat.jaxprs import all_eqns, op_name, op_params
 from remat.compat.versions import names_in_rules_are_saved
-from remat.graph.ir import Graph, all_eqns
-from remat.graph.kinds import CUSTOM_RULES
+from remat.graph.ir import Graph
+from remat.graph.primitives import Kind, names_of
+from remat.graph.sources import warn
 from remat.regions.deciding import Decisions
 from remat.regions.emitting import labels_in
 from remat.regions.policy import Fate, Policy, Site
@@ -43,7 +41,9 @@ def warn_of_unreachable_labels(policy: Policy, decisions: Decisions, region: str
     """Warn of labels inside custom derivative rules, if this mode of JAX cannot save them."""
     used = {op.eqn.primitive.name for body in decisions.walk() for op in body.graph.ops}
     by_label = any(part.labels() for part in policy.parts())
-    if names_in_rules_are_saved() or not used & (CUSTOM_RULES if by_label else {"custom_vjp_call"}):
+    if names_in_rules_are_saved() or not used & (
+        names_of(Kind.CUSTOM_RULE) if by_label else {"custom_vjp_call"}
+    ):
         return
     reached = {label for body in decisions.walk() for site in body.sites.values() for label in site.labels}
     for label, aval in sorted(_names_in_rules(decisions.graph).items()):
@@ -52,14 +52,6 @@ def warn_of_unreachable_labels(policy: Policy, decisions: Decisions, region: str
                 f"With JAX_REMAT3=1, JAX cannot keep {label!r} in the region {region}, because it is inside "
                 "a custom derivative rule. It is recomputed. Name the function's result instead."
             )
-
-
-def warn(message: str) -> None:
-    """Warn at the nearest caller outside remat."""
-    frame, level = sys._getframe(), 1
-    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("remat."):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, RematWarning, stacklevel=level)
 
 
 def _nearest(word: str, known: Collection[str]) -> str:

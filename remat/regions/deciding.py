@@ -11,12 +11,18 @@ from typing import Any
 
 from jax.extend.core import primitives
 
-from remat.graph.ir import Graph, Op, Value, body_of, flatten, inner_jaxprs, needed_ops
-from remat.graph.kinds import MATMULS
+from remat.compat.bodies import body_of
+from remat.compat.jaxprs import inner_eqns
+from remat.graph.cpu import unfenced
+from remat.graph.ir import Graph, Op, Value, flatten
+from remat.graph.linearity import is_linear_op, is_multilinear_op
+from remat.graph.primitives import Kind, is_a
 from remat.graph.sources import source_of
-from remat.regions.fence import unfenced
+from remat.graph.toolkit import (
+    needed_ops,
+)
 from remat.regions.policy import Fate, Policy, Site, Step, Verdict
-from remat.regions.saving import LINEAR, MULTILINEAR, REARRANGING, is_differentiable
+from remat.regions.saving import is_differentiable
 
 _DROPPED = Verdict(Fate.RECOMPUTE)
 
@@ -66,10 +72,10 @@ def replayed(decisions: Decisions, outputs_needed: bool = False) -> list[Step]:
         runs = not needed.isdisjoint(dropped)
         for body in reversed(decisions.inner.get(op, ())):
             found += reversed(replayed(body, runs or op.name == "scan"))
-        reads_operands = is_differentiable(op) and op.name not in LINEAR
+        reads_operands = is_differentiable(op) and not is_linear_op(op)
         if runs or reads_operands:
             needed.update(op.inputs)
-        if runs or (dropped and reads_operands and op.name not in MULTILINEAR):
+        if runs or (dropped and reads_operands and not is_multilinear_op(op)):
             found += [decisions.sites[value].step for value in dropped[:1] if value in decisions.sites]
     return found[::-1]
 
@@ -112,7 +118,7 @@ def _labels(
             labels[original.get(result, result)] |= {op.params["name"]}
     copy_labels = defaultdict(frozenset, labels)
     for op in reversed(graph.ops):
-        if op.name in REARRANGING:
+        if op.is_a(Kind.REARRANGING):
             copy_labels[op.inputs[0]] |= copy_labels[op.outputs[0]]
     return original, labels, copy_labels
 
@@ -136,14 +142,13 @@ def _drop_stand_ins(decisions: Decisions) -> None:
         size = max((_elements(graph, value) for value in op.outputs), default=0)
         wanted.update(v for v in op.inputs if not cheap or _elements(graph, v) < size)
     for op in graph.ops:  # A view costs nothing to make again.
-        is_view = op.name in REARRANGING or op.name == "broadcast_in_dim"
+        is_view = op.is_a(Kind.REARRANGING) or op.name == "broadcast_in_dim"
         if is_view and op.outputs[0] in verdicts and verdicts[op.outputs[0]].fate is Fate.USUAL:
             verdicts[op.outputs[0]] = _DROPPED
 
 
 def _holds_matmul(eqn: Any) -> bool:
-    inner = (inner for jaxpr in inner_jaxprs(eqn) for inner in jaxpr.eqns)
-    return eqn.primitive.name in MATMULS or any(map(_holds_matmul, inner))
+    return any(is_a(each, Kind.MATMUL) for each in (eqn, *inner_eqns(eqn)))
 
 
 def _elements(graph: Graph, value: Value) -> int:

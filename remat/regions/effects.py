@@ -8,15 +8,16 @@ from typing import Any
 
 import jax
 
-from remat.graph.ir import Graph, Op, effect_names, free_values, needed_ops, run
-
-_PRINTS = frozenset({"DebugEffect", "OrderedDebugEffect"})
-_CALLS = frozenset({"IOEffect", "OrderedIOEffect"})
-_ACCESSES = frozenset({"ReadEffect", "WriteEffect", "AccumEffect"})
+from remat.graph.ir import Graph, Op, run
+from remat.graph.primitives import Effect, effects_of
+from remat.graph.toolkit import (
+    free_values,
+    needed_ops,
+)
 
 
 def has_effects(jaxpr: Any) -> bool:
-    return any(effect_names(eqn) & (_PRINTS | _CALLS | _ACCESSES) for eqn in jaxpr.eqns)
+    return any(effects_of(eqn) & (Effect.PRINT | Effect.CALLBACK | Effect.ACCESS) for eqn in jaxpr.eqns)
 
 
 def around(graph: Graph, wrap: Callable[[Graph], Callable[..., Any]]) -> Callable[..., list[Any]]:
@@ -50,12 +51,12 @@ def around(graph: Graph, wrap: Callable[[Graph], Callable[..., Any]]) -> Callabl
 def _must_run_first(op: Op) -> bool:
     if any(_is_ref(atom.aval) for atom in (*op.eqn.invars, *op.eqn.outvars)):
         return True
-    return not effect_names(op.eqn).isdisjoint(_CALLS) and not _can_run_last(op)
+    return Effect.CALLBACK in effects_of(op.eqn) and not _can_run_last(op)
 
 
 def _can_run_last(op: Op) -> bool:
-    effects = effect_names(op.eqn) - {"NamedAxisEffect"}
-    return bool(effects) and effects <= _PRINTS | _CALLS and not op.outputs
+    effects = effects_of(op.eqn) & Effect.SIDE_EFFECT
+    return bool(effects) and effects in Effect.PRINT | Effect.CALLBACK and not op.outputs
 
 
 def _is_ref(aval: Any) -> bool:

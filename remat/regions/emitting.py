@@ -10,15 +10,16 @@ from typing import Any
 
 from jax.extend.core import Primitive, primitives
 
-from remat.compat.jaxprs import op_name, op_params
-from remat.graph.bodies import with_bodies
-from remat.graph.ir import Op, inner_eqns
-from remat.graph.kinds import MATMULS
-from remat.graph.spellings import CONVOLUTION
+from remat.compat.jaxprs import inner_eqns, op_name, op_params
+from remat.graph.cpu import fenced, unfenced
+from remat.graph.cpu.spellings import CONVOLUTION
+from remat.graph.ir import Op
+from remat.graph.primitives import Kind, names_of
+from remat.graph.toolkit import (
+    with_bodies,
+)
 from remat.regions.deciding import Decisions
 from remat.regions.dissolving import MUST_OFFLOAD_LABEL, MUST_RECOMPUTE_LABEL, MUST_SAVE_LABEL
-from remat.regions.fence import fenced, unfenced
-from remat.regions.forms import are_plain
 from remat.regions.policy import Fate, Policy, Site, Step, Verdict
 from remat.regions.saving import bind_saved, is_complex, kept, named
 
@@ -59,9 +60,9 @@ class Keeper:
             (label, found.pop() if len(found) == 1 else False) for label, found in fates.items()
         )
         dropped = {site.step.primitive.name for site, verdict in judged if not verdict.for_jax}
-        matmuls = MATMULS if dropped.isdisjoint(MATMULS) else frozenset()
+        matmuls = names_of(Kind.MATMUL) if dropped.isdisjoint(names_of(Kind.MATMUL)) else frozenset()
         # Behind a fence a convolution is respelled, and its raw result would be kept beside the named one.
-        if fences and not are_plain() and not _hides_convolution(decisions):
+        if fences and not _hides_convolution(decisions):
             matmuls -= {CONVOLUTION}
         return cls(policy, answers, prefix, matmuls)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import abc
 import enum
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -13,7 +12,7 @@ import jax
 from jax.ad_checkpoint import Offloadable, Recompute, Saveable
 from jax.extend.core import Primitive, primitives
 
-from remat._errors import RematWarning
+from remat.graph.sources import warn
 
 
 class Fate(enum.IntEnum):
@@ -212,8 +211,7 @@ def as_policy(policy: PolicyLike | None) -> Policy:
     if getattr(policy, "__module__", None) == "remat.policies":
         raise TypeError(f"policies.{function_name(policy)} makes a policy: call it with its arguments.")
     if function_name(policy) == "save_anything_except_these_names":
-        message = "JAX's save_anything_except_these_names ignores its names. Use policies.recompute_names."
-        warnings.warn(message, RematWarning, stacklevel=3)
+        warn("JAX's save_anything_except_these_names ignores its names. Use policies.recompute_names.")
     return _FromJax(policy)
 
 

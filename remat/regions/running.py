@@ -11,16 +11,17 @@ from typing import Any
 import jax
 from jax.ad_checkpoint import checkpoint_name
 
-from remat.compat.versions import asks_custom_policies
+from remat.compat.versions import FENCE_NEEDED, asks_custom_policies
+from remat.graph.cpu import Workarounds, fence_depth
 from remat.graph.editing import edited
 from remat.graph.ir import Graph, flatten
 from remat.graph.replays import edited_graph, printing_once
+from remat.graph.sources import warn
 from remat.regions import effects
-from remat.regions.checks import warn, warn_of_typos, warn_of_unreachable_labels
+from remat.regions.checks import warn_of_typos, warn_of_unreachable_labels
 from remat.regions.deciding import Decisions, decide, replayed
 from remat.regions.dissolving import is_dissolved
 from remat.regions.emitting import Keeper, bind_musts, emit
-from remat.regions.fence import FENCE_NEEDED, fence_depth, fenced_checkpoint
 from remat.regions.flag import flagging_rules, recompute_context
 from remat.regions.policy import SAVE_EVERYTHING, SAVE_NOTHING, Policy, function_name
 from remat.regions.selective import confirm
@@ -80,9 +81,8 @@ class Region:
             body, keeper = graph.__call__, None
         else:
             body, keeper = _keeping(self._decide(graph, name), self.policy, fencing)
-        if fencing and self.prevent_cse and fences < _MOST_NESTED_FENCES:
-            return fenced_checkpoint(body, policy=keeper)
-        return jax.checkpoint(body, policy=keeper, prevent_cse=self.prevent_cse)
+        cpu = Workarounds.for_region(fence=fencing and self.prevent_cse and fences < _MOST_NESTED_FENCES)
+        return cpu.checkpoint(body, keeper, self.prevent_cse)
 
 
 def _trace(fun: FlatFun, arrays: Sequence[Any], name: str) -> Any:

@@ -16,31 +16,14 @@ from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
 from remat.compat.versions import names_in_rules_are_saved
 from remat.graph.derivatives import asks_what_varies
-from remat.graph.ir import Env, Graph, Op, Value, flatten, free_values, run
-from remat.graph.kinds import FUSIBLE, REDUCTIONS
+from remat.graph.ir import Env, Graph, Op, Value, flatten, run
+from remat.graph.linearity import is_multilinear_op
+from remat.graph.primitives import Derivative, Kind
+from remat.graph.toolkit import (
+    free_values,
+)
 
 Labels: TypeAlias = Sequence[str | None]
-
-# fmt: off
-REARRANGING = frozenset({
-    "copy", "expand_dims", "name", "reshape", "reshard", "rev", "sharding_constraint", "squeeze",
-    "stop_gradient", "transpose",
-})
-LINEAR = REARRANGING | {
-    "add", "add_any", "all_gather", "all_to_all", "broadcast_in_dim", "concatenate", "convert_element_type",
-    "cumsum", "device_put", "neg", "pad", "ppermute", "psum", "psum_invariant", "pvary", "reduce_precision",
-    "reduce_scatter", "reduce_sum", "slice", "split", "stack", "sub", "unstack",
-}
-# Linear in each floating operand, so the derivative computes nothing from the operands: it only reads them.
-MULTILINEAR = LINEAR | {
-    "conv_general_dilated", "dot_general", "dynamic_slice", "dynamic_update_slice", "gather", "mul",
-    "ragged_dot_general", "scatter-add", "select_n",
-}
-# fmt: on
-_READS_ONLY_INPUTS = MULTILINEAR | {"cos", "erf", "integer_pow", "log", "log1p", "sin", "square"}
-# Their derivatives test the operands for equality with the result. A replayed operand may be rounded
-# otherwise than the one that made a saved result, and then nothing would match.
-_COMPARES_ITS_RESULT = frozenset({"max", "min", "reduce_max", "reduce_min"})
 
 
 def bind_saved(op: Op, operands: Sequence[Any], label: str | Labels, *, residuals: bool = True) -> list[Any]:
@@ -51,11 +34,9 @@ def bind_saved(op: Op, operands: Sequence[Any], label: str | Labels, *, residual
     attention. Under `JAX_REMAT3=1` those are always recomputed.
     """
     labels = [label] * len(op.outputs) if isinstance(label, str) else label
-    if (
-        op.name in _READS_ONLY_INPUTS | _COMPARES_ITS_RESULT
-        or op.has_side_effects
-        or not is_differentiable(op)
-    ):
+    # A replayed operand may be rounded otherwise than the one that made a saved maximum, and match nothing.
+    reads_no_saved_result = is_multilinear_op(op) or op.traits.derivative is not Derivative.UNKNOWN
+    if reads_no_saved_result or op.has_side_effects or not is_differentiable(op):
         return kept(op, op.bind(*operands), labels)
     if residuals and names_in_rules_are_saved() and _has_other_residuals(op, operands):
         return _named_in_rule(op, operands, labels)
@@ -93,7 +74,7 @@ def is_differentiable(op: Op) -> bool:
 
 def _has_other_residuals(op: Op, operands: Sequence[Any]) -> bool:
     """Whether the op's derivative reads something that the op computes but does not return."""
-    if op.name in FUSIBLE | REDUCTIONS:
+    if op.is_a(Kind.FUSIBLE | Kind.REDUCTION):
         return False
     if asks_what_varies(op):  # Which operands are perturbed is not known yet, and the rule may depend on it.
         return True

@@ -9,13 +9,13 @@ import jax
 from jax.extend.core import JaxprEqn, primitives
 
 from remat._units import show_bytes
-from remat.compat.jaxprs import op_name, op_params
+from remat.compat.jaxprs import inner_eqns, inner_jaxprs, op_name, op_params
+from remat.compat.versions import FENCE_NEEDED
 from remat.graph.costs import eqn_cost, jaxpr_cost
-from remat.graph.ir import inner_eqns, inner_jaxprs
+from remat.graph.cpu import unfenced
 from remat.graph.sources import source_of
 from remat.planner.emit import POLICIES
 from remat.planner.measure import Meter
-from remat.regions.fence import FENCE_NEEDED, unfenced
 from remat.targets.measuring import Measurement
 
 _WHOLE = 0.95  # of the forward FLOPs

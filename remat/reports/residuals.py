@@ -9,10 +9,11 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn
 
-from remat.compat.jaxprs import scan_arity
+from remat.compat.bodies import scan_arity
+from remat.compat.jaxprs import inner_jaxprs
 from remat.graph.digests import type_text
-from remat.graph.ir import Graph, Op, Value, flatten, inner_jaxprs, is_call_or_checkpoint
-from remat.graph.shards import shard_count, splits
+from remat.graph.ir import Graph, Op, Value, flatten, is_call_or_checkpoint
+from remat.graph.partitions import shard_count, splits
 from remat.planner.gradients import of_varied
 from remat.planner.measure import Meter
 

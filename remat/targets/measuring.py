@@ -16,8 +16,8 @@ from dataclasses import dataclass, field
 import jax
 
 from remat._units import show_bytes
+from remat.graph.partitions import partition_of
 from remat.graph.peaks import estimated_temp_bytes
-from remat.graph.shards import partition_of
 from remat.targets.logs import without_complaints
 from remat.targets.target import CompilerOption, Target
 

@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from remat.graph.ir import flatten, inner_eqns
+from remat.compat.jaxprs import inner_eqns
+from remat.graph.ir import flatten
 from remat.loops.carries import as_arrays
 from remat.trees import nnx
 from remat.trees.callables import as_tree

@@ -10,12 +10,11 @@ from jax import lax
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax.experimental import pallas as pl
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
-from jax.extend.core import Primitive, primitives
+from jax.extend.core import Primitive
 from jax.lax import linalg
 
-from remat.compat.jaxprs import op_name
-from remat.graph.costs import _COST_RULES, eqn_cost, jaxpr_cost
-from remat.graph.ir import all_eqns
+from remat.compat.jaxprs import all_eqns, op_name
+from remat.graph.costs import eqn_cost, jaxpr_cost
 
 
 def array(*shape, dtype="float32"):
@@ -340,14 +339,6 @@ def test_the_guess_is_bounded_for_each_element(size, depth):
 
 def test_a_print_is_not_guessed_high():
     assert cost(lambda x: jax.debug.callback(print, x), array(64, 64)).flops == 64 * 64
-
-
-def test_every_public_primitive_has_a_rule_or_a_body():
-    modules = primitives, lax, linalg, jax.random
-    names = {p.name for module in modules for p in vars(module).values() if isinstance(p, Primitive)}
-    calls = "call closed_call core_call eval_jaxpr jit remat2 custom_jvp_call custom_vjp_call custom_lin"
-    assert len(names) > 150
-    assert names - set(_COST_RULES) - set(calls.split()) == set()
 
 
 def test_everyday_functions_are_not_guessed():

@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 import remat
-from remat.graph.ir import all_eqns
+from remat.compat.jaxprs import all_eqns
 from remat.loops.arithmetic import binomial_steps, loop_options
 from remat.loops.body import _jitted
 from remat.loops.nested import _CARRIES_CONSTANTS, _saves_by_jvp

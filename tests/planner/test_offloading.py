@@ -8,6 +8,7 @@ import pytest
 
 import remat
 from remat.planner.emit import evaluator
+from remat.planner.measure import Meter
 from remat.planner.menus import Menus
 from remat.planner.program import Program
 from remat.planner.solver.steps import Layout, Span
@@ -39,7 +40,7 @@ def test_offloading_keeps_the_gradients(loss):
     chain = Menus(cheap_transfers, offload=True).chain(block)
     leanest = (min(link.options, key=lambda option: option.kept_bytes) for link in chain.links)
     steps = tuple(Span(link.start, link.stop, o.choice) for link, o in zip(chain.links, leanest, strict=True))
-    evaluate = evaluator(program, block, Layout(steps, fence=False))
+    evaluate = evaluator(program, block, Layout(steps, fence=False), Meter.of(program, 0))
     step = jax.jit(jax.grad(lambda *args: evaluate(*args)[0]))
     assert "<host>" in str(step.trace(*ARGS).jaxpr)
     assert_trees_close(step(*ARGS), jax.jit(jax.grad(loss))(*ARGS))

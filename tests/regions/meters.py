@@ -4,9 +4,8 @@ import collections
 
 import jax
 
-from remat.compat.jaxprs import op_name
-from remat.graph.ir import inner_jaxprs
-from remat.regions.fence import unfenced
+from remat.compat.jaxprs import inner_jaxprs, op_name
+from remat.graph.cpu import unfenced
 
 
 def live_jaxpr(fun, *args):

@@ -10,7 +10,7 @@ import pytest
 
 import remat
 from remat import policies
-from remat.graph.ir import all_eqns
+from remat.compat.jaxprs import all_eqns
 from remat.graph.sources import scope_of, source_of
 from remat.testing import assert_compiles
 from tests.helpers import assert_trees_close, temp_bytes

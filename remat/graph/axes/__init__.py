@@ -1,31 +1,19 @@
 """Proofs that part of a graph is independent along an axis, and its evaluation one tile at a time.
 
-Each primitive has a rule that says how it splits, if it does. What has no rule or has side effects never
-splits, and random bits split only along an axis of their keys.
+The prover is given a value and an axis, and follows that axis from op to op, forwards and backwards. Each
+op's rule says where the axis lies in its other values, or that the op mixes the positions along it:
+
+    h = tanh(x @ w)       from axis 0 of x to axis 0 of h; w stays whole
+    (h * h).sum()         a sum, to which each tile adds its own term
+    h - h.mean(0)         mixes: every row reads a total
+
+What has no rule or has side effects never splits, and random bits split only along an axis of their keys.
 """
 
 from remat.graph.axes.cuts import Cut, Split, Tile
 from remat.graph.axes.folding import with_known_operands
-from remat.graph.axes.keys import is_random
-from remat.graph.axes.lanes import ELEMENTWISE, SCATTERS
-from remat.graph.axes.linearity import LINEAR, WIDE_RANGED
-from remat.graph.axes.proof import Prover, separate_batch
+from remat.graph.axes.prover import Prover
 from remat.graph.axes.separation import Mixing, Separation
 from remat.graph.axes.tables import without_tables
 
-__all__ = [
-    "ELEMENTWISE",
-    "LINEAR",
-    "SCATTERS",
-    "WIDE_RANGED",
-    "Cut",
-    "Mixing",
-    "Prover",
-    "Separation",
-    "Split",
-    "Tile",
-    "is_random",
-    "separate_batch",
-    "with_known_operands",
-    "without_tables",
-]
+__all__ = ["Cut", "Mixing", "Prover", "Separation", "Split", "Tile", "with_known_operands", "without_tables"]

@@ -3,27 +3,29 @@
 from __future__ import annotations
 
 import contextlib
-import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from remat._types import Array, Shape
 from remat.graph.ir import Op
+from remat.graph.primitives.axis_maps import Summed
 
-Shape: TypeAlias = tuple[int, ...]
+# A position along an axis, which inside a loop is traced.
+Index: TypeAlias = int | Array
 
 
 class Tile(NamedTuple):
     """Rows `start` to `start + size`. The first `repeated` of them belong to the tile before."""
 
-    start: Any
+    start: Index
     size: int
-    repeated: Any = None
+    repeated: Array | None = None
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class Cut:
     def tile_shape(self, shape: Shape, tile: Tile) -> Shape:
         return self._with(shape, self.outer * tile.size * self.inner)
 
-    def take(self, whole: Any, tile: Tile) -> Any:
+    def take(self, whole: Array, tile: Tile) -> Array:
         """The part of `whole` that lies in the tile."""
         view, axis = self._view(whole)
         start = (tile.start - self.offset) * self.inner
@@ -53,7 +55,7 @@ class Cut:
             part = lax.dynamic_slice_in_dim(view, start, size, axis, allow_negative_indices=False)
         return part.reshape(self.tile_shape(whole.shape, tile))
 
-    def put(self, whole: Any, part: Any, tile: Tile) -> Any:
+    def put(self, whole: Array, part: Array, tile: Tile) -> Array:
         """`whole`, with `part` written over the tile."""
         view, axis = self._view(whole)
         start = (tile.start - self.offset) * self.inner
@@ -62,13 +64,13 @@ class Cut:
         )
         return view.reshape(whole.shape)
 
-    def filled(self, part: Any, shape: Shape) -> Any:
+    def filled(self, part: Array, shape: Shape) -> Array:
         """An array of the whole `shape` that begins with a tile's `part`, and repeats it."""
         view, axis = self._view(part)
         rows = np.arange(shape[self.axis] // self.outer) % view.shape[axis]
         return view[(*[slice(None)] * axis, rows)].reshape(shape)
 
-    def without_repeats(self, part: Any, tile: Tile) -> Any:
+    def without_repeats(self, part: Array, tile: Tile) -> Array:
         """`part`, with zeros in the rows that the tile before has counted."""
         if tile.repeated is None:
             return part
@@ -76,7 +78,7 @@ class Cut:
         fresh = lax.expand_dims(rows >= tile.repeated, [a for a in range(part.ndim) if a != self.axis])
         return jnp.where(fresh, part, jnp.zeros((), part.dtype))
 
-    def _view(self, array: Any) -> tuple[Any, int]:
+    def _view(self, array: Array) -> tuple[Array, int]:
         """The array with `outer` as an axis of its own, so that a tile is one slice."""
         if self.outer == 1:
             return jnp.asarray(array), self.axis
@@ -85,15 +87,6 @@ class Cut:
 
     def _with(self, shape: Shape, *sizes: int) -> Shape:
         return (*shape[: self.axis], *sizes, *shape[self.axis + 1 :])
-
-
-class Summed(enum.Enum):
-    """Marks a result that is the sum of what the tiles give."""
-
-    SUMMED = enum.auto()
-
-
-SUMMED = Summed.SUMMED
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,7 +101,7 @@ class Split:
 
     inputs: tuple[Cut | None, ...]
     outputs: tuple[Cut | Summed | None, ...]
-    apply: Callable[[Tile, Sequence[Any]], Sequence[Any]]
+    apply: Callable[[Tile, Sequence[Array]], Sequence[Array]]
     repeated: tuple[Op, ...] = ()
     enclosed: tuple[Op, ...] = ()
     drawback: str | None = None
@@ -121,7 +114,7 @@ class Split:
 def at_full_size(op: Op, inputs: Sequence[Cut | None], outputs: Sequence[Cut | None]) -> Split:
     """The split of an op that treats all rows alike, but whose parameters fix their number."""
 
-    def apply(tile: Tile, operands: Sequence[Any]) -> Sequence[Any]:
+    def apply(tile: Tile, operands: Sequence[Array]) -> Sequence[Array]:
         pairs = zip(op.bind(*_filled(op, inputs, operands)), outputs, strict=True)
         return [cut.take(y, Tile(cut.offset, tile.size)) if cut else y for y, cut in pairs]
 
@@ -133,7 +126,7 @@ def side_by_side(op: Op, first: Split, second: Split) -> Split | None:
     if any(a and b for a, b in zip(first.ports, second.ports, strict=True)):
         return None
 
-    def apply(tile: Tile, operands: Sequence[Any]) -> Sequence[Any]:
+    def apply(tile: Tile, operands: Sequence[Array]) -> Sequence[Array]:
         # Neither's results depend on the other's inputs, so any entries will do for those.
         ours = first.apply(tile, _filled(op, second.inputs, operands))
         theirs = second.apply(tile, _filled(op, first.inputs, operands))
@@ -149,17 +142,12 @@ def side_by_side(op: Op, first: Split, second: Split) -> Split | None:
     )
 
 
-def _filled(op: Op, cuts: Sequence[Cut | None], operands: Sequence[Any]) -> list[Any]:
-    triples = zip(cuts, operands, port_shapes(op), strict=False)
+def _filled(op: Op, cuts: Sequence[Cut | None], operands: Sequence[Array]) -> list[Array]:
+    triples = zip(cuts, operands, op.shapes, strict=False)
     return [cut.filled(x, shape) if cut else x for cut, x, shape in triples]
 
 
-def port_shapes(op: Op) -> list[Shape]:
-    """The shapes of an op's ports: its inputs, then its outputs."""
-    return [tuple(getattr(var.aval, "shape", ())) for var in (*op.eqn.invars, *op.eqn.outvars)]
-
-
-def _on_mesh_of(array: Any) -> contextlib.AbstractContextManager[Any]:
+def _on_mesh_of(array: Array) -> contextlib.AbstractContextManager[None]:
     """Outside `jax.set_mesh`, transposing a slice of a replicated array makes zeros on no mesh, and fails."""
     mesh = jax.typeof(array).sharding.mesh
     if mesh.explicit_axes and jax.sharding.get_abstract_mesh().empty:

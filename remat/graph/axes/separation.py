@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from remat.graph.axes.cuts import Cut, Split, Tile, port_shapes
-from remat.graph.ir import Env, Op, Value
+from remat._types import Array
+from remat.graph.axes.cuts import Cut, Split, Tile
+from remat.graph.ir import Env, Op, Value, run
 
 
 @dataclass(frozen=True)
@@ -33,15 +33,16 @@ class Separation:
 
     def run(self, ops: Iterable[Op], env: Env, tile: Tile) -> None:
         """Evaluate `ops` on one tile. In `env`, a cut value is its tile, and a sum is this tile's term."""
-        for op in ops:
-            if split := self.splits.get(op):
-                pairs = zip(op.inputs, split.inputs, strict=True)
-                results = split.apply(tile, [self.read(env, value, cut, tile) for value, cut in pairs])
-            else:
-                results = op.bind(*(env[value] for value in op.inputs))
-            env.update(zip(op.outputs, results, strict=True))
 
-    def read(self, env: Env, value: Value, cut: Cut | None, tile: Tile) -> Any:
+        def apply(op: Op, operands: list[Array]) -> Sequence[Array]:
+            if (split := self.splits.get(op)) is None:
+                return op.bind(*operands)
+            pairs = zip(op.inputs, split.inputs, strict=True)
+            return split.apply(tile, [self.read(env, value, cut, tile) for value, cut in pairs])
+
+        run(ops, env, apply)
+
+    def read(self, env: Env, value: Value, cut: Cut | None, tile: Tile) -> Array:
         """A value as a reader wants it: a whole one is sliced if need be."""
         assert self.cuts.get(value, cut) == cut
         return cut.take(env[value], tile) if cut and value not in self.cuts else env[value]
@@ -58,7 +59,7 @@ class Separation:
     def rows(self, op: Op) -> list[range]:
         """The rows that exist in each cut input and output of a split op. The last is the narrowest."""
         split = self.splits[op]
-        ports = zip((*split.inputs, *split.outputs), port_shapes(op), strict=True)
+        ports = zip(split.ports, op.shapes, strict=True)
         return [cut.rows(shape) for cut, shape in ports if isinstance(cut, Cut)]
 
     def narrowing_op(self) -> Op | None:

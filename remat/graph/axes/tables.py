@@ -3,31 +3,30 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from remat.graph.axes.cuts import port_shapes
-from remat.graph.axes.lanes import ELEMENTWISE
-from remat.graph.derivatives import is_inexact
-from remat.graph.ir import Graph, Op, Value, free_values
-from remat.graph.rewriting import Replacement, rewritten
+from remat._types import Array, Aval
+from remat.graph.ir import Graph, Op, Value, is_inexact
+from remat.graph.primitives import Kind
+from remat.graph.toolkit import (
+    Replacement,
+    free_values,
+    rewritten,
+)
 
-# The ops left out say something about the table as a whole.
-_FORMULAS = ELEMENTWISE - {"name", "pvary", "reshard", "sharding_constraint"} | {"broadcast_in_dim", "iota"}
 _MOST_OPS = 32
 
 
 def without_tables(graph: Graph, min_bytes: int) -> Graph:
     """An equal graph, which evaluates such a table of at least `min_bytes` only at the rows looked up."""
-    producers = {value: op for op in graph.ops for value in op.outputs}
 
     def lookup(op: Op) -> Replacement | None:
         is_large = _takes_rows(graph, op) and graph.size_bytes(op.inputs[0]) >= min_bytes
-        if not is_large or not (formula := _formula(graph, producers, op.inputs[0])):
+        if not is_large or not (formula := _formula(graph, op.inputs[0])):
             return None
         return Replacement(functools.partial(_looked_up, op, formula), (op.inputs[1], *free_values(formula)))
 
@@ -49,23 +48,23 @@ def _takes_rows(graph: Graph, op: Op) -> bool:
 
 
 def _narrowed_axes(gather: Op) -> list[int]:
-    sizes = zip(gather.params["slice_sizes"], port_shapes(gather)[0], strict=True)
+    sizes = zip(gather.params["slice_sizes"], gather.shapes[0], strict=True)
     return [axis for axis, (taken, size) in enumerate(sizes) if taken != size]
 
 
-def _is_unplaced(aval: Any) -> bool:
+def _is_unplaced(aval: Aval) -> bool:
     """Under explicit or manual axes, the new values would each need a type that says where they lie."""
     mesh = aval.sharding.mesh
     return not mesh.explicit_axes and not mesh.manual_axes
 
 
-def _formula(graph: Graph, producers: Mapping[Value, Op], table: Value) -> list[Op] | None:
+def _formula(graph: Graph, table: Value) -> list[Op] | None:
     """The ops that make `table` entry by entry from iotas and scalars, if it is made so."""
     ops: set[Op] = set()
     stack = [table]
     while stack:
-        op = producers.get(value := stack.pop())
-        if op is None or op.name not in _FORMULAS or graph.avals[value].shape != graph.avals[table].shape:
+        op = graph.producers.get(value := stack.pop())
+        if op is None or not _is_entrywise(op) or graph.avals[value].shape != graph.avals[table].shape:
             return None
         arrays = [operand for operand in op.inputs if graph.avals[operand].shape]
         if len(ops) == _MOST_OPS or (arrays and op.name == "broadcast_in_dim"):
@@ -76,18 +75,25 @@ def _formula(graph: Graph, producers: Mapping[Value, Op], table: Value) -> list[
     return [op for op in graph.ops if op in ops]
 
 
-def _looked_up(gather: Op, formula: Sequence[Op], indices: Any, *scalars: Any) -> Any:
-    numbers, (table, _, shape) = gather.params["dimension_numbers"], port_shapes(gather)
+def _is_entrywise(op: Op) -> bool:
+    """A name or a sharding says something about the table as a whole."""
+    return op.name in ("broadcast_in_dim", "iota") or (
+        op.is_a(Kind.ELEMENTWISE) and not op.is_a(Kind.REARRANGING)
+    )
+
+
+def _looked_up(gather: Op, formula: Sequence[Op], indices: Array, *scalars: Array) -> Array:
+    numbers, (table, _, shape) = gather.params["dimension_numbers"], gather.shapes
     (indexed,), ones = _narrowed_axes(gather), (1,) * len(table)
     kept = [axis for axis in range(len(table)) if axis not in numbers.collapsed_slice_dims]
     places = dict(zip(kept, numbers.offset_dims, strict=True))
 
-    def of_rows(column: Any, **params: Any) -> Any:
+    def of_rows(column: Array, **params: object) -> Array:
         """The same lookup in a table of one column, so that indices out of range are treated as before."""
         column = lax.expand_dims(column, [axis for axis in range(len(table)) if axis != indexed])
         return jnp.broadcast_to(gather.bind(column, indices, slice_sizes=ones, **params)[0], shape)
 
-    def per_row(scalar: Any) -> Any:
+    def per_row(scalar: Array) -> Array:
         """By default, JAX clamps an index out of range but drops its gradient."""
         return of_rows(lax.broadcast(scalar, (table[indexed],)), fill_value=0)
 

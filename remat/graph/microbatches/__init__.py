@@ -9,11 +9,9 @@ then run once, as the whole trace has it. For `sqrt((x**2).mean())` on 12 rows, 
     the finish is       sqrt(add(s) / 12)       from the whole trace, since the part's divides by 4
 """
 
-from remat.graph.microbatches.equals import equal_to, noting_equals
+from remat.graph.microbatches.equals import equal_to, is_for_proof, tracing_for_proof
 from remat.graph.microbatches.guesses import guess_partials
-from remat.graph.microbatches.linearity import is_affine
 from remat.graph.microbatches.proof import Claim, Partial, Proof, prove
-from remat.graph.microbatches.reach import makers, reached
 from remat.graph.microbatches.refusals import Refusal
 
 __all__ = [
@@ -23,9 +21,7 @@ __all__ = [
     "Refusal",
     "equal_to",
     "guess_partials",
-    "is_affine",
-    "makers",
-    "noting_equals",
+    "is_for_proof",
     "prove",
-    "reached",
+    "tracing_for_proof",
 ]

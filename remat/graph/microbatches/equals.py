@@ -9,29 +9,34 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from remat._types import Array, PyTree
 from remat.graph.ir import Graph, Op, flatten
 
 T = TypeVar("T")
 
-_noting = jax.make_user_context(False)
+_for_proof = jax.make_user_context(False)
 
 
-def noting_equals() -> AbstractContextManager[Any]:
-    """A context for traces that will be proved. Others get no notes."""
-    context: AbstractContextManager[Any] = _noting(True)
+def tracing_for_proof() -> AbstractContextManager[None]:
+    """A context for traces that will be proved. Only they get notes. JAX's caches tell it apart."""
+    context: AbstractContextManager[None] = _for_proof(True)
     return context
 
 
-def equal_to(results: T, function: Callable[..., T], args: Sequence[Any]) -> T:
+def is_for_proof() -> bool:
+    return bool(_for_proof.value)
+
+
+def equal_to(results: T, function: Callable[..., T], args: Sequence[PyTree]) -> T:
     """`results`, noted as equal to `function(*args)`, which is traced but never run. All are pytrees."""
     leaves, tree = jax.tree.flatten(results)
-    if not _noting.value or not leaves:
+    if not is_for_proof() or not leaves:
         return results
     # The checkpoint only makes one op of the function, with what it closes over among the operands.
     graph = flatten(jax.make_jaxpr(jax.checkpoint(lambda *xs: function(*xs)))(*args), lambda _: False)
@@ -55,11 +60,13 @@ def plainly(graph: Graph) -> Graph:
     return replace(graph, ops=tuple(map(plain, graph.ops)))
 
 
-def _results(*operands: Any, plain: Op) -> Sequence[Any]:
+def _results(*operands: T, plain: Op) -> Sequence[T]:
     return operands[: len(plain.outputs)]
 
 
-def _transformed(operands: Sequence[Any], others: Sequence[Any], *, plain: Op) -> tuple[Any, Any]:
+def _transformed(
+    operands: Sequence[Array], others: Sequence[T], *, plain: Op
+) -> tuple[Sequence[Array], Sequence[T]]:
     """A derivative or a batch has no note, since the function would have to be transformed too."""
     return _results(*operands, plain=plain), _results(*others, plain=plain)
 

@@ -5,13 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from remat.graph.axes import Cut
-from remat.graph.derivatives import is_inexact
-from remat.graph.ir import Graph, Value
-from remat.graph.microbatches.layouts import LAYOUTS
+from remat.graph.ir import Graph, Value, is_inexact
 from remat.graph.microbatches.proof import Partial
-from remat.graph.microbatches.reach import reached
-from remat.graph.microbatches.rows import MERGES
 from remat.graph.microbatches.twins import match
+from remat.graph.primitives import Kind
+from remat.graph.toolkit import reached
 
 
 def guess_partials(
@@ -21,7 +19,6 @@ def guess_partials(
 
     `examples` are the positions of the divided inputs. `whole` is None if the function takes only one size.
     """
-    producers = {value: op for op in part.ops for value in op.outputs}
     varying = reached(part.ops, (part.inputs[position] for position in examples))
     pairs = match(whole, part, (), ()).pairs.values() if whole else ()
     within_rows = {pair.twin for pair, *_ in pairs if not any(pair.sized)}
@@ -34,10 +31,11 @@ def guess_partials(
         if axes := [axis for axis, (a, b) in enumerate(zip(shape, other, strict=False)) if a != b]:
             return Partial(value, "join", Cut(axes[0]))
         made = value
-        while (op := producers.get(made)) and op.name in LAYOUTS | {"convert_element_type", "stop_gradient"}:
+        while (op := part.producers.get(made)) and (
+            op.is_a(Kind.LAYOUT) or op.name in ("convert_element_type", "stop_gradient")
+        ):
             made = op.inputs[0]
-        if op and op.name in MERGES:
-            merge = MERGES[op.name]
+        if op and (merge := op.traits.merge):
             if part.avals[made].dtype == bool:  # It may have been cast since.
                 merge = {"and": "min", "or": "max"}.get(merge, merge)
             return Partial(value, merge if op not in within_rows or merge != "prod" else "average")

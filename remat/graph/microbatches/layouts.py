@@ -10,23 +10,22 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Iterable, Sequence
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from remat._types import Shape
 from remat.graph.axes import Cut, Prover
-from remat.graph.axes.cuts import Shape, Summed, port_shapes
-from remat.graph.axes.proof import RULES
 from remat.graph.ir import Op
-
-LAYOUTS = frozenset({"broadcast_in_dim", "reshape", "squeeze", "tile", "transpose"})
+from remat.graph.primitives.axis_maps import Summed
+from remat.graph.primitives.folds import Indices
 
 # Two arrangements by strides that differ do so at most entries, so a few of those tell them apart.
 _PLACES = np.random.default_rng(0).random(64)
 _AXES = ("axes", "axis", "dimension", "dimensions")
 
 
-class Layout(NamedTuple):
+class Arrangement(NamedTuple):
     """The layout ops that make a value and its twin, last first. `reader` is the site and port of an op."""
 
     ours: Sequence[Op]
@@ -35,16 +34,16 @@ class Layout(NamedTuple):
 
     def agrees(self, prover: Prover, cut: Cut | None, share: Fraction) -> bool:
         """Whether the twin is the part's `share` of the value, given that of what both are made from."""
-        ours, theirs = list[_Step](), [_Step(op, *_ends(op)) for op in self.theirs]
+        ours, theirs = list[_Move](), [_Move(op, *_ends(op)) for op in self.theirs]
         shape = _ends(self.ours[0])[1] if self.ours else theirs[-1].source
         if math.prod(_ends(self.ours[-1])[0] if self.ours else shape) <= 1:
             return True
         for op in self.ours:
-            split = RULES[op.name](prover, op, 1, cut) if cut else None
+            split = prover.by_rule(op, 1, cut) if cut else None
             if cut and not split:
                 return False
             (source, result), below = _ends(op), split.inputs[0] if split else None
-            ours.append(_Step(op, part_shape(source, below, share), part_shape(result, cut, share)))
+            ours.append(_Move(op, part_shape(source, below, share), part_shape(result, cut, share)))
             cut = below
         count = math.prod(ours[0].result if ours else theirs[0].result)
         if count != math.prod(theirs[0].result if theirs else ours[0].result):
@@ -53,7 +52,7 @@ class Layout(NamedTuple):
         return not count or np.array_equal(_origins(ours, places), _origins(theirs, places))
 
 
-class _Step(NamedTuple):
+class _Move(NamedTuple):
     op: Op
     source: Shape
     result: Shape
@@ -70,7 +69,7 @@ def has_same_axes(op: Op, shapes: Sequence[Shape], twin: Op) -> bool:
 
     After `x.squeeze()`, axis 1 is another axis if there is only one row.
     """
-    theirs = port_shapes(twin)
+    theirs = twin.shapes
     if op.name == "dot_general":
         sides = zip(
             shapes, theirs, *(each.params["dimension_numbers"][0] for each in (op, twin)), strict=False
@@ -85,7 +84,7 @@ def has_same_axes(op: Op, shapes: Sequence[Shape], twin: Op) -> bool:
     return key is None or _long(shapes[port], op.params[key]) == _long(theirs[port], twin.params[key])
 
 
-def _long(shape: Shape, axes: Any) -> list[int]:
+def _long(shape: Shape, axes: int | Iterable[int | str]) -> list[int]:
     """Which of the axes longer than 1 these are. A mesh's axes are none."""
     named = axes if isinstance(axes, Iterable) else [axes]
     own = {axis % len(shape) for axis in named if shape and isinstance(axis, int | np.integer)}
@@ -93,11 +92,11 @@ def _long(shape: Shape, axes: Any) -> list[int]:
 
 
 def _ends(op: Op) -> tuple[Shape, Shape]:
-    shapes = port_shapes(op)
+    shapes = op.shapes
     return shapes[0], shapes[-1]
 
 
-def _origins(steps: Sequence[_Step], places: Any) -> Any:
+def _origins(steps: Sequence[_Move], places: Indices) -> Indices:
     """Where the entries at these flat places come from."""
     for op, source, result in steps:
         order = op.params.get("permutation") or (op.name == "reshape" and op.params["dimensions"])

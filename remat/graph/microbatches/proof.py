@@ -7,23 +7,24 @@ import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from remat.graph import kinds
+from remat._types import Array, Aval
 from remat.graph.axes import Cut, Mixing, Separation, Tile
-from remat.graph.axes.cuts import SUMMED, port_shapes
-from remat.graph.derivatives import active_values, is_inexact
-from remat.graph.ir import Graph, Op, Value, free_values
+from remat.graph.derivatives import active_values
+from remat.graph.ir import Graph, Op, Value, is_inexact
+from remat.graph.linearity import adds_up, is_affine
 from remat.graph.microbatches import refusals
-from remat.graph.microbatches.insides import CALLS, LOOPS, Inside, to_prove
-from remat.graph.microbatches.layouts import LAYOUTS, Layout, has_same_axes, part_shape
-from remat.graph.microbatches.linearity import adds_up, is_affine
-from remat.graph.microbatches.reach import makers, reached
+from remat.graph.microbatches.insides import Inside, to_prove
+from remat.graph.microbatches.layouts import Arrangement, has_same_axes, part_shape
 from remat.graph.microbatches.refusals import Refusal
-from remat.graph.microbatches.rows import MERGES, RowProver, Setting
-from remat.graph.microbatches.twins import Pair, Twins, match, site_of
+from remat.graph.microbatches.rows import RowProver, SharedFacts
+from remat.graph.microbatches.twins import TwinOps, Twins, match, site_of
+from remat.graph.primitives import Kind
+from remat.graph.primitives.axis_maps import SUMMED
+from remat.graph.toolkit import free_values, makers, reached
 
 _COMBINE = {
     **{"add": jnp.add, "max": jnp.maximum, "min": jnp.minimum, "prod": jnp.multiply},
@@ -65,7 +66,7 @@ class Partial(NamedTuple):
     merge: str
     cut: Cut | None = None
 
-    def merged(self, parts: Sequence[Any], aval: Any) -> Any:
+    def merged(self, parts: Sequence[Array], aval: Aval) -> Array:
         if self.merge == "same":
             return parts[0]
         if self.cut is None:
@@ -77,7 +78,7 @@ class Partial(NamedTuple):
         views = [x.reshape(*shape[:axis], self.cut.outer, -1, *shape[axis + 1 :]) for x in parts]
         return jnp.concatenate(views, axis + 1).reshape(shape)
 
-    def shape(self, aval: Any, rows: int) -> tuple[int, ...]:
+    def shape(self, aval: Aval, rows: int) -> tuple[int, ...]:
         """Its shape in a part."""
         return self.cut.tile_shape(aval.shape, Tile(0, rows)) if self.cut else tuple(aval.shape)
 
@@ -155,7 +156,7 @@ class _Attempt:
         self.twins = {size: match(whole, part, claim.keys, self.active) for size, part in parts.items()}
         self.first = self.twins[max(parts)]
         pairs = {site_of(pair.op): pair for pairs in self.first.pairs.values() for pair in pairs}
-        self.setting = Setting(pairs, self.first.rules, claim.assumes, claim.assumes_sums)
+        self.setting = SharedFacts(pairs, self.first.rules, claim.assumes, claim.assumes_sums)
         self.prover = RowProver(whole, self.setting)
         self.variable = reached(whole.ops, [*whole.inputs, *claim.trained, *claim.keys])
         self.totals = self._totals()
@@ -165,7 +166,7 @@ class _Attempt:
         whole, claim = self.whole, self.claim
         if claim.known is None:
             return set()
-        heavy = [v for op in whole.ops if op.name in kinds.MATMULS | LOOPS for v in op.outputs]
+        heavy = [v for op in whole.ops if op.is_a(Kind.MATMUL | Kind.LOOP) for v in op.outputs]
         unknown = (value for value in whole.inputs if value not in (claim.known or ()))
         late = reached(whole.ops, [*unknown, *claim.trained, *claim.keys, *heavy])
         return {
@@ -255,7 +256,7 @@ class _Attempt:
     def _of_losses(self) -> set[Op]:
         """But for those that only lay out a result."""
         ops = makers(self.whole.ops, self.whole.outputs[: self.claim.losses], self.totals)
-        return {op for op in ops if op.name not in LAYOUTS}
+        return {op for op in ops if not op.is_a(Kind.LAYOUT)}
 
     def _is_linear(self, rule: Inside) -> bool:
         graph = rule.graph
@@ -267,14 +268,14 @@ class _Attempt:
 
     def _report(self, value: Value, separation: Separation) -> Partial:
         if value in separation.sums:
-            return Partial(value, MERGES.get(self.prover.producers[value].name, "add"))
+            return Partial(value, self.whole.producers[value].traits.merge or "add")
         cut = separation.cuts.get(value)
         return Partial(value, "join" if cut else "same", cut)
 
     def _check(self, body: Sequence[Op], separation: Separation) -> Refusal | None:
         """Why a part's trace does not do to its rows what `body` does."""
         for op in body:
-            is_merged = op.name in MERGES and op.outputs[0] in separation.sums
+            is_merged = op.traits.merge and op.outputs[0] in separation.sums
             if is_merged and op.outputs[0] in self.active:
                 return Refusal(op, refusals.NOT_A_SUM)
             for size, twins in self.twins.items():
@@ -289,14 +290,14 @@ class _Attempt:
                         return Refusal(op, refusals.POSITION, next(iter(layout.ours), None))
         return None
 
-    def _cut_of(self, layout: Layout) -> Cut | None:
+    def _cut_of(self, layout: Arrangement) -> Cut | None:
         site, port = layout.reader or (site_of(layout.ours[0]) if layout.ours else None, -1)
         state = split.ports[port] if (split := self.setting.splits.get(site)) else None
         return state if isinstance(state, Cut) else None
 
     def _misreported(self, reported: Collection[Value], separation: Separation) -> Refusal | None:
         """Why a part would report the right entries in the wrong order."""
-        made = {value: op for value in reported if (op := self.prover.producers.get(value))}
+        made = {value: op for value in reported if (op := self.whole.producers.get(value))}
         for size, twins in self.twins.items():
             for value, op in made.items():
                 layout, share = twins.laid.get(value), Fraction(size, self.claim.rows)
@@ -304,7 +305,7 @@ class _Attempt:
                     return Refusal(op, refusals.POSITION)
         return None
 
-    def _fault(self, pair: Pair, size: int, twins: Twins) -> refusals.Cause | None:
+    def _fault(self, pair: TwinOps, size: int, twins: Twins) -> refusals.Cause | None:
         graph, op, twin = pair
         site, sized = site_of(op), pair.sized
         # Each part pulls back its own term of the cotangent of a value that all share.
@@ -313,7 +314,7 @@ class _Attempt:
         if twins is not self.first and site not in self.setting.pairs:
             return None  # It is in this size's own trace of a rule, which has matched.
         if (split := self.setting.splits.get(site)) is None:
-            if not any(sized) or op.name in CALLS | LOOPS:
+            if not any(sized) or op.is_a(Kind.CALL | Kind.LOOP):
                 return None
             # No row reaches the op, but it has an entry for each, as `ones(n).at[0].set(0)` does.
             port = len(sized) - 1 - sized[::-1].index(True)
@@ -322,12 +323,10 @@ class _Attempt:
             if split is None or SUMMED in split.outputs:
                 self.setting.splits.pop(site, None)
                 return refusals.POSITION
-        for state, ours, theirs in zip(
-            (*split.inputs, *split.outputs), *map(port_shapes, (op, twin)), strict=True
-        ):
+        for state, ours, theirs in zip(split.ports, op.shapes, twin.shapes, strict=True):
             whole, part = (self.claim.rows, size) if isinstance(state, Cut) else (1, 1)
             if math.prod(ours) * part != math.prod(theirs) * whole:
                 return refusals.CLOSED_OVER if math.prod(ours) == math.prod(theirs) else refusals.POSITION
-        states = zip(port_shapes(op), split.ports, strict=True)
+        states = zip(op.shapes, split.ports, strict=True)
         shapes = [part_shape(shape, state, Fraction(size, self.claim.rows)) for shape, state in states]
         return None if has_same_axes(op, shapes, twin) else refusals.OTHER_AXES

@@ -6,32 +6,31 @@ no way to be rewritten: it may draw random numbers, have any derivative rule, or
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import cast
+from typing import NoReturn
 
 import jax
 
-from remat.graph import kinds
-from remat.graph.axes import Cut, Mixing, Prover, Separation, Split, is_random
-from remat.graph.axes.cuts import SUMMED, Summed, port_shapes
-from remat.graph.axes.proof import RULES
-from remat.graph.ir import Graph, Op, Value, inner_eqns
+from remat._types import Array
+from remat.compat.jaxprs import inner_eqns
+from remat.graph.axes import Cut, Mixing, Prover, Separation, Split, Tile
+from remat.graph.axes.following import has_axis_rule
+from remat.graph.ir import Graph, Op, Value
+from remat.graph.linearity import adds_up
 from remat.graph.microbatches import refusals
-from remat.graph.microbatches.insides import CALLS, LOOPS, Inside, bodies_of, within
-from remat.graph.microbatches.linearity import adds_up
-from remat.graph.microbatches.reach import reached
+from remat.graph.microbatches.insides import Inside, insides_of, within
 from remat.graph.microbatches.refusals import Cause, Refusal
-from remat.graph.microbatches.twins import Pair, site_of
+from remat.graph.microbatches.twins import TwinOps, site_of
+from remat.graph.primitives import Kind
+from remat.graph.primitives.axis_maps import SUMMED, Summed
+from remat.graph.toolkit import reached
 
-# How the results that parts get from an op make the whole's, if it reduces over the rows. Others add.
-MERGES = {f"reduce_{name}": name for name in ("max", "min", "prod", "and", "or", "xor")}
-
-_POINTWISE = kinds.ARITHMETIC | kinds.TRANSCENDENTALS | kinds.ALIASES | kinds.ITERATED | {"device_put"}
+_POINTWISE = Kind.ARITHMETIC | Kind.TRANSCENDENTAL | Kind.ALIAS | Kind.SAMPLER | Kind.RANDOM
 
 
 @dataclass(eq=False)
-class Setting:
+class SharedFacts:
     """What the provers of a trace and of all its bodies share.
 
     Attributes:
@@ -41,7 +40,7 @@ class Setting:
         blames: For an op that does not split, the reason, and the op within it that is to blame.
     """
 
-    pairs: dict[Hashable, Pair]
+    pairs: dict[Hashable, TwinOps]
     rules: dict[Hashable, Inside]
     assumes: bool
     assumes_sums: bool
@@ -54,25 +53,20 @@ class Setting:
 
 
 def has_rule(op: Op) -> bool:
-    is_ruled = op.name in RULES and op.name not in kinds.PALLAS_CALLS
-    return is_ruled or op.name in CALLS or op.name in kinds.COLLECTIVES or _is_pointwise(op)
+    return has_axis_rule(op) or op.is_a(Kind.CALL | Kind.COLLECTIVE) or _is_pointwise(op)
 
 
 class RowProver(Prover):
     """`spread` names the mesh axes that the rows are sharded over, inside a `shard_map`."""
 
     def __init__(
-        self, graph: Graph, setting: Setting, spread: frozenset[str] = frozenset(), backward: bool = False
+        self, graph: Graph, setting: SharedFacts, spread: frozenset[str] = frozenset(), backward: bool = False
     ) -> None:
         super().__init__(graph)
         self.setting, self.spread, self.backward = setting, spread, backward
-        self._found: dict[tuple[Op, int, Cut], Split | None] = {}
 
-    def inner(self, key: Hashable, graph: Callable[[], Graph], orders: int = 0) -> Prover:
-        if key not in self._inner:
-            op, *_ = cast(tuple[Op, ...], key)
-            self._inner[key] = RowProver(within(op, graph()), self.setting, self.spread, self.backward)
-        return self._inner[key]
+    def for_body(self, op: Op, body: Graph, orders: int) -> RowProver:
+        return RowProver(within(op, body), self.setting, self.spread, self.backward)
 
     def separate_body(self, seeds: Iterable[tuple[Value, Cut]]) -> Separation | Mixing:
         found = self.follow(self.graph.ops, seeds, self.graph.inputs)
@@ -101,39 +95,35 @@ class RowProver(Prover):
 
     def refusal(self, mixing: Mixing) -> Refusal:
         op, blames = mixing.op, self.setting.blames
-        if op.name in CALLS | LOOPS and site_of(op) not in self.setting.splits:
+        if op.is_a(Kind.CALL | Kind.LOOP) and site_of(op) not in self.setting.splits:
             return (
                 Refusal(op, *blames[0])
                 if blames
-                else Refusal(op, refusals.HIDDEN_SUM if op.name in LOOPS else refusals.MIXES)
+                else Refusal(op, refusals.HIDDEN_SUM if op.is_a(Kind.LOOP) else refusals.MIXES)
             )
         return Refusal(op, self.cause(mixing))
 
-    def split(self, op: Op, port: int, cut: Cut) -> Split | None:
-        if (op, port, cut) not in self._found:
-            count = len(self.setting.blames)
-            self._found[op, port, cut] = split = self._split(op, port, cut)
-            if split:
-                self.setting.splits[site_of(op)] = split
-                del self.setting.blames[count:]
-        return self._found[op, port, cut]
+    def new_split(self, op: Op, port: int, cut: Cut) -> Split | None:
+        count = len(self.setting.blames)
+        if split := self._split(op, port, cut):
+            self.setting.splits[site_of(op)] = split
+            del self.setting.blames[count:]
+        return split
 
     def _split(self, op: Op, port: int, cut: Cut) -> Split | None:
-        if op.name in CALLS:
+        if op.is_a(Kind.CALL):
             return self._split_call(op, port, cut)
-        if op.name in MERGES and port == 0 and cut.axis in op.params["axes"]:
+        if op.traits.merge and port == 0 and cut.axis in op.params["axes"]:
             return _split((cut,), (SUMMED,))
-        if op.name in kinds.COLLECTIVES:
+        if op.is_a(Kind.COLLECTIVE):
             named = set(jax.tree.leaves([op.params.get("axes"), op.params.get("axis_name")]))
-            lengths = {shape[cut.axis : cut.axis + 1] for shape in port_shapes(op)}
+            lengths = {shape[cut.axis : cut.axis + 1] for shape in op.shapes}
             keeps = self.spread.isdisjoint(named) and len(lengths) == 1
             return self._split_by_shapes(op, port, cut) if keeps or self.setting.assumes else None
         if op.name in ("concatenate", "slice", "split") and (split := self._split_blocks(op, port, cut)):
             return split
-        if op.name in RULES and not is_random(op):
-            pure = replace(op, eqn=op.eqn.replace(effects=frozenset())) if op.has_side_effects else op
-            if (split := super().split(pure, port, cut)) or op.name not in kinds.PALLAS_CALLS:
-                return split
+        if not op.is_a(Kind.RANDOM) and ((split := self.by_rule(op, port, cut)) or has_axis_rule(op)):
+            return split
         if _is_pointwise(op):
             return self._split_by_shapes(op, port, cut)
         adds = self.backward or self.setting.assumes_sums
@@ -141,7 +131,7 @@ class RowProver(Prover):
 
     def _split_blocks(self, op: Op, port: int, cut: Cut) -> Split | None:
         """Joining or parting blocks that each have all the rows, as when two views share one pass."""
-        pair, shapes = self.setting.pairs.get(site_of(op)), port_shapes(op)
+        pair, shapes = self.setting.pairs.get(site_of(op)), op.shapes
         block = shapes[port][cut.axis] // cut.outer
         if pair is None or not all(pair.sized) or not block or cut.offset:
             return None
@@ -157,7 +147,7 @@ class RowProver(Prover):
 
     def _split_by_shapes(self, op: Op, port: int, cut: Cut, *, adds: bool = False) -> Split | None:
         """For an op that keeps the rows apart, they lie along the axes whose lengths differ in a part."""
-        pair, shapes = self.setting.pairs.get(site_of(op)), port_shapes(op)
+        pair, shapes = self.setting.pairs.get(site_of(op)), op.shapes
         if pair is None or pair.axis(port) != cut.axis:
             return None
         rows = len(cut.rows(shapes[port]))
@@ -184,7 +174,7 @@ class RowProver(Prover):
         if op.name == "shard_map":
             spread |= _mesh_axes(op, port, cut.axis)
         rule = self.setting.rules.get(site_of(op))
-        insides = [*bodies_of(op), *([rule] if rule else [])]
+        insides = [*insides_of(op), *([rule] if rule else [])]
         provers = [RowProver(i.graph, self.setting, spread, self.backward or i.backward) for i in insides]
         cuts, count = {port: cut}, 0
         found: list[Separation] = []
@@ -223,10 +213,7 @@ class RowProver(Prover):
         for inside, separation in pairs:
             graph = inside.graph
             sums = [
-                v
-                for o in separation.splits
-                for v in o.outputs
-                if v in separation.sums and o.name not in MERGES
+                v for o in separation.splits for v in o.outputs if v in separation.sums and not o.traits.merge
             ]
             ends = list(zip(inside.outputs, graph.outputs, strict=True))
             adding = [
@@ -257,7 +244,7 @@ class RowProver(Prover):
             _mesh_axes(op, port, cut.axis) != own or (own and cut.outer > 1) for port, cut in cuts.items()
         ):
             return False
-        if any(_mesh_axes(op, p, axis) & own for p in summed for axis in range(len(port_shapes(op)[p]))):
+        if any(_mesh_axes(op, p, axis) & own for p in summed for axis in range(len(op.shapes[p]))):
             return False
         asked = [eqn.params["axis_name"] for eqn in inner_eqns(op.eqn) if eqn.primitive.name == "axis_index"]
         return self.setting.assumes or own.isdisjoint(jax.tree.leaves(asked))
@@ -270,12 +257,12 @@ def _mesh_axes(op: Op, port: int, axis: int) -> frozenset[str]:
 
 def _is_pointwise(op: Op) -> bool:
     """Our own primitives only steer derivatives, and random ops draw each number apart."""
-    return op.name in _POINTWISE or op.name.startswith("remat_") or is_random(op)
+    return op.is_a(_POINTWISE) or op.name.startswith("remat_")
 
 
 def _split(inputs: Sequence[Cut | None], outputs: Sequence[Cut | Summed | None]) -> Split:
     return Split(tuple(inputs), tuple(outputs), _never_run)
 
 
-def _never_run(*_: object) -> Sequence[object]:
+def _never_run(tile: Tile, operands: Sequence[Array]) -> NoReturn:
     raise AssertionError("These splits serve only as proofs.")

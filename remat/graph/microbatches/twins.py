@@ -15,16 +15,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from remat.graph.axes import SCATTERS, is_random
-from remat.graph.axes.cuts import port_shapes
-from remat.graph.derivatives import active_values, is_inexact
-from remat.graph.ir import Graph, Op, Value, flatten, inner_jaxprs
-from remat.graph.kinds import CUSTOM_RULES, INDEXING, ITERATED, REDUCTIONS
+from remat._types import Aval
+from remat.compat.jaxprs import inner_jaxprs
+from remat.graph.derivatives import active_values
+from remat.graph.ir import Graph, Op, Value, flatten, is_inexact
 from remat.graph.microbatches import refusals
-from remat.graph.microbatches.insides import Inside, bodies_of, carried_ports, rule_of
-from remat.graph.microbatches.layouts import LAYOUTS, Layout
-from remat.graph.microbatches.reach import reached
+from remat.graph.microbatches.insides import Inside, carried_ports, insides_of, rule_of
+from remat.graph.microbatches.layouts import Arrangement
 from remat.graph.microbatches.refusals import Cause, Refusal
+from remat.graph.primitives import Kind
+from remat.graph.toolkit import reached
 
 _SETTINGS = ("y", "k", "reverse", "new_dtype", "exponent_bits", "mantissa_bits", "fft_type", "fill_value")
 _SETTINGS_BY_AXIS = (
@@ -38,7 +38,7 @@ def site_of(op: Op) -> Hashable:
     return id(op.eqn), *map(id, op.callers)
 
 
-class Pair(NamedTuple):
+class TwinOps(NamedTuple):
     """An op of the whole trace, at any depth, with the graph that it is in, and the part's op."""
 
     graph: Graph
@@ -48,12 +48,12 @@ class Pair(NamedTuple):
     @property
     def sized(self) -> list[bool]:
         """For each port."""
-        shapes = zip(port_shapes(self.op), port_shapes(self.twin), strict=True)
+        shapes = zip(self.op.shapes, self.twin.shapes, strict=True)
         return [math.prod(ours) != math.prod(theirs) for ours, theirs in shapes]
 
     def axis(self, port: int) -> int | None:
         """The axis of a port whose length differs."""
-        ours, theirs = port_shapes(self.op)[port], port_shapes(self.twin)[port]
+        ours, theirs = self.op.shapes[port], self.twin.shapes[port]
         lengths = enumerate(zip(ours, theirs, strict=True)) if len(ours) == len(theirs) else ()
         return next((axis for axis, (a, b) in lengths if a != b), None)
 
@@ -73,9 +73,9 @@ class Twins:
     """
 
     values: dict[Value, Value] = field(default_factory=dict)
-    pairs: dict[Op, list[Pair]] = field(default_factory=dict)
-    laid: dict[Value, Layout] = field(default_factory=dict)
-    layouts: dict[Op | None, list[Layout]] = field(default_factory=lambda: defaultdict(list))
+    pairs: dict[Op, list[TwinOps]] = field(default_factory=dict)
+    laid: dict[Value, Arrangement] = field(default_factory=dict)
+    layouts: dict[Op | None, list[Arrangement]] = field(default_factory=lambda: defaultdict(list))
     swaps: dict[Value, Op | None] = field(default_factory=dict)
     draws: set[Op] = field(default_factory=set)
     rules: dict[Hashable, Inside] = field(default_factory=dict)
@@ -96,7 +96,7 @@ def match(whole: Graph, part: Graph, keys: Collection[Value], active: Collection
 class _Matcher:
     def __init__(self, whole: Graph, part: Graph, keys: Collection[Value], active: Collection[Value]) -> None:
         self.whole, self.part, self.keyed, self.active = whole, part, reached(whole.ops, keys), active
-        self.ours, self.theirs = ({v: op for op in g.ops for v in op.outputs} for g in (whole, part))
+        self.ours, self.theirs = whole.producers, part.producers
         self.inputs = dict(zip(whole.inputs, part.inputs, strict=True))
         self.found = Twins(dict(self.inputs))
         self.meant: dict[Value, Any] = {}  # What each of the part's constants stands for.
@@ -117,7 +117,7 @@ class _Matcher:
             op, twin = self.ours.get(ours), self.theirs.get(theirs)
             factors = self._regrouped(op, twin) if op and twin else []
             if (laid or other) and not factors:  # Each order of products leaves its own order of axes.
-                layout = Layout(laid, other, (site_of(reader), port) if reader else None)
+                layout = Arrangement(laid, other, (site_of(reader), port) if reader else None)
                 found.layouts[reader].append(layout)
                 found.laid.setdefault(top, layout)
             reader = laid[-1] if laid else reader
@@ -132,7 +132,7 @@ class _Matcher:
                 self._fail(op, refusals.OTHER_CODE)
             else:
                 found.values.update(zip(op.outputs, twin.outputs, strict=True))
-                queue += self._ops(Pair(self.whole, op, twin))
+                queue += self._ops(TwinOps(self.whole, op, twin))
         return found
 
     def _regrouped(self, op: Op, twin: Op) -> list[tuple[Value, Value]]:
@@ -167,29 +167,29 @@ class _Matcher:
             else:
                 self.found.swaps[ours] = reader
 
-    def _ops(self, pair: Pair) -> Iterator[tuple[Value, Value, Op, int]]:
+    def _ops(self, pair: TwinOps) -> Iterator[tuple[Value, Value, Op, int]]:
         """Record the pair, and give the pairs of values that it calls for."""
         _, op, twin = pair
         self.found.pairs[op] = [pair]
         if op.name == "iota" and pair.axis(0) == op.params["dimension"]:
             self._fail(op, refusals.POSITION)
         # A sampler such as gamma's takes one key, and then parameters that may have the rows.
-        seeds = 1 if op.name in ITERATED else len(op.inputs)
-        if is_random(op) and any(pair.sized) and not any(pair.sized[:seeds]):
+        seeds = 1 if op.is_a(Kind.SAMPLER) else len(op.inputs)
+        if op.is_a(Kind.RANDOM) and any(pair.sized) and not any(pair.sized[:seeds]):
             self.found.draws.add(op)
             if self.keyed.isdisjoint(op.inputs):
                 self._fail(op, refusals.SAME_DRAWS)
         self._insides(op, twin)
-        if op.name in INDEXING | REDUCTIONS:
+        if op.is_a(Kind.SCATTER | Kind.REDUCTION):
             self._combiners(op, twin)
         for port, (ours, theirs) in enumerate(zip(op.inputs, twin.inputs, strict=True)):
             columns = self._other_columns(pair) if port == 1 else None
             yield from ((a, b, op, port) for a, b in ([(ours, theirs)] if columns is None else columns))
 
-    def _other_columns(self, pair: Pair) -> list[tuple[Value, Value]] | None:
+    def _other_columns(self, pair: TwinOps) -> list[tuple[Value, Value]] | None:
         """In `y[arange(n), labels]`, the indices but `arange(n)`, which only pairs each row with itself."""
         _, op, twin = pair
-        if op.name != "gather" and op.name not in SCATTERS:
+        if not op.is_a(Kind.GATHER | Kind.SCATTER):
             return None
         numbers = op.params["dimension_numbers"]
         axes = numbers.start_index_map if op.name == "gather" else numbers.scatter_dims_to_operand_dims
@@ -212,8 +212,8 @@ class _Matcher:
     def _insides(self, op: Op, twin: Op) -> None:
         moving = [port for port, value in enumerate(op.inputs) if value in self.active]
         moving = moving if any(value in self.active for value in op.outputs) else []
-        ours, theirs = bodies_of(op), bodies_of(twin)
-        if op.name in CUSTOM_RULES and moving:
+        ours, theirs = insides_of(op), insides_of(twin)
+        if op.is_a(Kind.CUSTOM_RULE) and moving:
             try:
                 rules = rule_of(op, moving), rule_of(twin, moving)
             except Exception:  # A user's rule may raise anything.
@@ -226,7 +226,7 @@ class _Matcher:
             self._inside(op, body, other, [*moving, *carried_ports(op)] if moving else [])
 
     def _inside(self, op: Op, body: Inside, other: Inside, moving: Sequence[int]) -> None:
-        graph, ports = body.graph, (*op.inputs, *op.outputs)
+        graph, ports = body.graph, op.ports
         if (len(graph.inputs), len(graph.outputs)) != (len(other.graph.inputs), len(other.graph.outputs)):
             return self._fail(op, refusals.OTHER_CODE)
         links = list(zip(body.inputs, graph.inputs, strict=True))
@@ -247,7 +247,7 @@ class _Matcher:
 
 def _layout_of(value: Value, producers: Mapping[Value, Op]) -> list[Op]:
     ops = []
-    while (op := producers.get(value)) and op.name in LAYOUTS:
+    while (op := producers.get(value)) and op.is_a(Kind.LAYOUT):
         ops.append(op)
         value = op.inputs[0]
     return ops
@@ -257,7 +257,7 @@ def _factors(product: Op, producers: Mapping[Value, Op]) -> list[tuple[Value, tu
     """What the products on one line multiply, each with the ports that lead to it."""
     found = []
     for port, value in enumerate(product.inputs):
-        while (op := producers.get(value)) and op.name in LAYOUTS:
+        while (op := producers.get(value)) and op.is_a(Kind.LAYOUT):
             value = op.inputs[0]
         is_inner = op and op.name == "dot_general" and op.source == product.source
         inner = _factors(op, producers) if op and is_inner else [(value, ())]
@@ -270,7 +270,7 @@ def _are_alike(op: Op, twin: Op) -> bool:
         return False
     if op.name == "scan" and carried_ports(op) and op.params["length"] != twin.params["length"]:
         return False
-    same_ranks = [*map(len, port_shapes(op))] == [*map(len, port_shapes(twin))]
+    same_ranks = [*map(len, op.shapes)] == [*map(len, twin.shapes)]
     keys = (*_SETTINGS, *(_SETTINGS_BY_AXIS if same_ranks else ()))
     ours, theirs = _params(op, twin), _params(twin, op)
     same_branches = len(ours.get("branches", ())) == len(theirs.get("branches", ()))
@@ -279,14 +279,14 @@ def _are_alike(op: Op, twin: Op) -> bool:
 
 def _params(op: Op, other: Op) -> Mapping[str, Any]:
     """In `z[len(z) // 2 :]`, the start is the same in proportion to the result's length."""
-    ours, theirs = port_shapes(op), port_shapes(other)
+    ours, theirs = op.shapes, other.shapes
     if op.name != "slice" or len(ours[0]) != len(theirs[0]):
         return op.params
     axes = zip(op.params["start_indices"], ours[1], theirs[1], strict=True)
     return {**op.params, "start_indices": [start if m == n else start * n for start, m, n in axes]}
 
 
-def _is_empty(aval: Any) -> bool:
+def _is_empty(aval: Aval) -> bool:
     return 0 in getattr(aval, "shape", ())
 
 

@@ -17,12 +17,17 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
-from remat.compat.jaxprs import op_name, scan_arity
-from remat.graph import kinds
-from remat.graph.costs import cost_of
+from remat.compat.bodies import body_of, scan_arity
+from remat.compat.jaxprs import all_eqns, op_name
+from remat.graph.costs import eqn_cost
 from remat.graph.derivatives import active_values
-from remat.graph.ir import Graph, Op, Value, all_eqns, body_of, free_values
-from remat.graph.microbatches import makers, reached
+from remat.graph.ir import Graph, Op, Value
+from remat.graph.primitives import Kind
+from remat.graph.toolkit import (
+    free_values,
+    makers,
+    reached,
+)
 from remat.pipeline.compile.microbatches.editing import regions_of, run_in_regions
 
 
@@ -73,7 +78,7 @@ class OpChain:
         self.graph = graph
         self.params, self.data = graph.inputs[: len(trainable)], graph.inputs[len(trainable) :]
         self.active = active_values(graph, itertools.compress(self.params, trainable), graph.outputs[:terms])
-        self.costs = {op: cost_of(graph, op) for op in graph.ops}
+        self.costs = {op: eqn_cost(op.eqn) for op in graph.ops}
         self.on_params, on_data = reached(graph.ops, self.params), reached(graph.ops, self.data)
         self.ops: list[Op] = []
         self.made: dict[Value, int] = {}  # where in the chain each of its values is made
@@ -122,7 +127,7 @@ class OpChain:
             return Work(flops)
         inputs = sum(value in self.made for value in op.inputs if value in self.active)
         weights = any(value not in self.made for value in op.inputs if value in self.active)
-        if op.name not in kinds.MATMULS:
+        if not op.is_a(Kind.MATMUL):
             inputs = int(inputs > 0 or op.name == "scan")
         is_replayed = bool(regions_of(op)) or (op.name == "scan" and _has_checkpoint(op))
         return Work(flops, flops * (inputs + is_replayed), flops * weights)
@@ -213,7 +218,7 @@ class OpChain:
         for value, index in self.made.items():
             changes[index + 1] += self.graph.size_bytes(value)
             changes[last_read.get(value, index) + 1] -= self.graph.size_bytes(value)
-        after_matmul = [False, *(op.name in kinds.MATMULS for op in self.ops), False]
+        after_matmul = [False, *(op.is_a(Kind.MATMUL) for op in self.ops), False]
         return [
             width * (1 + flag)
             for width, flag in zip(itertools.accumulate(changes), after_matmul, strict=True)

@@ -15,7 +15,7 @@ import jax
 from remat._errors import RematWarning
 from remat._units import Size
 from remat.display.progress import progress
-from remat.graph.microbatches import noting_equals
+from remat.graph.microbatches import tracing_for_proof
 from remat.pipeline import hosts
 from remat.pipeline.auto.forms import Form, abstract, as_plain
 from remat.pipeline.auto.layout import Ownership
@@ -31,7 +31,6 @@ from remat.pipeline.runtime.gradients import as_gradients
 from remat.pipeline.runtime.optimizer import across_stages
 from remat.pipeline.schedules import Schedule
 from remat.regions.dissolving import dissolved
-from remat.regions.forms import plain_forms
 from remat.trees.marks import thaw
 from remat.trees.partition import partition
 
@@ -213,7 +212,7 @@ class AutoPipeline:
         shapes = Shapes(params, Form.of(batch, mesh), keys, sizes)
         if layout is None or (split := self._splits.pop((shapes, layout), None)) is None:
             # Only a loop's plain form has axis rules, which prove that microbatches give the exact loss.
-            with plain_forms(True), noting_equals(), contextlib.ExitStack() as context:
+            with tracing_for_proof(), contextlib.ExitStack() as context:
                 if mesh.axis_names:
                     context.enter_context(jax.sharding.use_abstract_mesh(mesh.abstract_mesh))
                 if self._replans:  # The budget's planner chooses afresh what each region keeps.

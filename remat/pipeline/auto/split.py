@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from remat.graph.ir import free_values, needed_ops
 from remat.graph.sources import Source
+from remat.graph.toolkit import free_values, needed_ops
 from remat.pipeline.auto.chain import StageGraph
 from remat.pipeline.auto.forms import Form
 from remat.pipeline.auto.layout import Ownership, choose_layout
@@ -118,7 +118,9 @@ class CutLoss:
         return [leaf for leaf, value in enumerate(totals.inputs) if value in read]
 
 
-def divide(layout: steps.Layout, signature: steps.Signature) -> tuple[list[StageFunction], Objective]:
+def divide(
+    layout: steps.PipelineSpec, signature: steps.StepSignature
+) -> tuple[list[StageFunction], Objective]:
     """The stages and the objective of the split that `Split.arguments` put among the extras."""
     extras = signature.inputs[0].extras
     split = extras.static.fill(extras.shapes)[0].split

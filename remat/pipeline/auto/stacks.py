@@ -12,13 +12,12 @@ from typing import Any
 
 from jax import lax
 
-from remat.compat.jaxprs import scan_arity
+from remat.compat.bodies import scan_arity
 from remat.graph.axes import Cut, Prover, Tile
-from remat.graph.axes.cuts import SUMMED, Split, port_shapes
-from remat.graph.axes.lanes import LANES
+from remat.graph.axes.cuts import Split
 from remat.graph.ir import Graph, Op, Value
-from remat.graph.microbatches import reached
-from remat.pipeline.compile.microbatches.editing import Builder
+from remat.graph.primitives.axis_maps import SUMMED
+from remat.graph.toolkit import Builder, reached
 
 # A longer stack is more likely one of time steps than one of layers.
 MOST_LAYERS = 512
@@ -62,7 +61,7 @@ def find_stacks(graph: Graph, params: Sequence[Value], data: Collection[Value]) 
         if value in varying or rows_read[value, axis].issuperset(rows):
             return
         rows_read[value, axis].update(rows)
-        if (op := prover.producers.get(value)) and op.name in LANES and len(op.outputs) == 1:
+        if (op := graph.producers.get(value)) and op.traits.axes and len(op.outputs) == 1:
             split = prover.split(op, len(op.inputs), Cut(axis))
             for operand, cut in zip(op.inputs, split.inputs if split else (), strict=False):
                 if cut:
@@ -89,7 +88,7 @@ def _rows_taken(op: Op) -> tuple[int, range] | None:
     if op.name != "slice" or set(op.params["strides"] or ()) - {1}:
         return None
     ranges = map(range, op.params["start_indices"], op.params["limit_indices"])
-    shape = port_shapes(op)[0]
+    shape = op.shapes[0]
     narrowed = [(axis, rows) for axis, rows in enumerate(ranges) if len(rows) != shape[axis]]
     return narrowed[0] if len(narrowed) == 1 and narrowed[0][1] else None
 
@@ -157,7 +156,7 @@ class _Unstacker:
         elif op.name in _MERGES and stack.cut.axis in op.params["axes"] and op.inputs[0] not in self.varying:
             parts = [self.builder.call(op.bind, part, beside=op)[0] for part in stack.parts]
             self.names[op.outputs[0]] = self._merged(_MERGES[op.name], parts, op)
-        elif (op.name in LANES or op.name == "reshape") and self.varying.isdisjoint(op.inputs):
+        elif (op.traits.axes or op.name == "reshape") and self.varying.isdisjoint(op.inputs):
             split = self.prover.split(op, port, stack.cut)
             if split is None or not all(
                 c is SUMMED or (isinstance(c, Cut) and c.outer == 1) for c in split.outputs

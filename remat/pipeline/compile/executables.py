@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding
 
 from remat.graph.ir import Env, Value, flatten, is_call_or_checkpoint
-from remat.graph.shards import partition_of, spec_of, splits
+from remat.graph.partitions import partition_of, spec_of, splits
 from remat.pipeline.compile.passes import Subgraph
 from remat.pipeline.devices import is_local, replicated
 from remat.targets.measuring import Measurement, measure

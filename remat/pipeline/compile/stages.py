@@ -13,7 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from remat.graph.ir import Value, inner_eqns
+from remat.compat.jaxprs import inner_eqns
+from remat.graph.ir import Value
 from remat.pipeline.batches import rows_of, with_whole_rows
 from remat.pipeline.compile.executables import MeshProgram
 from remat.pipeline.compile.passes import Subgraph, differentiate, known_zeros

@@ -16,7 +16,8 @@ import jax
 from jax import lax
 from jax.sharding import AxisType, Mesh
 
-from remat.graph.ir import Graph, Op, Value, body_of, flatten
+from remat.compat.bodies import body_of
+from remat.graph.ir import Graph, Op, Value, flatten
 from remat.pipeline.compile.executables import MeshProgram
 from remat.pipeline.compile.passes.cutting import program, rewritten
 from remat.pipeline.compile.stages import Tree

@@ -7,13 +7,16 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
-from remat.graph.axes import ELEMENTWISE, SCATTERS, Prover, is_random
-from remat.graph.derivatives import is_inexact
-from remat.graph.ir import Graph, Op, Value, free_values, needed_ops
-from remat.graph.kinds import MATMULS
+from remat.graph.axes import Prover
+from remat.graph.ir import Graph, Op, Value, is_inexact
+from remat.graph.primitives import Kind, names_of
+from remat.graph.toolkit import (
+    free_values,
+    needed_ops,
+)
 
 _VIEWS = frozenset({"broadcast_in_dim", "convert_element_type", "reshape", "squeeze", "transpose"})
-_CHEAP = (ELEMENTWISE | _VIEWS | {"gather", "iota", "slice"}) - {"name"}
+_CHEAP = (names_of(Kind.ELEMENTWISE) | _VIEWS | {"gather", "iota", "slice"}) - {"name"}
 
 # Longer recipes are not worth repeating in each group.
 _MOST_COPIED_OPS = 64
@@ -31,7 +34,7 @@ class Draft:
         self.wanted = frozenset(wanted)
         self.graph = replace(graph, avals=self.avals, ops=needed_ops(graph.ops, self.wanted))
         self.prover = Prover(self.graph)
-        self.producers = self.prover.producers
+        self.producers = self.graph.producers
         self.position = {op: number for number, op in enumerate(self.graph.ops)}
         self.readers: dict[Value, list[Op]] = defaultdict(list)
         self.originals: dict[Value, Value] = {}
@@ -108,16 +111,16 @@ class Draft:
     def _classify(self, op: Op) -> None:
         for value in dict.fromkeys(op.inputs):
             self.readers[value].append(op)
-        depth = self.depth_at(op) + (op.name in MATMULS)
+        depth = self.depth_at(op) + (op.is_a(Kind.MATMUL))
         passive = self.passive.issuperset(op.inputs)
         for value in op.outputs:
             self.depth[value] = depth
             if passive or self.count(value) <= 1:
                 self.passive.add(value)
-        if passive and (is_random(op) or not self.random.isdisjoint(op.inputs)):
+        if passive and (op.is_a(Kind.RANDOM) or not self.random.isdisjoint(op.inputs)):
             self.random.update(op.outputs)
         # Any other scatter can join a cluster, which a passive value never does.
-        is_one_hot = passive and op.name in SCATTERS
+        is_one_hot = passive and op.is_a(Kind.SCATTER)
         if (op.name in _CHEAP or is_one_hot) and len(op.outputs) == 1:
             count = self.count(made := op.outputs[0])
             source = max((self.generated.get(value, self.count(value)) for value in op.inputs), default=0)

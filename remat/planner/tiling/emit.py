@@ -11,17 +11,18 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
+from remat._types import PyTree
 from remat.compat.rules import sealed
 from remat.compat.versions import names_in_rules_are_saved
-from remat.graph.derivatives import active_values, is_inexact
-from remat.graph.ir import Env, Graph, Op, Value, free_values, run
+from remat.graph.cpu import Workarounds
+from remat.graph.derivatives import active_values
+from remat.graph.ir import Env, Graph, Op, Value, is_inexact, run
+from remat.graph.toolkit import free_values
 from remat.planner.tiling.groups import Group, Way
 from remat.planner.tiling.loop import TileLoop, wide_type, zeros_like
 
 
-def run_group(
-    graph: Graph, group: Group, way: Way, tiles: int, env: Env, respelled: tuple[str, ...] = ()
-) -> None:
+def run_group(graph: Graph, group: Group, way: Way, tiles: int, env: Env, cpu: Workarounds) -> None:
     """Evaluate a group in `tiles` trips, and add the values that are read after it to `env`.
 
     The backward pass keeps the group's inputs and recomputes one tile at a time. A group that ends in the
@@ -29,7 +30,7 @@ def run_group(
     """
     run(way.hoisted, env)
     ops = [op for op in graph.ops[group.start : group.tail] if op not in way.hoisted]
-    loop, tail = TileLoop(graph, ops, way, tiles, respelled), graph.ops[group.tail : group.stop]
+    loop, tail = TileLoop(graph, ops, way, tiles, cpu), graph.ops[group.tail : group.stop]
     made = {*loop.results, *(value for op in tail for value in op.outputs)}
     free = {value: env[value] for value in (*loop.inputs, *free_values(tail)) if value not in made}
     arrays = {value: x for value, x in free.items() if isinstance(x, jax.Array)}
@@ -60,7 +61,7 @@ class _Call:
     def values(self, arrays: Env) -> Env:
         return self._finish(arrays | self.loop.values(self._loop_inputs(arrays)))
 
-    def jvp(self, primals: tuple[Env], tangents: tuple[Env]) -> tuple[Env, Env]:
+    def jvp(self, primals: tuple[Env], tangents: tuple[PyTree]) -> tuple[Env, PyTree]:
         (arrays,), inputs = primals, self._loop_inputs(primals[0])
         perturbed = {value: dot for value, dot in tangents[0].items() if type(dot) is not SymbolicZero}
 

@@ -6,18 +6,14 @@ import heapq
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from remat.graph.axes import LINEAR
-from remat.graph.derivatives import is_inexact
 from remat.graph.ir import Op, Value
-from remat.graph.kinds import MATMULS, REDUCTIONS
+from remat.graph.linearity import is_affine_op
+from remat.graph.primitives import Kind
 from remat.planner.tiling.draft import Draft
 
 MOST_OPS = 400
 
-_SHRINKING = MATMULS | REDUCTIONS | {"gather"}
-
-# `LINEAR` ops are affine in all their float inputs at once. These are so in any one of the listed inputs.
-_AFFINE_IN_ONE = {"div": (0,), "dot_general": (0, 1), "gather": (0,), "mul": (0, 1)}
+_SHRINKING = Kind.MATMUL | Kind.REDUCTION | Kind.GATHER
 
 
 @dataclass(frozen=True)
@@ -36,7 +32,7 @@ def cluster_around(draft: Draft, seed: Value, tried: Collection[Value]) -> Clust
         if between is None or any(op in draft.claimed for op in between):
             continue
         # A matmul in between means that some value, such as a learned bias, is shared by several layers.
-        if stay_near or not any(op.name in MATMULS for op in between):
+        if stay_near or not any(op.is_a(Kind.MATMUL) for op in between):
             return Cluster(frozenset(values), frozenset(touching | between))
     return Cluster(frozenset(values), frozenset())
 
@@ -51,7 +47,7 @@ def _touching(
 
     def joins(value: Value, op: Op) -> bool:
         # The halves of a gated MLP join, but not the small side of a matmul.
-        if (2 if op.name in _SHRINKING else 4) * draft.count(value) <= size:
+        if (2 if op.is_a(_SHRINKING) else 4) * draft.count(value) <= size:
             return False
         if value in values or value in tried or value in draft.views:
             return False
@@ -120,13 +116,6 @@ def path_to_loss(draft: Draft, ops: Collection[Op], loss: Value) -> tuple[set[Op
     tail: set[Op] = set()
     for op in reversed(draft.in_order(path)):
         readers = (reader for value in op.outputs for reader in draft.readers[value] if reader in path)
-        if tail.issuperset(readers) and _is_affine(draft, op, varying):
+        if tail.issuperset(readers) and is_affine_op(op, varying):
             tail.add(op)
     return path - tail, draft.in_order(tail)
-
-
-def _is_affine(draft: Draft, op: Op, varying: set[Value]) -> bool:
-    ports = [port for port, value in enumerate(op.inputs) if value in varying]
-    if not all(is_inexact(draft.avals[value]) for value in (*(op.inputs[p] for p in ports), *op.outputs)):
-        return False
-    return op.name in LINEAR or (len(ports) == 1 and ports[0] in _AFFINE_IN_ONE.get(op.name, ()))

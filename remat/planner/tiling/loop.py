@@ -15,9 +15,9 @@ from jax import lax
 from jax.interpreters.ad import zeros_like_aval
 
 from remat.graph.axes import Tile
-from remat.graph.derivatives import is_inexact
-from remat.graph.ir import Env, Graph, Op, Value, free_values, needed_ops
-from remat.graph.respelling import respelled
+from remat.graph.cpu import Workarounds
+from remat.graph.ir import Env, Graph, Op, Value, is_inexact
+from remat.graph.toolkit import free_values, needed_ops
 from remat.planner.tiling.groups import Span, Way
 
 Carry = TypeVar("Carry")
@@ -35,7 +35,7 @@ class TileLoop:
     ops: Sequence[Op]
     way: Way
     tiles: int
-    respelled: tuple[str, ...]
+    cpu: Workarounds
 
     @functools.cached_property
     def results(self) -> tuple[Value, ...]:
@@ -136,7 +136,7 @@ class TileLoop:
             self.way.separation.run(needed_ops(self.ops, span.results), env, tile)
             return {value: env[value] for value in span.results}
 
-        parts: Env = respelled(evaluate, self.respelled)()
+        parts: Env = self.cpu.wrap(evaluate)()
         return parts
 
     def _blank(self, results: Collection[Value], zero: Any = 0) -> Env:

@@ -9,10 +9,15 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from remat.graph.axes import WIDE_RANGED, without_tables
-from remat.graph.derivatives import is_inexact
-from remat.graph.ir import Graph, Op, Value, free_values, inner_eqns, needed_ops
-from remat.graph.kinds import MATMULS
+from remat.compat.jaxprs import inner_eqns
+from remat.graph.axes import without_tables
+from remat.graph.ir import Graph, Op, Value, is_inexact
+from remat.graph.linearity import WIDE_RANGED
+from remat.graph.primitives import Kind
+from remat.graph.toolkit import (
+    free_values,
+    needed_ops,
+)
 from remat.planner.tiling.draft import Draft
 from remat.planner.tiling.groups import Group, Refusal, Tilings, Way
 from remat.planner.tiling.growth import cluster_around, path_to_loss
@@ -137,7 +142,7 @@ class _Search:
             return _NO_BOUNDARY
         loop = Loop(seed, frozenset(large), *draft.with_copies(ops, count(seed)), results)
         expands = all(2 * count(value) <= count(seed) for value in free_values(loop.ops))
-        if not expands and not any(op.name in MATMULS for op in ops):
+        if not expands and not any(op.is_a(Kind.MATMUL) for op in ops):
             return _NO_BOUNDARY
         ways = find_ways(draft, loop, self.is_sharded)
         return ways if isinstance(ways, str) else _Candidate(loop, ways, ops)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from remat.graph.ir import Graph, Op
-from remat.graph.rewriting import Replacement, rewritten
+from remat.graph.toolkit import Replacement, rewritten
 from remat.planner.tiling.loop import wide_type
 
 _REDUCERS = {

@@ -9,10 +9,13 @@ from dataclasses import dataclass
 
 from jax.extend.core import JaxprEqn
 
-from remat.compat.jaxprs import op_name
-from remat.graph.axes import SCATTERS, Cut, Mixing, Separation, Split
-from remat.graph.derivatives import is_inexact
-from remat.graph.ir import Op, Value, inner_eqns, needed_ops
+from remat.compat.jaxprs import inner_eqns, op_name
+from remat.graph.axes import Cut, Mixing, Separation, Split
+from remat.graph.ir import Op, Value, is_inexact
+from remat.graph.primitives import Kind
+from remat.graph.toolkit import (
+    needed_ops,
+)
 from remat.planner.tiling.draft import Draft
 from remat.planner.tiling.groups import Span, Way
 
@@ -112,7 +115,7 @@ def _way(draft: Draft, loop: Loop, found: Separation) -> Way:
         if (results := tuple(value for value, span in rows.items() if start in span))
     ]
     # The compiler cannot fuse a scatter into its readers, so each trip would make all of it.
-    once = [*loop.members, *(op for op in loop.copies if op.name in SCATTERS)]
+    once = [*loop.members, *(op for op in loop.copies if op.is_a(Kind.SCATTER))]
     whole = [value for op in once if op not in found.splits for value in op.outputs]
     unshrunk = _read_whole(loop, found).union(*(op.outputs for op in loop.ops))
     cuts = {value: cut for value, cut in found.sliced_wholes().items() if value not in unshrunk}

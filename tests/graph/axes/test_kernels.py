@@ -8,8 +8,9 @@ from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax.experimental import pallas as pl
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
-from remat.graph.axes import Cut, Mixing, Separation, Tile, separate_batch
+from remat.graph.axes import Cut, Mixing, Separation, Tile
 from remat.graph.ir import flatten
+from tests.graph.axes.helpers import separate_batch
 
 BATCH, TIME, HEADS, WIDTH = 3, 128, 2, 128
 attend = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")

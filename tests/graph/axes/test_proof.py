@@ -6,8 +6,9 @@ from jax import lax
 from jax.scipy.linalg import solve_triangular
 from jax.scipy.sparse.linalg import cg
 
-from remat.graph.axes import Cut, Mixing, Separation, Tile, separate_batch
+from remat.graph.axes import Cut, Mixing, Separation, Tile
 from remat.graph.ir import flatten
+from tests.graph.axes.helpers import separate_batch
 from tests.helpers import assert_trees_close
 from tests.planner.tiling.harness import compiled
 

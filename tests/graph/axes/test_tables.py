@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from remat.graph.axes import without_tables
-from remat.graph.ir import flatten, needed_ops
+from remat.graph.ir import flatten
+from remat.graph.toolkit import needed_ops
 from tests.helpers import assert_trees_close
 
 SIZE = 9

@@ -9,8 +9,7 @@ from jax import lax
 
 import remat
 from remat.graph.ir import flatten
-from remat.graph.microbatches import Claim, Proof, noting_equals, prove, refusals
-from remat.regions.forms import plain_forms
+from remat.graph.microbatches import Claim, Proof, prove, refusals, tracing_for_proof
 
 ROWS = 6
 SCALES = {rows: np.full(4, rows, "float32") for rows in (3, ROWS)}
@@ -21,7 +20,7 @@ def proved(loss, sizes, assumes=False):
 
     def graph(rows):
         shapes = [((4, 4), "float32"), ((rows, 4), "float32"), ((rows,), "int32")]
-        with plain_forms(True), noting_equals():
+        with tracing_for_proof():
             whole = jax.make_jaxpr(lambda w, x, ids: loss(x @ w, w, ids))
             return flatten(whole(*(jax.ShapeDtypeStruct(*each) for each in shapes)))
 

@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 
+from remat.graph.cpu import Workarounds
 from remat.graph.ir import flatten, run
 from remat.planner.tiling import find_groups, run_group
 
@@ -35,7 +36,7 @@ def tiled(fun, *args, tiles=4, pick=longest, **options):
         env, done = graph.environment(jax.tree.leaves(args)), 0
         for group in tilings.groups:
             run(graph.ops[done : group.start], env)
-            run_group(graph, group, pick(group), tiles, env)
+            run_group(graph, group, pick(group), tiles, env, Workarounds())
             done = group.stop
         run(graph.ops[done:], env)
         return tree.unflatten([env[value] for value in graph.outputs])

@@ -6,7 +6,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from remat.graph.ir import all_eqns
+from remat.compat.jaxprs import all_eqns
 from tests.helpers import assert_trees_close
 from tests.planner.tiling.harness import compiled, normal, tiled
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import pytest
 from jax import lax
 
-from remat.graph.ir import free_values
+from remat.graph.toolkit import free_values
 from remat.planner.tiling.groups import tile_counts
 from tests.helpers import assert_trees_close
 from tests.planner.tiling.harness import compiled, normal, tiled, tilings_of

@@ -16,10 +16,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from remat.graph.ir import Graph, Op, Value, free_values, needed_ops
-from remat.graph.microbatches import noting_equals
+from remat.graph.ir import Graph, Op, Value
+from remat.graph.microbatches import tracing_for_proof
 from remat.graph.sources import Source
-from remat.pipeline.compile.microbatches.editing import Builder, opened, run_in_regions
+from remat.graph.toolkit import Builder, free_values, needed_ops
+from remat.pipeline.compile.microbatches.editing import opened, run_in_regions
 from remat.pipeline.compile.microbatches.keywords import key_for
 from remat.pipeline.compile.microbatches.microbatching import (
     Microbatched,
@@ -34,7 +35,6 @@ from remat.pipeline.compile.passes import call_stateless
 from remat.pipeline.compile.stages import Microbatch, StageFunction, Tree, blamed
 from remat.pipeline.compile.steps import PipelineSpec, StepSignature
 from remat.pipeline.devices import type_on
-from remat.regions.forms import plain_forms
 from remat.trees.partition import Static, partition
 
 # Folded into the last stage's key for the loss, far from the small numbers that a stage folds in itself.
@@ -149,8 +149,7 @@ class _Composition:
             with (
                 blamed(self._layout.stages[stage], stage, number),
                 jax.set_mesh(mesh),
-                plain_forms(True),
-                noting_equals(),
+                tracing_for_proof(),
             ):
                 shapes = [type_on(shape, mesh) for shape in x.shapes]
                 jaxpr, outputs = jax.make_jaxpr(flat, return_shape=True)(shapes, own.shapes, key)

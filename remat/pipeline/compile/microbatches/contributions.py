@@ -17,11 +17,11 @@ from typing import Any
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
-from remat.compat.jaxprs import op_name
-from remat.graph.derivatives import is_inexact
-from remat.graph.ir import Graph, Value, free_values, inner_eqns
-from remat.graph.microbatches import Partial, Proof, is_affine, makers, reached
-from remat.pipeline.compile.microbatches.editing import Builder
+from remat.compat.jaxprs import inner_eqns, op_name
+from remat.graph.ir import Graph, Value, is_inexact
+from remat.graph.linearity import is_affine
+from remat.graph.microbatches import Partial, Proof
+from remat.graph.toolkit import Builder, free_values, makers, reached
 from remat.pipeline.compile.microbatches.reductions import widened
 from remat.pipeline.compile.objectives import Columns, Objective
 from remat.trees.partition import Static

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,72 +14,13 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from remat.compat.jaxprs import op_name, op_params, scan_arity
-from remat.graph.bodies import with_bodies
-from remat.graph.derivatives import is_inexact
-from remat.graph.ir import Env, Graph, Op, Value, body_of, flatten, free_values, inner_jaxprs, needed_ops, run
+from remat.compat.bodies import body_of, scan_arity
+from remat.compat.jaxprs import inner_jaxprs, op_name, op_params
+from remat.graph.cpu import fenced, unfenced
+from remat.graph.ir import Env, Graph, Op, Value, flatten, is_inexact, run
 from remat.graph.sources import Source
-from remat.regions.fence import fenced, unfenced
-
-Callers = tuple[JaxprEqn, ...]
-
-
-class Builder:
-    """A graph under construction."""
-
-    def __init__(self) -> None:
-        self.avals: list[Any] = []
-        self.constants: Env = {}
-        self.ops: list[Op] = []
-
-    @classmethod
-    def extending(cls, graph: Graph, without: Collection[Value] = ()) -> Builder:
-        """One that starts as `graph`, with the same names, but lacks the ops that make these values."""
-        builder = cls()
-        builder.avals, builder.constants = list(graph.avals), dict(graph.constants)
-        builder.ops = [op for op in graph.ops if not any(value in without for value in op.outputs)]
-        return builder
-
-    def fresh(self, aval: Any) -> Value:
-        self.avals.append(aval)
-        return len(self.avals) - 1
-
-    def adopt(self, graph: Graph, args: Sequence[Value] | None = None) -> dict[Value, Value]:
-        """Our names for the constants of `graph` and, given `args`, for its inputs."""
-        names = {value: self.fresh(graph.avals[value]) for value in graph.constants}
-        self.constants.update((names[value], content) for value, content in graph.constants.items())
-        return names if args is None else names | dict(zip(graph.inputs, args, strict=True))
-
-    def append(self, op: Op, inputs: Iterable[Value], callers: Callers = ()) -> tuple[Value, ...]:
-        """Apply another graph's op to our values."""
-        outputs = tuple(self.fresh(var.aval) for var in op.eqn.outvars)
-        self.ops.append(Op(op.eqn, tuple(inputs), outputs, (*callers, *op.callers)))
-        return outputs
-
-    def copy(self, ops: Iterable[Op], names: dict[Value, Value], callers: Callers = ()) -> None:
-        for op in ops:
-            results = self.append(op, (names[value] for value in op.inputs), callers)
-            names.update(zip(op.outputs, results, strict=True))
-
-    def call(self, fun: Callable[..., Any], *args: Value, beside: Op | None = None) -> list[Value]:
-        """Trace `fun` on our values. The new ops share the source line and the regions of `beside`."""
-        graph = flatten(jax.make_jaxpr(lambda *xs: fun(*xs))(*(self.avals[value] for value in args)))
-        names = self.adopt(graph, args)
-        self.copy(graph.ops, names, (*beside.callers, _location(beside)) if beside else ())
-        return [names[value] for value in graph.outputs]
-
-    def graph(self, inputs: Iterable[Value], outputs: Sequence[Value]) -> Graph:
-        return Graph(tuple(self.avals), self.constants, tuple(inputs), tuple(outputs), tuple(self.ops))
-
-    def finish(self, inputs: Iterable[Value], outputs: Sequence[Value]) -> Graph:
-        """`graph`, without the ops that nothing needs."""
-        return replace(self.graph(inputs, outputs), ops=needed_ops(self.ops, outputs))
-
-
-def _location(op: Op) -> JaxprEqn:
-    """A caller that only says where ops came from. It is a new object, so each use is told apart."""
-    location: JaxprEqn = op.eqn.replace()
-    return location
+from remat.graph.toolkit import free_values, with_bodies
+from remat.graph.toolkit.substitution import Builder, Callers, location
 
 
 def opened(jaxpr: Any, unrolled: Collection[Source] = ()) -> Graph:
@@ -93,7 +34,7 @@ def opened(jaxpr: Any, unrolled: Collection[Source] = ()) -> Graph:
         names = builder.adopt(graph, args)
         for op in graph.ops:
             inputs = [names[value] for value in op.inputs]
-            inside = (*callers, *op.callers, _location(op))
+            inside = (*callers, *op.callers, location(op))
             if op.name == "checkpoint":
                 results: Sequence[Value] = inline(flatten(body_of(op.eqn)), inputs, inside)
             elif (body := unfenced(op.eqn)) is not None:
@@ -114,7 +55,7 @@ def opened(jaxpr: Any, unrolled: Collection[Source] = ()) -> Graph:
         ys: dict[int, list[Value]] = {}
         for step in reversed(steps) if scan.params["reverse"] else steps:
             xs = builder.call(_row_reader(step), *stacks, beside=scan)
-            results = inline(body, [*inputs[:consts], *carry, *xs], (*scan.callers, _location(scan)))
+            results = inline(body, [*inputs[:consts], *carry, *xs], (*scan.callers, location(scan)))
             carry, ys[step] = results[:carries], results[carries:]
         columns = zip(*(ys[step] for step in steps), strict=True)
         return [*carry, *(builder.call(lambda *rows: jnp.stack(rows), *c, beside=scan)[0] for c in columns)]

@@ -9,12 +9,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from remat.graph.ir import Graph, Op, all_eqns, body_of
-from remat.graph.microbatches import Claim, Partial, Proof, Refusal, guess_partials, makers, prove
+from remat.compat.bodies import body_of
+from remat.compat.jaxprs import all_eqns
+from remat.graph.ir import Graph, Op
+from remat.graph.microbatches import Claim, Partial, Proof, Refusal, guess_partials, prove
 from remat.graph.microbatches.refusals import SIZE_INSIDE
 from remat.graph.sources import Source
+from remat.graph.toolkit import Builder, makers
 from remat.pipeline.compile.microbatches.contributions import Contribution, is_narrow
-from remat.pipeline.compile.microbatches.editing import Builder, can_take_numbers
+from remat.pipeline.compile.microbatches.editing import can_take_numbers
 from remat.pipeline.compile.microbatches.reductions import Reduction, weighted_mean, widened
 from remat.pipeline.compile.objectives import Columns, Objective
 from remat.trees.partition import Static, partition

@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from remat.compat.jaxprs import scan_arity
+from remat.compat.bodies import scan_arity
+from remat.graph.cpu import unfenced
 from remat.graph.ir import Env, Op, Value
-from remat.regions.fence import unfenced
 
 if TYPE_CHECKING:
     from remat.pipeline.compile.passes.cutting import Cutter, Subgraph

@@ -13,7 +13,8 @@ from typing import Any
 from jax.extend.core import JaxprEqn
 
 from remat.compat.jaxprs import op_name
-from remat.graph.ir import Env, Graph, Op, Value, flatten, free_values, is_plain_call, run
+from remat.graph.ir import Env, Graph, Op, Value, flatten, is_plain_call, run
+from remat.graph.toolkit import free_values
 from remat.pipeline.compile.passes.compounds import Piece, compound_of
 
 

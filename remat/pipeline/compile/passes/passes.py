@@ -10,17 +10,21 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from remat.graph import kinds
+from remat.graph.cpu import unfenced
 from remat.graph.ir import Graph, Op, Value, flatten
+from remat.graph.primitives import Kind, names_of
 from remat.pipeline.compile.passes.cutting import Cutter, Subgraph, opens_for_cutting, program, rewritten
-from remat.regions.fence import unfenced
 from remat.trees.marks import is_inexact
 
 FlatFunction: TypeAlias = Callable[..., Sequence[Any]]
 
-_VIEWS = (kinds.ALIASES | kinds.MOVES) - {"convert_element_type"}
-_CHEAP = kinds.ARITHMETIC | kinds.TRANSCENDENTALS | {"broadcast_in_dim", "convert_element_type", "reshape"}
-_LIGHT = kinds.FUSIBLE | kinds.REDUCTIONS
+_VIEWS = names_of(Kind.ALIAS | Kind.MOVE) - {"convert_element_type"}
+_CHEAP = names_of(Kind.ARITHMETIC | Kind.TRANSCENDENTAL) | {
+    "broadcast_in_dim",
+    "convert_element_type",
+    "reshape",
+}
+_LIGHT = names_of(Kind.FUSIBLE | Kind.REDUCTION)
 
 
 @dataclass(frozen=True, eq=False)
@@ -226,7 +230,7 @@ def _worth_preparing(cutter: Cutter, fixed: Sequence[Value]) -> set[Value]:
     for op in filter(cutter.is_steady, cutter.graph.ops):
         if sizes := [limits[value] for value in op.inputs if value in limits]:
             for value in op.outputs:
-                limits[value] = max(*sizes, elements(value) if op.name in kinds.MATMULS else 0)
+                limits[value] = max(*sizes, elements(value) if op.is_a(Kind.MATMUL) else 0)
             if op.name not in _VIEWS and all(elements(value) <= limits[value] for value in op.outputs):
                 chosen.update(op.outputs)
     return chosen

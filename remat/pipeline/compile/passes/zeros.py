@@ -11,11 +11,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from remat.compat.jaxprs import scan_arity
-from remat.graph.bodies import with_bodies
-from remat.graph.ir import Env, Graph, Op, Value, flatten, inner_jaxprs
+from remat.compat.bodies import scan_arity
+from remat.compat.jaxprs import inner_jaxprs
+from remat.graph.ir import Env, Graph, Op, Value, flatten
+from remat.graph.linearity import is_linear_op
+from remat.graph.toolkit import (
+    with_bodies,
+)
 from remat.pipeline.compile.passes.cutting import Subgraph
-from remat.regions.saving import LINEAR
 
 _HAS_BODIES = frozenset({"checkpoint", "cond", "jit", "scan", "shard_map"})
 _PRODUCTS = frozenset({"conv_general_dilated", "dot_general", "mul"})
@@ -85,7 +88,7 @@ def known_zeros(program: Subgraph | Graph) -> set[Value]:
     """The values that are zero whatever the program reads, as the gradient of an unused input is."""
     zeros = _zero_constants(program)
     for op in program.ops:
-        if op.name in LINEAR and zeros.issuperset(op.inputs):
+        if is_linear_op(op) and zeros.issuperset(op.inputs):
             zeros.update(op.outputs)
     return zeros
 
@@ -109,4 +112,4 @@ def _gives_zero(op: Op, flags: list[bool]) -> bool:
         return flags[0]
     if op.name == "select_n":
         return all(flags[1:])
-    return op.name in LINEAR and all(flags)
+    return is_linear_op(op) and all(flags)

@@ -1,1 +1,0 @@
-"""The formulas behind `remat.graph.costs`, one family of ops to a module."""

@@ -1,0 +1,1 @@
+"""Cost rules, one family of ops to a module."""

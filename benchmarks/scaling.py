@@ -14,7 +14,7 @@ from meters import MIB
 from models import Gpt
 
 import remat
-from remat.planner.measure import Meter
+from remat.planner.verify.measuring import Meter
 
 SHARE = 0.25
 

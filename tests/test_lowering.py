@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import pytest
 
 import remat
-from remat.planner.hints import proved
-from remat.planner.measure import Meter
-from remat.planner.program import Program
+from remat.planner.trace.program import Program
+from remat.planner.verify.hints import proved
+from remat.planner.verify.measuring import Meter
 
 ARGS = [jax.ShapeDtypeStruct((16, 16), "f")] * 4, jax.ShapeDtypeStruct((1024, 16), "f")
 

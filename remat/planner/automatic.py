@@ -11,12 +11,12 @@ from typing import Any, Generic, ParamSpec, TypeVar, cast, overload
 import jax
 
 from remat._units import Size, parse_budget
-from remat.planner.operands import hidden_mesh
 from remat.planner.planning import explained
 from remat.planner.plans import Plan
-from remat.planner.program import Argnums, Program
-from remat.planner.records import Options
 from remat.planner.reuse import AutoPlans
+from remat.planner.storage.records import Options
+from remat.planner.trace.operands import hidden_mesh
+from remat.planner.trace.program import Argnums, Program
 
 P = ParamSpec("P")
 R = TypeVar("R")

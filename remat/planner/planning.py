@@ -11,20 +11,20 @@ from remat._errors import BudgetError
 from remat._units import Share, show_bytes
 from remat.display.progress import progress
 from remat.graph.cpu import Workarounds
-from remat.planner import explain
-from remat.planner.emit import evaluator
-from remat.planner.hints import block_of, proved
-from remat.planner.identity import Identity
-from remat.planner.measure import Meter
-from remat.planner.menus import Menus
-from remat.planner.operands import mesh_of
-from remat.planner.proposals import chain_search
-from remat.planner.records import Options, Record
-from remat.planner.setting import Setting
+from remat.planner.emit import explain
+from remat.planner.emit.evaluation import evaluator
+from remat.planner.options.chains import Menus
 from remat.planner.solver.chain import Chain, Solution
 from remat.planner.solver.steps import Layout
 from remat.planner.solver.sweeps import solutions
+from remat.planner.storage.records import Options, Record
+from remat.planner.trace.identity import Identity
+from remat.planner.trace.operands import mesh_of
+from remat.planner.verify.hints import block_of, proved
+from remat.planner.verify.measuring import Meter
+from remat.planner.verify.proposals import chain_search
 from remat.planner.verify.search import Search, Trial
+from remat.planner.verify.setting import Setting
 from remat.targets.measuring import Measurement
 
 

@@ -13,13 +13,13 @@ import jax
 from remat._units import Size, parse_budget, show_bytes, show_flops
 from remat.display.tables import Column, Displayed, Table, shortened
 from remat.graph.sources import Source
-from remat.planner.explain import Decision
-from remat.planner.measure import Meter
+from remat.planner.emit.explain import Decision
 from remat.planner.planning import Planner
-from remat.planner.program import Argnums, Program
-from remat.planner.records import Options, Record
 from remat.planner.reuse import AppliedPlans
 from remat.planner.storage import files
+from remat.planner.storage.records import Options, Record
+from remat.planner.trace.program import Argnums, Program
+from remat.planner.verify.measuring import Meter
 from remat.targets.target import parse_compiler_options
 
 P = ParamSpec("P")

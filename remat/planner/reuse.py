@@ -13,16 +13,16 @@ from remat._units import Share
 from remat.graph.microbatches import is_for_proof
 from remat.graph.sources import caller
 from remat.placement.hosts import several
-from remat.planner.guard import Promise, guarded
-from remat.planner.hints import proved
-from remat.planner.identity import Identity
-from remat.planner.measure import Meter, check_measurable, check_shardings_visible
-from remat.planner.operands import hidden_mesh, is_differentiated, is_staged, mesh_of
 from remat.planner.planning import Planner, measured_again
-from remat.planner.program import Evaluate, Program
-from remat.planner.records import Options, Record
-from remat.planner.setting import Setting, mesh_axes
 from remat.planner.storage import folders
+from remat.planner.storage.records import Options, Record
+from remat.planner.trace.identity import Identity
+from remat.planner.trace.operands import hidden_mesh, is_differentiated, is_staged, mesh_of
+from remat.planner.trace.program import Evaluate, Program
+from remat.planner.verify.guard import Promise, guarded
+from remat.planner.verify.hints import proved
+from remat.planner.verify.measuring import Meter, check_measurable, check_shardings_visible
+from remat.planner.verify.setting import Setting, mesh_axes
 from remat.regions.dissolving import is_dissolved
 from remat.targets.measuring import device_bytes
 

@@ -10,15 +10,15 @@ from typing import Any
 import jax
 
 from remat.graph.cpu import Workarounds
-from remat.planner import explain
-from remat.planner.emit import evaluator
-from remat.planner.identity import Identity
-from remat.planner.measure import Meter
-from remat.planner.menus import Menus
-from remat.planner.program import Argnums, Program
+from remat.planner.emit import explain
+from remat.planner.emit.evaluation import evaluator
+from remat.planner.options.chains import Menus
 from remat.planner.solver.chain import Chain, Solution
 from remat.planner.solver.steps import Layout
 from remat.planner.solver.sweeps import solutions
+from remat.planner.trace.identity import Identity
+from remat.planner.trace.program import Argnums, Program
+from remat.planner.verify.measuring import Meter
 
 _RUNGS = 24
 

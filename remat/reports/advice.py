@@ -14,8 +14,8 @@ from remat.compat.versions import FENCE_NEEDED
 from remat.graph.costs import eqn_cost, jaxpr_cost
 from remat.graph.cpu import unfenced
 from remat.graph.sources import source_of
-from remat.planner.emit import POLICIES
-from remat.planner.measure import Meter
+from remat.planner.emit.evaluation import POLICIES
+from remat.planner.verify.measuring import Meter
 from remat.targets.measuring import Measurement
 
 _WHOLE = 0.95  # of the forward FLOPs

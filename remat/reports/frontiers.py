@@ -11,11 +11,11 @@ import jax
 from remat._units import show_bytes, show_flops
 from remat.display import plots
 from remat.display.tables import Column, Displayed, Table
-from remat.planner.measure import Meter
 from remat.planner.planning import Planner
 from remat.planner.plans import Plan
-from remat.planner.program import Argnums, Program
-from remat.planner.records import Options
+from remat.planner.storage.records import Options
+from remat.planner.trace.program import Argnums, Program
+from remat.planner.verify.measuring import Meter
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

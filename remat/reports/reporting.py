@@ -14,9 +14,9 @@ from remat._units import show_bytes, show_flops
 from remat.display.progress import progress
 from remat.display.tables import Column, Displayed, Table, shortened
 from remat.graph.sources import Source, modules_of, scope_of, source_of
-from remat.planner.explain import guesses
-from remat.planner.measure import Meter
-from remat.planner.program import Argnums, Program
+from remat.planner.emit.explain import guesses
+from remat.planner.trace.program import Argnums, Program
+from remat.planner.verify.measuring import Meter
 from remat.reports.advice import advice
 from remat.reports.residuals import Residual, residuals
 from remat.targets.target import parse_compiler_options

@@ -14,8 +14,8 @@ from remat.compat.jaxprs import inner_jaxprs
 from remat.graph.digests import type_text
 from remat.graph.ir import Graph, Op, Value, flatten, is_call_or_checkpoint
 from remat.graph.partitions import shard_count, splits
-from remat.planner.gradients import of_varied
-from remat.planner.measure import Meter
+from remat.planner.trace.gradients import of_varied
+from remat.planner.verify.measuring import Meter
 
 # Differentiation wraps residuals in these, under its own source lines.
 _WRAPPERS = frozenset({"reduce_precision", "optimization_barrier", "copy"})

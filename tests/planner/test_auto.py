@@ -16,8 +16,8 @@ import optax
 import pytest
 
 import remat
-from remat.planner import program
-from remat.planner.measure import Meter
+from remat.planner.trace import program
+from remat.planner.verify.measuring import Meter
 from tests.helpers import assert_trees_close, temp_bytes
 from tests.planner.toys import assert_promises_kept, chain, chain_args, normal, structs, work
 

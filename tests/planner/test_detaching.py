@@ -3,11 +3,11 @@ import jax.numpy as jnp
 import pytest
 from jax import lax
 
-from remat.planner.emit import evaluator
-from remat.planner.menus import Menus
-from remat.planner.program import Program
+from remat.planner.emit.evaluation import evaluator
+from remat.planner.options.chains import Menus
 from remat.planner.solver.steps import Layout
 from remat.planner.solver.sweeps import solutions
+from remat.planner.trace.program import Program
 from remat.targets.chips import hardware_of
 from tests.helpers import assert_trees_close
 from tests.planner.tiling.harness import compiled, normal

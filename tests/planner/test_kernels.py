@@ -10,8 +10,8 @@ from jax.interpreters import ad, mlir
 import remat
 from benchmarks import meters
 from remat.graph.ir import flatten
-from remat.planner.block import Block
-from remat.planner.model import op_cost
+from remat.planner.cost.block import Block
+from remat.planner.options.segments import op_cost
 from remat.targets.chips import hardware_of
 from tests.helpers import compiled_gradient
 

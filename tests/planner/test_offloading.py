@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import pytest
 
 import remat
-from remat.planner.emit import evaluator
-from remat.planner.measure import Meter
-from remat.planner.menus import Menus
-from remat.planner.program import Program
+from remat.planner.emit.evaluation import evaluator
+from remat.planner.options.chains import Menus
 from remat.planner.solver.steps import Layout, Span
+from remat.planner.trace.program import Program
+from remat.planner.verify.measuring import Meter
 from remat.targets.chips import hardware_of
 from tests.helpers import assert_trees_close
 

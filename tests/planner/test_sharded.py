@@ -11,9 +11,9 @@ from jax import P
 from jax.sharding import AxisType
 
 import remat
-from remat.planner.measure import Meter
-from remat.planner.model import op_cost
-from remat.planner.program import Program
+from remat.planner.options.segments import op_cost
+from remat.planner.trace.program import Program
+from remat.planner.verify.measuring import Meter
 from remat.targets.chips import hardware_of
 from tests.helpers import assert_trees_close, compiled_gradient, temp_bytes
 from tests.planner.toys import chain, chain_args, normal

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from remat.planner.measure import Meter
 from remat.planner.planning import Planner
+from remat.planner.verify.measuring import Meter
 from tests.helpers import assert_trees_close, compiled_gradient
 
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from remat.graph.sources import short_name
-from remat.planner.explain import Decision
-from remat.planner.identity import Identity
-from remat.planner.records import Options, Record
-from remat.planner.setting import Setting
+from remat.planner.emit.explain import Decision
 from remat.planner.solver.steps import Choice, Layout, Nest, Span, Steps, Tiles
+from remat.planner.storage.records import Options, Record
 from remat.planner.storage.schema import Json
+from remat.planner.trace.identity import Identity
+from remat.planner.verify.setting import Setting
 from remat.targets.target import CompilerOptions
 
 _FIGURES = (

@@ -7,9 +7,9 @@ import os
 from pathlib import Path
 
 from remat._files import write_atomically
-from remat.planner.records import Record
 from remat.planner.storage import schema
 from remat.planner.storage.documents import document_of, record_of
+from remat.planner.storage.records import Record
 from remat.planner.storage.schema import FORMAT, VERSION, Json
 
 MOST_BYTES = 64 * 2**20

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from remat._units import Share
 from remat.graph.sources import warn
-from remat.planner.identity import Identity
-from remat.planner.records import Options, Record
-from remat.planner.setting import Setting
 from remat.planner.storage import files, schema
+from remat.planner.storage.records import Options, Record
+from remat.planner.trace.identity import Identity
+from remat.planner.verify.setting import Setting
 
 
 def path_for(

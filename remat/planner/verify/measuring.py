@@ -22,9 +22,9 @@ from remat.graph.primitives import Effect
 from remat.graph.toolkit import (
     needed_ops,
 )
-from remat.planner.gradients import gradient, traced_gradient
-from remat.planner.operands import compilable, hidden_mesh, is_on_host, pinned, struct_of, target_of
-from remat.planner.program import Argnums, Evaluate, Program
+from remat.planner.trace.gradients import gradient, traced_gradient
+from remat.planner.trace.operands import compilable, hidden_mesh, is_on_host, pinned, struct_of, target_of
+from remat.planner.trace.program import Argnums, Evaluate, Program
 from remat.targets.measuring import Measurement, device_bytes, digest_of, measure
 from remat.targets.target import CompilerOptions, Target
 

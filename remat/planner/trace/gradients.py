@@ -9,7 +9,7 @@ import jax
 from jax.experimental import checkify
 
 from remat.compat.jaxprs import all_eqns
-from remat.planner.program import Evaluate
+from remat.planner.trace.program import Evaluate
 
 
 def traced_gradient(

@@ -19,7 +19,7 @@ from remat.compat.versions import names_in_rules_are_saved
 from remat.graph.ir import Env, Graph, Op, Value, is_inexact, run
 from remat.graph.replays import edited_graph, silent
 from remat.graph.toolkit import needed_ops
-from remat.planner.block import Block
+from remat.planner.cost.block import Block
 
 
 def loss_ancestors(block: Block) -> frozenset[Value] | None:

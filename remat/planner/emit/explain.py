@@ -15,8 +15,8 @@ from remat.graph.ir import Graph, Op, Value
 from remat.graph.primitives import Kind, names_of
 from remat.graph.sources import Source, short_name
 from remat.loops.arithmetic import loop_options
-from remat.planner.block import Block
-from remat.planner.model import Model, model_of
+from remat.planner.cost.block import Block
+from remat.planner.options.segments import Model, model_of
 from remat.planner.solver.options import plain_kept
 from remat.planner.solver.steps import Nest, Span, Steps, spans_of
 from remat.targets.chips import Hardware

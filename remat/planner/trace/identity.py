@@ -11,8 +11,8 @@ import jax
 
 from remat.graph.digests import digest, outline
 from remat.graph.ir import Graph
-from remat.planner.normalise import opened
-from remat.planner.program import Program
+from remat.planner.trace.normalise import opened
+from remat.planner.trace.program import Program
 
 
 @dataclass(frozen=True)

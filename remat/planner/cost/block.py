@@ -15,9 +15,9 @@ from remat.graph.ir import Graph, Op, Value
 from remat.graph.partitions import Partition, op_shards, shard_count, splits
 from remat.graph.primitives import Kind
 from remat.graph.toolkit import reached
-from remat.planner.normalise import MUSTS, normalised
 from remat.planner.solver.segment import Must
 from remat.planner.tiling import Group, find_groups
+from remat.planner.trace.normalise import MUSTS, normalised
 
 HAS_BODIES = frozenset({"scan", "cond", "shard_map", "jit"})
 

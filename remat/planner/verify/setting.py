@@ -10,8 +10,8 @@ import jax
 from jax.sharding import AbstractMesh, AxisType
 
 from remat.graph.partitions import Partition
-from remat.planner.measure import Meter
-from remat.planner.operands import is_hidden, mesh_of, with_split
+from remat.planner.trace.operands import is_hidden, mesh_of, with_split
+from remat.planner.verify.measuring import Meter
 
 
 @dataclass(frozen=True)

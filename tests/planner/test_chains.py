@@ -4,9 +4,9 @@ import jax
 import pytest
 
 from benchmarks.models import Gpt
-from remat.planner import menus
-from remat.planner.cuts import segment_bounds
-from remat.planner.program import Program
+from remat.planner.options import chains as menus
+from remat.planner.options.cuts import segment_bounds
+from remat.planner.trace.program import Program
 from remat.targets.chips import hardware_of
 
 

@@ -11,9 +11,9 @@ from collections.abc import Collection, Iterator
 from remat.compat.bodies import scan_arity
 from remat.graph.ir import Value
 from remat.loops.arithmetic import loop_options
-from remat.planner.block import HAS_BODIES, Block, inner_musts
-from remat.planner.cuts import segment_bounds, stands_alone
-from remat.planner.model import model_of, op_cost, region_inputs, region_outputs
+from remat.planner.cost.block import HAS_BODIES, Block, inner_musts
+from remat.planner.options.cuts import segment_bounds, stands_alone
+from remat.planner.options.segments import model_of, op_cost, region_inputs, region_outputs
 from remat.planner.solver.chain import Chain, Link
 from remat.planner.solver.options import Option, plain_option, segment_options, undominated
 from remat.planner.solver.segment import Must, Segment

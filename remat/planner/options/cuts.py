@@ -10,7 +10,7 @@ import numpy as np
 
 from remat.graph.costs import eqn_cost
 from remat.graph.ir import Op, Value
-from remat.planner.block import HAS_BODIES, Block, inner_musts
+from remat.planner.cost.block import HAS_BODIES, Block, inner_musts
 from remat.planner.solver.segment import Must
 
 _WIDEST_HUMP = 12  # in anchors; attention with separate projections, or a gated MLP, stays whole

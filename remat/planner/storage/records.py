@@ -8,11 +8,11 @@ from typing import Any
 
 import jax
 
-from remat.planner.explain import Decision
-from remat.planner.identity import Identity
-from remat.planner.program import Argnums, as_tuple
-from remat.planner.setting import Setting
+from remat.planner.emit.explain import Decision
 from remat.planner.solver.steps import Layout
+from remat.planner.trace.identity import Identity
+from remat.planner.trace.program import Argnums, as_tuple
+from remat.planner.verify.setting import Setting
 from remat.targets.target import CompilerOptions, parse_compiler_options
 
 

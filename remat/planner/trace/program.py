@@ -15,10 +15,10 @@ from remat.graph.digests import type_text
 from remat.graph.ir import Env, Graph, Value, flatten, is_inexact
 from remat.graph.partitions import Partition
 from remat.loops.modes import GATE
-from remat.planner.block import Block
-from remat.planner.normalise import normalised
-from remat.planner.operands import is_differentiated, is_ref, placed_on
+from remat.planner.cost.block import Block
 from remat.planner.solver.segment import Must
+from remat.planner.trace.normalise import normalised
+from remat.planner.trace.operands import is_differentiated, is_ref, placed_on
 from remat.regions.dissolving import dissolved
 from remat.targets.target import parse_device
 from remat.trees.calls import Call, lift

@@ -10,13 +10,13 @@ from __future__ import annotations
 import itertools
 
 from remat.loops.arithmetic import loop_options
-from remat.planner.block import HAS_BODIES, Block, inner_musts
-from remat.planner.emit import evaluator
-from remat.planner.measure import Meter
-from remat.planner.model import model_of, region_inputs
-from remat.planner.program import Evaluate
+from remat.planner.cost.block import HAS_BODIES, Block, inner_musts
+from remat.planner.emit.evaluation import evaluator
+from remat.planner.options.segments import model_of, region_inputs
 from remat.planner.solver.segment import Must
 from remat.planner.solver.steps import Layout, Nest, Span, Steps, Tiles, spans_of
+from remat.planner.trace.program import Evaluate
+from remat.planner.verify.measuring import Meter
 from remat.targets.chips import hardware_of
 
 _RUN_ONCE = {Must.SAVE, Must.OFFLOAD}

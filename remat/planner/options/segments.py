@@ -14,7 +14,7 @@ from remat.graph.primitives import Kind, is_a
 from remat.graph.toolkit import (
     free_values,
 )
-from remat.planner.block import Block
+from remat.planner.cost.block import Block
 from remat.planner.solver.segment import Fusion, Node, Segment, Slot
 from remat.planner.solver.steps import Tiles
 from remat.planner.tiling import Group, Way

@@ -17,13 +17,13 @@ from remat.graph.ir import Env, Op, Value
 from remat.graph.replays import edited_op, keeping_jvp_rules, loops_keeping_jvp_rules, printing_once
 from remat.graph.toolkit import with_bodies
 from remat.loops import scan
-from remat.planner.block import Block
-from remat.planner.detaching import body_ancestors, detached, loss_ancestors, reattached
-from remat.planner.measure import Meter
-from remat.planner.model import region_inputs, region_outputs
-from remat.planner.program import Evaluate, Program
+from remat.planner.cost.block import Block
+from remat.planner.emit.detaching import body_ancestors, detached, loss_ancestors, reattached
+from remat.planner.options.segments import region_inputs, region_outputs
 from remat.planner.solver.steps import Choice, Layout, Nest, Span, Steps
 from remat.planner.tiling import run_group
+from remat.planner.trace.program import Evaluate, Program
+from remat.planner.verify.measuring import Meter
 from remat.regions.saving import bind_saved, kept
 
 _KEEP, _OFFLOAD = "remat.plan.keep", "remat.plan.offload"

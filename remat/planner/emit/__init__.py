@@ -1,0 +1,1 @@
+"""A plan as JAX, and in words."""

@@ -5,17 +5,88 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import TypeAlias
 
 import jax
 from jax.custom_derivatives import SymbolicZero
 from jax.extend import linear_util
-from jax.extend.core import Jaxpr, JaxprEqn, Var, primitives
+from jax.extend.core import Effect, Jaxpr, JaxprEqn, Var, jaxpr_as_fun, primitives
 
-from remat.compat.jaxprs import open_jaxpr, with_eqns, with_params
+from remat._types import Array, Function, PyTree
+from remat.compat.hijax import is_high, with_op_params, with_traced_jaxpr
+from remat.compat.jaxprs import op_name, op_params, open_jaxpr, with_eqns, with_params
 
-# The parameters that hold an op's derivative rules, which JAX calls when it differentiates the op.
-RULE_PARAMS = {"custom_jvp_call": ("jvp_jaxpr_fun",), "custom_vjp_call": ("fwd_jaxpr_thunk", "bwd")}
+BodyChange: TypeAlias = Callable[[Jaxpr], Jaxpr]
+Context: TypeAlias = Callable[[], AbstractContextManager[object]]
+
+# The parameters that hold an op's rules, which JAX calls when it differentiates the op. The first of each
+# kind gives a jaxpr. The others are those of `hijax.py`, and give arrays; only 0.11 has "jvp_fun".
+_FORWARD_RULES = {
+    "custom_jvp_call": ("jvp_jaxpr_fun", "jvp_rule", "jvp_fun"),
+    "custom_vjp_call": ("fwd_jaxpr_thunk", "fwd"),
+}
+_BACKWARD_RULES = ("bwd", "bwd_accums")
+
+
+def with_changed_bodies(eqn: JaxprEqn, change: BodyChange) -> JaxprEqn:
+    """`eqn`, with `change` applied to each jaxpr among its parameters. The same object if none changes."""
+    lost: set[Effect] = set()
+
+    def of(param: PyTree) -> PyTree:
+        if isinstance(param, jax.stages.Traced):
+            return param if (body := of(param.jaxpr)) is param.jaxpr else with_traced_jaxpr(param, body)
+        if hasattr(param, "eqns"):
+            lost.update({*param.effects} - {*(body := change(param)).effects})
+            return body
+        if not isinstance(param, tuple) or all(of(part) is part for part in param):
+            return param
+        return getattr(param, "_make", tuple)(map(of, param))
+
+    changed = {key: new for key, param in op_params(eqn).items() if (new := of(param)) is not param}
+    return with_op_params(eqn, changed, lost) if changed else eqn
+
+
+def with_changed_rules(eqn: JaxprEqn, change: BodyChange, context: Context) -> JaxprEqn:
+    """`eqn`, whose custom rules run in `context`. What all but a backward rule trace to is changed."""
+    if (forward := _FORWARD_RULES.get(op_name(eqn))) is None:
+        return eqn
+
+    def in_context(rule: Function, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
+        with context():
+            return rule(*args, **kwargs)
+
+    def changed(rule: Function, /, *args: PyTree) -> PyTree:
+        if is_high(eqn):
+            return _through_jaxpr(functools.partial(in_context, rule, *args), change)
+        jaxpr, *rest = in_context(rule, *args)
+        return change(jaxpr), *rest
+
+    params = op_params(eqn)
+    arounds = dict.fromkeys(forward, changed) | dict.fromkeys(_BACKWARD_RULES, in_context)
+    return with_op_params(
+        eqn, {k: _wrapped(params[k], around) for k, around in arounds.items() if params.get(k)}
+    )
+
+
+def _through_jaxpr(function: Callable[[], PyTree], change: BodyChange) -> PyTree:
+    """`function()`, by way of its changed jaxpr. Leaves that are not arrays, such as zeros, go round."""
+    results = []
+
+    def arrays() -> list[Array]:
+        results.append(jax.tree.flatten(function()))
+        return [x for x in results[0][0] if isinstance(x, jax.Array)]
+
+    new = iter(jaxpr_as_fun(change(jax.make_jaxpr(arrays)()))())
+    leaves, tree = results.pop()
+    return jax.tree.unflatten(tree, [next(new) if isinstance(x, jax.Array) else x for x in leaves])
+
+
+def _wrapped(rule: Function | linear_util.WrappedFun, around: Function) -> Function | linear_util.WrappedFun:
+    """A rule, as `around(rule, *args)`."""
+    if not isinstance(rule, linear_util.WrappedFun):
+        return functools.wraps(rule)(lambda *args, **kwargs: around(rule, *args, **kwargs))
+    return linear_util.wrap_init(functools.partial(around, rule.call_wrapped), debug_info=rule.debug_info)
 
 
 def behind_checkpoint(eqn: JaxprEqn) -> Jaxpr:
@@ -37,11 +108,6 @@ def behind_checkpoint(eqn: JaxprEqn) -> Jaxpr:
     return around(eqn.replace(primitive=primitives.remat_p, params=params))
 
 
-def wrapped_rule(rule: linear_util.WrappedFun, around: Callable[..., Any]) -> linear_util.WrappedFun:
-    """One of `RULE_PARAMS`, as `around(rule, *args)`."""
-    return linear_util.wrap_init(functools.partial(around, rule.call_wrapped), debug_info=rule.debug_info)
-
-
 def with_fresh_forward_rule(eqn: JaxprEqn) -> JaxprEqn:
     """`eqn`, safe to differentiate again if it is a `custom_vjp` that asks which inputs are perturbed.
 
@@ -58,16 +124,16 @@ def with_fresh_forward_rule(eqn: JaxprEqn) -> JaxprEqn:
         for memory in _memories(rule):
             memory.clear()
 
-    def afresh(call: Callable[..., Any], *perturbed: bool) -> Any:
+    def afresh(call: Function, *perturbed: bool) -> PyTree:
         forget()
         traced = call(*perturbed)
         forget()  # for those who call the original
         return traced
 
-    return with_params(eqn, fwd_jaxpr_thunk=wrapped_rule(rule, afresh))
+    return with_params(eqn, fwd_jaxpr_thunk=_wrapped(rule, afresh))
 
 
-def _memories(rule: Any) -> Iterator[dict[Any, Any]]:
+def _memories(rule: object) -> Iterator[dict[tuple[bool, ...], Jaxpr]]:
     """The remembered traces of a forward rule, and of the rules that JAX or we have made it from."""
     if isinstance(rule, linear_util.WrappedFun):
         yield from _memories(rule.f)
@@ -84,7 +150,7 @@ def _memories(rule: Any) -> Iterator[dict[Any, Any]]:
             yield from _memories(closure[name].cell_contents)
 
 
-def sealed(function: Callable[..., Any], *args: Any) -> Any:
+def sealed(function: Function, *args: PyTree) -> PyTree:
     """`function(*args)`, kept from partial evaluation until it is itself differentiated.
 
     Linearising past a scan inlines the `custom_jvp`s in it on JAX 0.10, so a higher derivative would ignore
@@ -93,10 +159,10 @@ def sealed(function: Callable[..., Any], *args: Any) -> Any:
     leaves, tree = jax.tree.flatten(args)
     literals = {number: x for number, x in enumerate(leaves) if not isinstance(x, jax.Array)}
 
-    def plain(arrays: dict[int, Any]) -> Any:
+    def plain(arrays: dict[int, Array]) -> PyTree:
         return function(*jax.tree.unflatten(tree, [x for _, x in sorted((literals | arrays).items())]))
 
-    def rule(primals: Any, tangents: Any) -> tuple[Any, Any]:
+    def rule(primals: tuple[dict[int, Array]], tangents: tuple[dict[int, Array]]) -> tuple[PyTree, PyTree]:
         dots = {number: dot for number, dot in tangents[0].items() if type(dot) is not SymbolicZero}
         moving = {number: primals[0][number] for number in dots}
         return call(*primals), jax.jvp(lambda moving: plain(primals[0] | moving), (moving,), (dots,))[1]

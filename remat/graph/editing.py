@@ -2,20 +2,27 @@
 
 An edit maps one equation to another with the same operands and results, so nothing is traced again. A rule
 is traced only when JAX differentiates, so it is edited then.
+
+>>> import jax
+>>> def to_cosine(eqn):
+...     return eqn.replace(primitive=jax.lax.cos_p) if eqn.primitive is jax.lax.sin_p else eqn
+>>> jaxpr = edited(jax.make_jaxpr(jax.jit(jax.lax.sin))(0.0), to_cosine)
+>>> float(*jax.extend.core.jaxpr_as_fun(jaxpr)(0.0))
+1.0
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
-from jax.extend.core import Jaxpr, JaxprEqn
+from jax.extend.core import Effect, Jaxpr, JaxprEqn
 
-from remat.compat.jaxprs import with_eqns, with_params
-from remat.compat.rules import RULE_PARAMS, wrapped_rule
+from remat.compat.jaxprs import with_eqns
+from remat.compat.rules import Context, with_changed_bodies, with_changed_rules
 
 # None drops an equation that has no results.
 Edit: TypeAlias = Callable[[JaxprEqn], JaxprEqn | None]
@@ -37,43 +44,13 @@ def edited(jaxpr: Jaxpr, edit: Edit) -> Jaxpr:
 
 
 def with_edited_bodies(eqn: JaxprEqn, edit: Edit) -> JaxprEqn:
-    lost: set[Any] = set()
-
-    def of(param: Any) -> Any:
-        if hasattr(param, "eqns"):
-            new = edited(param, edit)
-            lost.update(set(param.effects) - set(new.effects))
-            return new
-        if not isinstance(param, tuple) or all(of(part) is part for part in param):
-            return param
-        return getattr(param, "_make", tuple)(map(of, param))
-
-    changed = {key: new for key, param in eqn.params.items() if (new := of(param)) is not param}
-    return eqn.replace(params=eqn.params | changed, effects=set(eqn.effects) - lost) if changed else eqn
+    return with_changed_bodies(eqn, functools.partial(edited, edit=edit))
 
 
-def with_edited_rules(
-    eqn: JaxprEqn,
-    edit: Edit,
-    context: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext,
-) -> JaxprEqn:
-    """`eqn`, whose custom rules run in `context`. All but a backward rule give a jaxpr, which is edited."""
-
-    def traced(rule: Callable[..., Any], *flags: bool) -> Any:
-        with context():
-            jaxpr, *rest = rule(*flags)
-        return edited(jaxpr, edit), *rest
-
-    def backward(rule: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with context():
-            return rule(*args, **kwargs)
-
-    rules = {
-        key: wrapped_rule(eqn.params[key], backward if key == "bwd" else traced)
-        for key in RULE_PARAMS.get(eqn.primitive.name, ())
-    }
-    return with_params(eqn, **rules) if rules else eqn
+def with_edited_rules(eqn: JaxprEqn, edit: Edit, context: Context = contextlib.nullcontext) -> JaxprEqn:
+    """`eqn`, whose custom rules run in `context`. All but a backward rule are edited too."""
+    return with_changed_rules(eqn, functools.partial(edited, edit=edit), context)
 
 
-def _effects(eqns: list[JaxprEqn]) -> set[Any]:
+def _effects(eqns: list[JaxprEqn]) -> set[Effect]:
     return {effect for eqn in eqns for effect in eqn.effects}

@@ -1,16 +1,23 @@
-"""Edits that let an op be replayed, or put in a loop, with no change to what the user can observe."""
+"""Edits that let an op be replayed, or put in a loop, with no change to what the user can observe.
+
+printing_once        a print in a checkpoint fires in the forward pass, and not in the replay
+silent               a replay that we write out ourselves has no prints
+keeping_jvp_rules    a `custom_jvp` in a scan keeps its rule for second derivatives
+"""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import jax
-from jax.extend.core import JaxprEqn, Primitive
+from jax.extend.core import Effect as JaxEffect
+from jax.extend.core import JaxprEqn
 from jax.interpreters import ad, batching, mlir
 
+from remat._types import Array, FlatFunction
+from remat.compat.hijax import UnreplayedPrimitive
 from remat.compat.jaxprs import bind, with_params
 from remat.compat.rules import behind_checkpoint
 from remat.compat.versions import LOOPS_DROP_JVP_RULES
@@ -66,20 +73,24 @@ def loops_keeping_jvp_rules(eqn: JaxprEqn) -> JaxprEqn:
     return with_edited_bodies(eqn, keeping_jvp_rules) if eqn.primitive.name == "scan" else eqn
 
 
-def _print(*operands: Any, call: Callable[..., Any], **_: Any) -> Any:
+def _print(*operands: Array, call: FlatFunction, kinds: frozenset[JaxEffect]) -> list[Array]:
     return call(*operands)
 
 
 def _batched_print(
-    _: Any, operands: Sequence[Any], axes: Sequence[int | None], *, call: Callable[..., Any], **params: Any
-) -> tuple[Any, Any]:
+    _: object,
+    operands: Sequence[Array],
+    axes: Sequence[int | None],
+    *,
+    call: FlatFunction,
+    kinds: frozenset[JaxEffect],
+) -> tuple[list[Array], list[int]]:
     if any(axis is not None for axis in axes):
         call = jax.vmap(call, tuple(axes))
-    return _print_p.bind(*operands, call=call, **params), []
+    return _print_p.bind(*operands, call=call, kinds=kinds), []
 
 
-_print_p = Primitive("remat_print")
-_print_p.multiple_results = True
+_print_p = UnreplayedPrimitive("remat_print")
 _print_p.def_impl(_print)
 _print_p.def_effectful_abstract_eval(lambda *_, call, kinds: ([], kinds))
 mlir.register_lowering(_print_p, mlir.lower_fun(_print), cacheable=False)

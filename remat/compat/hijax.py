@@ -1,0 +1,54 @@
+"""JAX's coming checkpoints and custom rules: `JAX_REMAT3=1`, `JAX_CUSTOM_JVP3=1` and `JAX_CUSTOM_VJP3=1`.
+
+There all such ops share one primitive, whose one parameter `_prim` is an object with parameters of its own.
+When those modes are the only ones, this file takes the place of most of `rules.py`.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Effect, Jaxpr, JaxprEqn, Primitive, set_current_trace
+
+from remat._types import Array
+from remat.compat.jaxprs import with_params
+
+
+def is_high(eqn: JaxprEqn) -> bool:
+    return "_prim" in eqn.params
+
+
+def with_op_params(eqn: JaxprEqn, changed: dict[str, object], lost: Collection[Effect] = ()) -> JaxprEqn:
+    """`eqn` with these changes to its `op_params`, and without the `lost` effects."""
+    if is_high(eqn):
+        high = copy.copy(eqn.params["_prim"])
+        vars(high).update(changed, params=high.params | changed, effects=frozenset(high.effects) - {*lost})
+        changed = {"_prim": high}
+    new: JaxprEqn = with_params(eqn, **changed).replace(effects={*eqn.effects} - {*lost})
+    return new
+
+
+def with_traced_jaxpr(traced: jax.stages.Traced, jaxpr: Jaxpr) -> jax.stages.Traced:
+    """The function of a custom rule, with another body. It has no constants."""
+    new = copy.copy(traced)
+    new._params, new._lojax = {**traced._params, "jaxpr": jaxpr}, None
+    return new
+
+
+class UnreplayedPrimitive(Primitive):
+    """A primitive with no results, which a checkpoint leaves out of its replay.
+
+    The old checkpoint does that for any effect but a print. The new one records a replay by a trace that
+    applies each op twice, and its table of exceptions is not public. Goes when it is.
+    """
+
+    multiple_results = True
+
+    def bind_with_trace(self, trace: Any, args: Sequence[Array], *rest: Any) -> Any:
+        if type(trace).__name__ != "RematTrace":
+            return super().bind_with_trace(trace, args, *rest)  # type: ignore[no-untyped-call]
+        with set_current_trace(trace.parent_trace):
+            return self.bind(*(trace.to_val_tracer_pair(x)[0] for x in args), **rest[-1])

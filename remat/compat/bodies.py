@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from remat.compat.jaxprs import op_params
+from remat.compat.jaxprs import inner_jaxprs
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,11 +39,7 @@ def ports_of(eqn: JaxprEqn) -> tuple[range, range]:
 
 def body_of(eqn: JaxprEqn) -> Jaxpr:
     """The one jaxpr that a call, checkpoint, scan, shard_map or custom derivative rule evaluates."""
-    params = op_params(eqn)
-    body: Jaxpr = (
-        params["traced"].jaxpr if "traced" in params else params.get("jaxpr") or params["call_jaxpr"]
-    )
-    return body
+    return next(inner_jaxprs(eqn))
 
 
 def scan_arity(eqn: JaxprEqn) -> tuple[int, int]:

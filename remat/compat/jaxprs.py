@@ -20,6 +20,9 @@ _HIGH_NAMES = {
     "CustomJVPTraced": "custom_jvp_call",
 }
 
+# Parameters that JAX's versions spell differently, or that are mere labels.
+UNSTABLE_PARAMS = frozenset({"name", "num_carry", "num_consts", "num_streams", "linear", "_split_transpose"})
+
 
 def op_name(eqn: JaxprEqn) -> str:
     """The primitive's name, spelt the same in every mode."""

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
+from jax.interpreters.mlir import LoweringRuleContext
 
 
-def lowering_target(context: Any) -> tuple[set[str], int | None]:
+def lowering_target(context: LoweringRuleContext) -> tuple[set[str], int | None]:
     """A lowering rule's platforms, as `Device.platform` spells them, and its number of devices."""
     platforms = context.platforms or context.module_context.platforms
     device_count = getattr(context.module_context.axis_context, "num_devices", None)

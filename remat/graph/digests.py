@@ -7,22 +7,20 @@ from __future__ import annotations
 
 import enum
 import hashlib
-from typing import Any
 
 import jax
 import numpy as np
 
+from remat._types import Aval
 from remat.compat.bodies import scan_arity
-from remat.compat.jaxprs import inner_jaxprs
+from remat.compat.jaxprs import UNSTABLE_PARAMS, inner_jaxprs
 from remat.graph.ir import Graph, Op, Value, flatten
 
-# Spelt differently by different JAX versions, or mere labels.
-_IGNORED_PARAMS = frozenset({"name", "num_carry", "num_consts", "num_streams", "linear", "_split_transpose"})
 # Other ops get their shardings from the arguments, which are no part of a program.
 _PLACING_OPS = frozenset({"sharding_constraint", "reshard", "shard_map", "jit"})
 
 
-def type_text(aval: Any) -> str:
+def type_text(aval: Aval | jax.ShapeDtypeStruct) -> str:
     """A type as in `float32[8,64]`."""
     return f"{aval.dtype}[{','.join(map(str, aval.shape))}]" if hasattr(aval, "dtype") else "token"
 
@@ -37,7 +35,7 @@ def signature(graph: Graph, op: Op) -> str:
     operands = [type_text(graph.avals[value]) for value in op.inputs]
     placing = op.name in _PLACING_OPS
     params = {
-        key: _text(param, placing) for key, param in sorted(op.params.items()) if key not in _IGNORED_PARAMS
+        key: _text(param, placing) for key, param in sorted(op.params.items()) if key not in UNSTABLE_PARAMS
     }
     bodies = [digest(flatten(body)) for body in inner_jaxprs(op.eqn)]
     arity = scan_arity(op.eqn) if op.name == "scan" else ()
@@ -56,7 +54,7 @@ def digest(graph: Graph, extra: object = None) -> str:
     return state.hexdigest()
 
 
-def _text(param: Any, shardings: bool) -> str:
+def _text(param: object, shardings: bool) -> str:
     """A parameter's plain data. Objects such as functions have no stable spelling, and give none."""
     if isinstance(param, tuple | list):
         parts = [_text(part, shardings) for part in param]

@@ -27,7 +27,7 @@ from remat.compat.bodies import named_solve_bodies
 from remat.graph.ir import Graph, Op, Value, flatten, is_inexact
 from remat.graph.primitives import Derivative, Kind
 from remat.graph.primitives.linear import Groups
-from remat.graph.toolkit import bodies_of
+from remat.graph.toolkit import REBUILDABLE, bodies_of
 
 # In other types, rounding or underflow would depend on the scale.
 WIDE_RANGED: tuple[DType, ...] = tuple(
@@ -118,7 +118,7 @@ class _Tracker:
         reached = any(role.reached for role in inputs)
         if reached and self.trusts and self.trusts(op):
             return [_Role(all(role.linear for role in inputs if role.reached), True)] * len(op.outputs)
-        if op.name == "scan" or (op.is_a(Kind.CALL) and not op.is_a(Kind.CUSTOM_RULE)):
+        if op.name in REBUILDABLE:
             return self._through_bodies(op, inputs)
         if self.types is not None and op.traits.derivative is Derivative.ZERO:
             return [_Role(False, reached)] * len(op.outputs)

@@ -1,16 +1,20 @@
-"""Which line of the user's own code an equation came from."""
+"""Which line of the user's own code an equation came from.
+
+JAX records a traceback with each equation. Its frames are the user's, a library's, or the machinery of JAX
+and remat, and the innermost of the best kind is the one to name. For a Flax layer, that is the line that
+calls it.
+"""
 
 from __future__ import annotations
 
 import functools
 import linecache
 import os
-import re
 import sys
 import sysconfig
 import traceback
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType
@@ -18,12 +22,11 @@ from types import CodeType
 from jax.extend.core import JaxprEqn
 
 from remat._errors import RematWarning
+from remat.compat.tracebacks import frames_of, is_inside_jax, line_of, named_scopes
 
 _USER, _LIBRARY, _MACHINERY = range(3)
 _OUR_FOLDER = str(Path(__file__).parent.parent) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"] + os.sep
-_TRANSFORM = re.compile(r"\b(?:jvp|transpose|vmap|jit)\(([^()]*)\)")
-_NOT_SCOPES = frozenset({"", "checkpoint", "rematted_computation"})
 
 
 @dataclass(frozen=True, order=True)
@@ -50,24 +53,18 @@ def origin(eqns: Sequence[JaxprEqn]) -> JaxprEqn:
 
 def source_of(eqns: Sequence[JaxprEqn]) -> Source:
     """The innermost line of user code behind nested equations, or failing that, of a library."""
-    eqn = origin(eqns)
-    _, code, instruction = _best_frame(eqn)
-    if code is None or eqn.source_info.traceback is None:
-        return UNKNOWN
-    return Source(code.co_filename, eqn.source_info.traceback.code_addr2line(code, instruction), code.co_name)
+    _, code, instruction = _best_frame(origin(eqns))
+    return UNKNOWN if code is None else Source(code.co_filename, line_of(code, instruction), code.co_name)
 
 
 def scope_of(eqns: Sequence[JaxprEqn]) -> str:
     """The `jax.named_scope` path of nested equations, without the transformations applied to it."""
-    path = "/".join(str(eqn.source_info.name_stack) for eqn in eqns)
-    while (plainer := _TRANSFORM.sub(r"\1", path)) != path:
-        path = plainer
-    return "/".join(part for part in path.split("/") if part not in _NOT_SCOPES)
+    return "/".join(scope for eqn in eqns for scope in named_scopes(eqn))
 
 
 def modules_of(eqns: Sequence[JaxprEqn]) -> str:
     """The classes whose `__call__` led to nested equations, as in `Model/Block/Linear`."""
-    codes = [code for eqn in eqns for code, _ in reversed(list(_frames(eqn))) if _is_module_call(code)]
+    codes = [code for eqn in eqns for code, _ in reversed(list(frames_of(eqn))) if _is_module_call(code)]
     # An equation that was applied again has the frames of its callers too.
     return "/".join(dict.fromkeys(code.co_qualname.split(".")[-2] for code in codes))
 
@@ -93,19 +90,9 @@ def _is_module_call(code: CodeType) -> bool:
     return code.co_qualname.endswith(".__call__") and ours_or_a_layer
 
 
-def _frames(eqn: JaxprEqn) -> Iterator[tuple[CodeType, int]]:
-    """The frames of the trace that made the equation, innermost first."""
-    if eqn.source_info.traceback is None:
-        return
-    for code, instruction in zip(*eqn.source_info.traceback.raw_frames(), strict=True):
-        if code.co_name.startswith("trace_to_jaxpr"):
-            return  # traces are cached, so the frames beyond may belong to an earlier caller
-        yield code, instruction
-
-
 def _best_frame(eqn: JaxprEqn) -> tuple[int, CodeType | None, int]:
     best: tuple[int, CodeType | None, int] = (_MACHINERY, None, 0)
-    for code, instruction in _frames(eqn):
+    for code, instruction in frames_of(eqn):
         if (rank := _rank(code.co_filename)) < best[0]:
             best = rank, code, instruction
         if rank == _USER:
@@ -116,7 +103,7 @@ def _best_frame(eqn: JaxprEqn) -> tuple[int, CodeType | None, int]:
 @functools.cache
 def _rank(file: str) -> int:
     parts = Path(file).parts
-    if file.startswith((_OUR_FOLDER, "<frozen", "<string>")) or ("jax" in parts and "_src" in parts):
+    if file.startswith((_OUR_FOLDER, "<frozen", "<string>")) or is_inside_jax(file):
         return _LIBRARY if file == "<string>" else _MACHINERY
     if "site-packages" in parts or "dist-packages" in parts:
         return _LIBRARY

@@ -115,11 +115,8 @@ class RowProver(Prover):
             return self._split_call(op, port, cut)
         if op.traits.merge and port == 0 and cut.axis in op.params["axes"]:
             return _split((cut,), (SUMMED,))
-        if op.is_a(Kind.COLLECTIVE):
-            named = set(jax.tree.leaves([op.params.get("axes"), op.params.get("axis_name")]))
-            lengths = {shape[cut.axis : cut.axis + 1] for shape in op.shapes}
-            keeps = self.spread.isdisjoint(named) and len(lengths) == 1
-            return self._split_by_shapes(op, port, cut) if keeps or self.setting.assumes else None
+        if op.is_a(Kind.COLLECTIVE) and not op.traits.axes:
+            return self._split_collective(op, port, cut)
         if op.name in ("concatenate", "slice", "split") and (split := self._split_blocks(op, port, cut)):
             return split
         if not op.is_a(Kind.RANDOM) and ((split := self.by_rule(op, port, cut)) or has_axis_rule(op)):
@@ -128,6 +125,22 @@ class RowProver(Prover):
             return self._split_by_shapes(op, port, cut)
         adds = self.backward or self.setting.assumes_sums
         return self._split_by_shapes(op, port, cut, adds=adds) if self.setting.assumes else None
+
+    def _split_collective(self, op: Op, port: int, cut: Cut) -> Split | None:
+        """It must run over other devices than those that share out the rows, and along other axes."""
+        named = jax.tree.leaves([op.params.get("axes"), op.params.get("axis_name")])
+        keys = ("all_gather_dimension", "concat_axis", "scatter_dimension", "split_axis")
+        split = self._split_by_shapes(op, port, cut) if self.spread.isdisjoint(named) else None
+        if split is None or not (moved := {op.params[key] for key in keys if key in op.params}):
+            return split
+        # One that is not tiled adds or drops an axis, which only its longer shape has.
+        rank = max(map(len, op.shapes))
+        pairs = zip(split.ports, op.shapes, strict=True)
+        return (
+            None
+            if any(isinstance(c, Cut) and len(s) == rank and c.axis in moved for c, s in pairs)
+            else split
+        )
 
     def _split_blocks(self, op: Op, port: int, cut: Cut) -> Split | None:
         """Joining or parting blocks that each have all the rows, as when two views share one pass."""
@@ -247,7 +260,7 @@ class RowProver(Prover):
         if any(_mesh_axes(op, p, axis) & own for p in summed for axis in range(len(op.shapes[p]))):
             return False
         asked = [eqn.params["axis_name"] for eqn in inner_eqns(op.eqn) if eqn.primitive.name == "axis_index"]
-        return self.setting.assumes or own.isdisjoint(jax.tree.leaves(asked))
+        return own.isdisjoint(jax.tree.leaves(asked))
 
 
 def _mesh_axes(op: Op, port: int, axis: int) -> frozenset[str]:

@@ -9,13 +9,14 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import NDArray
 
-from remat._types import Aval
+from remat._types import Array, Aval, Params
 from remat.compat.jaxprs import inner_jaxprs
 from remat.graph.derivatives import active_values
 from remat.graph.ir import Graph, Op, Value, flatten, is_inexact
@@ -99,7 +100,7 @@ class _Matcher:
         self.ours, self.theirs = whole.producers, part.producers
         self.inputs = dict(zip(whole.inputs, part.inputs, strict=True))
         self.found = Twins(dict(self.inputs))
-        self.meant: dict[Value, Any] = {}  # What each of the part's constants stands for.
+        self.meant: dict[Value, Array] = {}  # What each of the part's constants stands for.
 
     def run(self) -> Twins:
         found = self.found
@@ -277,7 +278,7 @@ def _are_alike(op: Op, twin: Op) -> bool:
     return same_branches and all(_is_same(ours[key], theirs[key]) for key in keys if key in ours)
 
 
-def _params(op: Op, other: Op) -> Mapping[str, Any]:
+def _params(op: Op, other: Op) -> Params:
     """In `z[len(z) // 2 :]`, the start is the same in proportion to the result's length."""
     ours, theirs = op.shapes, other.shapes
     if op.name != "slice" or len(ours[0]) != len(theirs[0]):
@@ -290,11 +291,11 @@ def _is_empty(aval: Aval) -> bool:
     return 0 in getattr(aval, "shape", ())
 
 
-def _is_same(ours: Any, theirs: Any) -> bool:
+def _is_same(ours: object, theirs: object) -> bool:
     return bool(ours == theirs or (ours != ours and theirs != theirs))  # A gather fills in NaN.
 
 
-def _are_equal(ours: Any, theirs: Any) -> bool:
+def _are_equal(ours: Array, theirs: Array) -> bool:
     """Whether two constants are the same, but for how often they repeat along the axes of other lengths."""
     if ours is theirs:
         return True
@@ -310,7 +311,7 @@ def _are_equal(ours: Any, theirs: Any) -> bool:
     return bool((a == first).all() and (b == first).all())
 
 
-def _entries(constant: Any) -> np.ndarray[Any, Any]:
+def _entries(constant: Array) -> NDArray[np.generic]:
     if jnp.issubdtype(getattr(constant, "dtype", float), jax.dtypes.prng_key):
         with jax.ensure_compile_time_eval():
             return np.asarray(jax.random.key_data(constant))

@@ -35,6 +35,11 @@ AxisMap: TypeAlias = tuple[int | Summed | None, ...]
 AxisRule: TypeAlias = Callable[[Params, list[Shape]], Iterable[AxisMap]]
 
 
+def none(params: Params, shapes: list[Shape]) -> list[AxisMap]:
+    """For an op that is known to depend on positions, as one that assigns rows to groups by their sizes."""
+    return []
+
+
 def elementwise(params: Params, shapes: list[Shape]) -> Iterator[AxisMap]:
     out = shapes[-1]
     if all(len(shape) in (0, len(out)) for shape in shapes):

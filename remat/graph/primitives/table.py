@@ -149,7 +149,7 @@ _ENTRIES: dict[str, Traits] = {
     "conv_general_dilated": replace(
         _MATMUL, cost=products.convolution, axes=axes.convolution, split="convolution"
     ),
-    "ragged_dot_general": replace(_MATMUL, cost=products.ragged_dot),
+    "ragged_dot_general": replace(_MATMUL, cost=products.ragged_dot, axes=axes.none),
     "dot_general_ext scaled_dot": Traits(cost=products.dot),
     "scaled_matmul scaled_matmul_wrapper": Traits(cost=products.scaled_matmul),
     # ---- Linear algebra
@@ -174,7 +174,7 @@ _ENTRIES: dict[str, Traits] = {
     # ---- Collectives. An asynchronous one is charged where it ends.
     """all_gather all_gather_invariant all_to_all ppermute psum psum2 psum_invariant psum_scatter
     reduce_scatter""": replace(_COLLECTIVE, linear=in_all),
-    "ragged_all_to_all": replace(_COLLECTIVE, linear=groups([0, 1])),
+    "ragged_all_to_all": replace(_COLLECTIVE, linear=groups([0, 1]), axes=axes.none),
     "pmax pmin": _COLLECTIVE,
     """all_gather_done all_gather_reduced all_to_all_done pbroadcast_done pbroadcast_dynamic pmax_scatter
     pmin_scatter ppermute_done precv psum_done pxor reduce_scatter_done unreduced_pmax unreduced_pmin
@@ -198,7 +198,7 @@ _ENTRIES: dict[str, Traits] = {
     ),
     "core_map mpmd_map": Traits(Kind.PALLAS, cost_of_bodies=pallas.kernel),
     # ---- Ops with bodies
-    "closed_call core_call eval_jaxpr jit shard_map": _CALL,
+    "closed_call composite core_call custom_partitioning custom_vmap_call eval_jaxpr jit shard_map": _CALL,
     "checkpoint": replace(_CALL, split="checkpoint"),
     "custom_jvp_call": replace(_CALL, kind=Kind.CALL | Kind.CUSTOM_RULE, split="custom_jvp"),
     "custom_vjp_call": replace(_CALL, kind=Kind.CALL | Kind.CUSTOM_RULE, split="custom_vjp"),

@@ -220,6 +220,41 @@ def test_a_shard_map_may_add_over_any_axis_but_that_of_the_rows():
     assert proved(loss(("data",)), (2,)).cause == refusals.MIXES
 
 
+@pytest.mark.parametrize(
+    ("spec", "body", "is_exact"),
+    [
+        (jax.P(None, "d"), lambda y: lax.all_to_all(y, "d", 0, 0, tiled=True), False),
+        (jax.P(None, "d"), lambda y: lax.all_to_all(y, "d", 1, 1, tiled=True), True),
+        (jax.P(None, "d"), lambda y: lax.all_gather(y, "d", tiled=True)[::2], False),
+        (jax.P(None, "d"), lambda y: lax.all_gather(y, "d").prod(0) * y, True),
+        (jax.P(None, "d"), lambda y: lax.psum_scatter(jnp.stack([y, y**2]), "d"), True),
+        (jax.P("d"), lambda y: y * lax.ppermute(y, "d", [(0, 1), (1, 0)]), False),
+        (jax.P("d"), lambda y: y + lax.axis_index("d"), False),
+    ],
+)
+def test_a_collective_may_not_move_rows_whoever_vouches(spec, body, is_exact):
+    mesh = jax.make_mesh((2,), ("d",), axis_types=(jax.sharding.AxisType.Auto,))
+    mapped = jax.shard_map(body, mesh=mesh, in_specs=spec, out_specs=spec)
+    found = proved(lambda y, w, ids: (mapped(y) * y).sum(), (2,), assumes=True)
+    assert isinstance(found, Proof) == is_exact
+
+
+@pytest.mark.parametrize(
+    ("layer", "is_exact"),
+    [
+        (lambda y: lax.ragged_dot(y, jnp.ones((2, 4, 4)), jnp.array([2, 4])), False),
+        (lax.composite(lambda y: jax.nn.softmax(y, 0), "my.softmax"), False),
+        (lax.composite(lambda y: jax.nn.softmax(y, 1), "my.softmax"), True),
+        (jax.custom_batching.sequential_vmap(lambda y: y.cumsum(0)), False),
+        (jax.custom_batching.sequential_vmap(lambda y: y.cumsum(1)), True),
+    ],
+)
+@pytest.mark.parametrize("assumes", [False, True])
+def test_vouching_does_not_cover_what_can_be_seen(layer, is_exact, assumes):
+    found = proved(lambda y, w, ids: (layer(y) * y).sum(), (3,), assumes=assumes)
+    assert isinstance(found, Proof) == is_exact
+
+
 def test_a_derivative_rule_is_read_inside_a_shard_map():
     mesh = jax.make_mesh((2,), ("data",), axis_types=(jax.sharding.AxisType.Auto,))
 

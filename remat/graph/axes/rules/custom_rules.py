@@ -103,7 +103,7 @@ def _proved_late(prover: AxisFollower, op: Op, function: TiledBody) -> TiledBody
 def _rule_prover(prover: AxisFollower, op: Op) -> BodyProver | None:
     is_backward, (moving, moved) = op.name == "custom_vjp_call", _float_ports(op)
     # The rule gives no cotangent to what the function closes over, and JAX raises if one is needed.
-    if is_backward and op.params.get("num_consts", 1):
+    if is_backward and op.params.get("num_consts"):
         return None
     try:
         inner = prover.inner(op, "rule", lambda: pruned(flatten(traced_rule(op, moving).jaxpr)), orders=1)

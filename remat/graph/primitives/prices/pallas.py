@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from jax.extend.core import JaxprEqn
 
@@ -22,8 +21,8 @@ _MATRIX_INSTRUCTIONS = frozenset({"mma", "wgmma", "wgmma_ref", "tcgen05_mma", "m
 
 
 def kernel(eqn: JaxprEqn, bodies: Sequence[Cost]) -> Cost:
-    if (estimate := eqn.params.get("cost_estimate")) is not None:
-        return _estimated(eqn, estimate)
+    if eqn.params.get("cost_estimate") is not None:
+        return _estimated(eqn)
     if is_splash(eqn):
         # The grid is as wide as the block mask's fullest row. Which blocks of other rows are skipped is data.
         grid = eqn.params["grid_mapping"].grid
@@ -32,8 +31,9 @@ def kernel(eqn: JaxprEqn, bodies: Sequence[Cost]) -> Cost:
     return guess(eqn)
 
 
-def _estimated(eqn: JaxprEqn, estimate: Any) -> Cost:
+def _estimated(eqn: JaxprEqn) -> Cost:
     """JAX scales the estimate under `vmap`. One of no FLOPs still pays for writing the results."""
+    estimate = eqn.params["cost_estimate"]
     others = max(estimate.transcendentals, elements(eqn.outvars) - estimate.flops)
     return _arithmetic(eqn, estimate.flops) + Cost(others, collective_bytes=estimate.remote_bytes_transferred)
 

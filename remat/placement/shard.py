@@ -5,28 +5,33 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
 
+from remat._types import Array, PyTree, Shape
 from remat.placement.mesh import AnyMesh, ProcessMesh, as_process_mesh, on_platform
 from remat.placement.placements import DistAttr, Placement, Replicate, Shard
-from remat.trees.containers import key_orders, reordered
+from remat.trees.containers import map_leaves
+from remat.trees.frozen_arrays import unmarked
 from remat.trees.marks import frozen, is_array, is_frozen
-from remat.trees.ties import keeping_ties
+from remat.trees.ties import KeyPath
+
+_Placeable: TypeAlias = Array | np.ndarray | np.generic | jax.ShapeDtypeStruct
 
 
 def shard_tensor(
-    data: Any,
+    data: PyTree,
     mesh: AnyMesh,
-    placements: Sequence[Placement] | Callable[[tuple[Any, ...], Any], Sequence[Placement]],
-    dtype: Any = None,
+    placements: Sequence[Placement] | Callable[[KeyPath, Array], Sequence[Placement]],
+    dtype: DTypeLike | None = None,
     place: str | None = None,
     stop_gradient: bool | None = None,
-) -> Any:
+) -> PyTree:
     """Put an array, a list of numbers, or every array of a pytree on `mesh`. It is differentiable.
 
     `placements` has one entry for each mesh axis, and a short list is padded with `Replicate()`. It may
@@ -44,24 +49,21 @@ def shard_tensor(
     if stop_gradient not in (None, True, False):
         raise TypeError(f"stop_gradient must be True, False or None; got {stop_gradient!r}.")
 
-    def shard(path: tuple[Any, ...], leaf: Any) -> Any:
+    def shard(path: KeyPath, leaf: PyTree) -> PyTree:
         where = f"data{jax.tree_util.keystr(path)}"
-        array = _as_array(leaf.value if is_frozen(leaf) else leaf, where, alone=not path)
+        array = _as_array(unmarked(leaf), where, alone=not path)
         if not is_array(array):
             return leaf
         wanted = placements(path, array) if callable(placements) else placements
         placed = _put(_fitting(_cast(array, dtype), where), _attr(wanted, grid, array.shape, where).sharding)
         return frozen(placed) if stop_gradient or (stop_gradient is None and is_frozen(leaf)) else placed
 
-    def sharded(tree: Any) -> Any:
-        return jax.tree.map_with_path(shard, tree, is_leaf=lambda node: is_frozen(node) or _is_list(node))
-
     if _is_numbers(data):
         return shard((), data)
-    return reordered(keeping_ties(sharded, data), key_orders(data))
+    return map_leaves(shard, data, lambda x: is_frozen(x) or (isinstance(x, list) and _is_numbers(x)))
 
 
-def _attr(placements: Any, mesh: ProcessMesh, shape: tuple[int, ...], where: str) -> DistAttr:
+def _attr(placements: Sequence[Placement], mesh: ProcessMesh, shape: Shape, where: str) -> DistAttr:
     if not isinstance(placements, list | tuple) or not all(
         isinstance(p, Shard | Replicate) for p in placements
     ):
@@ -95,7 +97,7 @@ def _attr(placements: Any, mesh: ProcessMesh, shape: tuple[int, ...], where: str
     return DistAttr(mesh, axes)
 
 
-def _put(array: Any, sharding: NamedSharding) -> Any:
+def _put(array: _Placeable, sharding: NamedSharding) -> PyTree:
     if isinstance(array, jax.ShapeDtypeStruct):
         return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding, weak_type=array.weak_type)
     if not isinstance(sharding.mesh, Mesh):
@@ -122,15 +124,15 @@ def _over(kind: AxisType, sharding: NamedSharding) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec(*specs))
 
 
-def _cast(array: Any, dtype: Any) -> Any:
-    if jnp.issubdtype(array.dtype, jax.dtypes.extended):
+def _cast(array: _Placeable, dtype: DTypeLike | None) -> _Placeable:
+    if dtype is None or jnp.issubdtype(array.dtype, jax.dtypes.extended):
         return array
     if isinstance(array, jax.ShapeDtypeStruct):
-        return array if dtype is None else jax.ShapeDtypeStruct(array.shape, dtype)
-    return array if dtype is None else array.astype(dtype)
+        return jax.ShapeDtypeStruct(array.shape, dtype)
+    return array.astype(dtype)
 
 
-def _fitting(array: Any, where: str) -> Any:
+def _fitting(array: _Placeable, where: str) -> _Placeable:
     """Without x64, JAX would wrap a 64-bit integer round in silence."""
     if isinstance(array, np.ndarray | np.generic) and array.dtype.kind in "iu":
         usable = jax.dtypes.canonicalize_dtype(array.dtype)
@@ -142,7 +144,7 @@ def _fitting(array: Any, where: str) -> Any:
     return array
 
 
-def _checked_dtype(dtype: Any) -> Any:
+def _checked_dtype(dtype: DTypeLike | None) -> DTypeLike | None:
     if dtype is None:
         return None
     usable = jax.dtypes.canonicalize_dtype(dtype)
@@ -154,7 +156,7 @@ def _checked_dtype(dtype: Any) -> Any:
     return usable
 
 
-def _as_array(leaf: Any, where: str, *, alone: bool) -> Any:
+def _as_array(leaf: PyTree, where: str, *, alone: bool) -> PyTree:
     """Lists of numbers become arrays. A bare number does only when alone, since modules hold settings."""
     if _is_numbers(leaf) and (alone or isinstance(leaf, list)):
         try:
@@ -166,11 +168,7 @@ def _as_array(leaf: Any, where: str, *, alone: bool) -> Any:
     return leaf
 
 
-def _is_list(node: Any) -> bool:
-    return isinstance(node, list) and _is_numbers(node)
-
-
-def _is_numbers(node: Any) -> bool:
+def _is_numbers(node: PyTree) -> bool:
     if type(node) in (list, tuple):
         return bool(node) and all(map(_is_numbers, node))
     return isinstance(node, numbers.Number | np.bool_)

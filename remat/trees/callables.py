@@ -1,4 +1,13 @@
-"""Callables as pytrees, so that the modules and arrays that they hold can be seen."""
+"""Callables as pytrees, so that the modules and arrays that they hold can be seen.
+
+To JAX a function is one opaque leaf. But in `checkpoint(model.block)` or `checkpoint(lambda x: model(x))` the
+model's state must go into the trace and come out of it. So a method, a partial or a closure becomes a node
+whose children are what it holds, and which can be called with other children:
+
+>>> double = as_tree(functools.partial(jax.numpy.multiply, jax.numpy.array(2)))
+>>> jax.tree.map(lambda x: x + 1 if isinstance(x, jax.Array) else x, double)(5)
+Array(15, dtype=int32, weak_type=True)
+"""
 
 from __future__ import annotations
 
@@ -6,12 +15,11 @@ import contextlib
 import functools
 import itertools
 import types
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 
+from remat._types import Function, PyTree
 from remat.trees import nnx
 from remat.trees.partition import Whole, partition
 
@@ -19,15 +27,15 @@ from remat.trees.partition import Whole, partition
 _MOST_ENTRIES = 16
 
 
-def as_tree(fun: Callable[..., Any]) -> Callable[..., Any]:
+def as_tree(fun: Function) -> Function:
     """A callable pytree that does what `fun` does. It is one static leaf if `fun` holds no arrays."""
-    tree: Callable[..., Any] = fun
+    tree: Function = fun
     if isinstance(fun, types.MethodType):
         tree = _Method(Whole(fun.__func__), fun.__self__)
     elif isinstance(fun, types.FunctionType):
         tree = _Closure(Whole(fun), _captured_objects(fun))
     elif type(fun) is functools.partial:
-        tree = _Partial(as_tree(fun.func), fun.args, fun.keywords)
+        tree = _PartialCall(as_tree(fun.func), fun.args, fun.keywords)
     if any(map(nnx.is_object, jax.tree.leaves(tree, is_leaf=nnx.is_object_or_frozen))) or partition(tree)[0]:
         return tree
     return Whole(fun)
@@ -37,20 +45,20 @@ def as_tree(fun: Callable[..., Any]) -> Callable[..., Any]:
 @dataclass(frozen=True)
 class _Method:
     func: Whole
-    owner: Any
+    owner: PyTree
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
         return self.func(self.owner, *args, **kwargs)
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class _Partial:
-    func: Callable[..., Any]
-    args: tuple[Any, ...]
-    keywords: dict[str, Any]
+class _PartialCall:
+    func: Function
+    args: tuple[PyTree, ...]
+    keywords: dict[str, PyTree]
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
         return self.func(*self.args, *args, **(self.keywords | kwargs))
 
 
@@ -60,9 +68,9 @@ class _Closure:
     """A function whose free variables and defaults in `captured` can be swapped. It shares the others."""
 
     func: Whole
-    captured: dict[str, Any]
+    captured: dict[str, PyTree]
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
         return self.restored()(*args, **kwargs)
 
     def restored(self) -> types.FunctionType:
@@ -79,7 +87,7 @@ class _Closure:
         return new
 
 
-def _captured_objects(fun: types.FunctionType, callers: tuple[Any, ...] = ()) -> dict[str, Any]:
+def _captured_objects(fun: types.FunctionType, callers: tuple[Function, ...] = ()) -> dict[str, PyTree]:
     """The free variables and defaults of `fun` that lead to NNX objects, as in `lambda x: model(x)`."""
     if not nnx.is_imported() or fun in callers:
         return {}
@@ -91,7 +99,7 @@ def _captured_objects(fun: types.FunctionType, callers: tuple[Any, ...] = ()) ->
     return {name: tree for name, tree in found.items() if tree is not None}
 
 
-def _with_objects(value: Any, callers: tuple[Any, ...]) -> Any | None:
+def _with_objects(value: PyTree, callers: tuple[Function, ...]) -> PyTree | None:
     """`value` as a pytree, if it is an NNX object or a method, a container or a closure of one."""
     if isinstance(value, types.FunctionType):
         captured = _captured_objects(value, callers)
@@ -108,12 +116,12 @@ def _cells(fun: types.FunctionType) -> dict[str, types.CellType]:
     return dict(zip(fun.__code__.co_freevars, fun.__closure__ or (), strict=True))
 
 
-def _defaults(fun: types.FunctionType) -> dict[str, Any]:
+def _defaults(fun: types.FunctionType) -> dict[str, PyTree]:
     values, count = fun.__defaults__ or (), fun.__code__.co_argcount
     return dict(zip(fun.__code__.co_varnames[count - len(values) : count], values, strict=False))
 
 
-def _restored(value: Any) -> Any:
+def _restored(value: PyTree) -> PyTree:
     if isinstance(value, _Closure):
         return value.restored()
     return types.MethodType(value.func.value, value.owner) if isinstance(value, _Method) else value

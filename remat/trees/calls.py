@@ -1,21 +1,33 @@
-"""An ordinary Python call, as a pure function of a flat list of arrays."""
+"""An ordinary Python call, as a pure function of a flat list of arrays.
+
+Every wrapper in remat traces a user's function. That function may take strings and modules, update a running
+mean in place, and return anything, while a jaxpr takes arrays and returns arrays. `lift` bridges the two:
+
+    call = lift(model, (x,), {"mode": "train"})
+    call.arrays                                  the model's arrays, then x
+    outputs = transform(call.pure)(*call.arrays) the result's arrays, then the state that changed
+    call.finish(outputs)                         writes that state to `model`, and returns the result
+
+What the flat outputs mean is only known once `pure` has been traced, which leaves it in `call.outcome`.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 
+from remat._types import Array, Function, PyTree
 from remat.trees import linen, nnx
 from remat.trees.callables import as_tree
 from remat.trees.containers import KeyOrders, key_orders, reordered, unchanged
 from remat.trees.marks import without_gradient
 from remat.trees.partition import Static, Whole, array_paths, partition, unwrapped
+from remat.trees.ties import KeyPath
 
 
 @dataclass(frozen=True)
@@ -27,7 +39,7 @@ class Outcome:
     state: Static
     nnx_places: tuple[int, ...]
     linen_places: tuple[linen.Path, ...]
-    returned_objects: dict[int, nnx.Path]
+    returned_objects: dict[int, nnx.AttributePath]
 
 
 class Call:
@@ -37,10 +49,11 @@ class Call:
     Whoever reuses the trace of such a call copies its `outcome` too.
     """
 
-    def __init__(self, fun: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(self, fun: Function, args: tuple[PyTree, ...], kwargs: dict[str, PyTree]) -> None:
         operands = (fun, args, kwargs)
         self._tree, self._objects = nnx.take_apart(operands)
         self._orders = key_orders(operands)
+        self.arrays: list[PyTree]  # They may also be NumPy's, or `ShapeDtypeStruct`s.
         self.arrays, self._static = partition(self._tree)
         self.frozen = self._static.frozen
         self.outcome: Outcome | None = None
@@ -82,7 +95,7 @@ class Call:
         outcome = self._traced()
         return bool(outcome.nnx_places or outcome.linen_places)
 
-    def pure(self, *arrays: Any) -> list[Any]:
+    def pure(self, *arrays: Array) -> list[Array]:
         """The arrays of the result, in tree order, and then those of the module state that changed."""
         plain = [without_gradient(a) if mark else a for a, mark in zip(arrays, self.frozen, strict=True)]
         operands, objects = nnx.put_together(self._static.fill(plain, marks=False), self._objects)
@@ -97,12 +110,12 @@ class Call:
         )
         return [*outputs, *state]
 
-    def result(self, outputs: Sequence[Any]) -> Any:
+    def result(self, outputs: Sequence[Array | jax.ShapeDtypeStruct]) -> PyTree:
         """The function's result, from the outputs of `pure`."""
         outcome = self._traced()
         return reordered(outcome.result.fill(outputs[: outcome.result.count]), outcome.orders)
 
-    def finish(self, outputs: Sequence[Any]) -> Any:
+    def finish(self, outputs: Sequence[Array]) -> PyTree:
         """Write the new state to the caller's modules, and return the function's result."""
         outcome = self._traced()
         changed, written = outcome.state.fill(outputs[outcome.result.count :])
@@ -119,9 +132,9 @@ class Call:
 
 
 def lift(
-    fun: Callable[..., Any],
-    args: Sequence[Any] = (),
-    kwargs: Mapping[str, Any] | None = None,
+    fun: Function,
+    args: Sequence[PyTree] = (),
+    kwargs: Mapping[str, PyTree] | None = None,
     *,
     static_argnums: int | Iterable[int] = (),
     static_argnames: str | Iterable[str] = (),
@@ -144,9 +157,9 @@ def lift(
 
 
 @contextlib.contextmanager
-def tracing_models(variables: linen.Variables) -> Iterator[dict[linen.Path, Any]]:
+def tracing_models(variables: linen.Variables) -> Iterator[dict[linen.Path, PyTree]]:
     """Explain Flax's errors. On exit, take back what was written to `variables`, into the yielded dict."""
-    written: dict[linen.Path, Any] = {}
+    written: dict[linen.Path, PyTree] = {}
     try:
         yield written
     except Exception as error:
@@ -157,43 +170,41 @@ def tracing_models(variables: linen.Variables) -> Iterator[dict[linen.Path, Any]
         written.update(variables.undo())
 
 
-def _static(value: Any) -> Any:
+def _static(value: PyTree) -> PyTree:
     # An NNX object must be rebuilt inside the trace for its state to change there.
     return value if nnx.is_object(value) else Whole(value)
 
 
-def _describe(path: Sequence[Any]) -> str:
+def _describe(path: KeyPath) -> str:
     return ("fun", "args", "kwargs")[path[0].idx] + "".join(map(str, path[1:]))
 
 
 def _static_arguments(
-    fun: Callable[..., Any], count: int, argnums: int | Iterable[int], argnames: str | Iterable[str]
+    fun: Function, count: int, argnums: int | Iterable[int], argnames: str | Iterable[str]
 ) -> tuple[set[int], set[str]]:
     """The static positions and keywords, each completed from the other, since callers may use either."""
     numbers = {argnums} if isinstance(argnums, int) else set(argnums)
     names = {argnames} if isinstance(argnames, str) else set(argnames)
     if not numbers and not names:
         return numbers, names
-    positional, keywords = _parameters(fun)
+    parameters = parameters_of(fun)
+    positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    keywords = [p.name for p in parameters]
     for number in numbers:
         if not -count <= number < max(count, len(positional)):
             raise ValueError(
                 f"static_argnums has {number}, but the call has {count} positional arguments. "
                 "Use static_argnames for keyword-only ones."
             )
-    if keywords is not None and (unknown := sorted(names - {*keywords, *positional})):
+    if all(p.kind is not p.VAR_KEYWORD for p in parameters) and (unknown := sorted(names - {*keywords})):
         raise ValueError(f"static_argnames has {unknown[0]!r}, but the function takes only {keywords}.")
     numbers = {number + count if number < 0 else number for number in numbers}
     both = [(number, name) for number, name in enumerate(positional) if number in numbers or name in names]
     return numbers | {number for number, _ in both}, names | {name for _, name in both}
 
 
-def _parameters(fun: Callable[..., Any]) -> tuple[list[str], list[str] | None]:
-    """The names of the positional parameters, and of all of them, or None if any keyword goes."""
+def parameters_of(fun: Function) -> list[inspect.Parameter]:
     try:
-        parameters = inspect.signature(fun).parameters.values()
-    except (TypeError, ValueError):
-        return [], None
-    positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
-    return positional, None if takes_any else [p.name for p in parameters]
+        return [*inspect.signature(fun).parameters.values()]
+    except (TypeError, ValueError):  # Some built-ins have no signature, and may take anything.
+        return parameters_of(lambda *args, **kwargs: None)

@@ -1,27 +1,40 @@
 """An array that wants no gradient, and that no optimizer moves.
 
 It is a pytree node, and whatever flattens it reaches the array inside. So flattening is where the mark is
-enforced: the leaf comes out with its gradient cut. A few callers would change the array all the same, and
-neither JAX nor optax has a hook that says who is asking, so the node looks for them on the stack.
+enforced, and what comes out depends on who is asking (`compat/flattening.py`):
+
+    anyone             stop_gradient(w)
+    a custom_jvp       the same, and it unflattens without the mark, since rules call `lax` on their tangents
+    apply_updates      a stand-in for which `w + update` is `w`
+    weight decay       zeros
+    nnx.Optimizer      nothing, so that it keeps the moments that it has
 """
 
 from __future__ import annotations
 
-import enum
 import operator
-import re
 import sys
-from collections.abc import Callable, Iterator
-from types import FrameType
-from typing import Any
+from collections.abc import Hashable, Iterator
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
+from numpy.typing import DTypeLike
+
+from remat._types import Array, Function, PyTree
+from remat.compat.flattening import Flattener, flattener
+
+_Leaf = TypeVar("_Leaf")
 
 
-def is_frozen(leaf: Any) -> bool:
+def is_frozen(leaf: PyTree) -> bool:
     return isinstance(leaf, Frozen)
+
+
+def unmarked(leaf: PyTree) -> PyTree:
+    return leaf.value if is_frozen(leaf) else leaf
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -31,34 +44,33 @@ class Frozen:
     __slots__ = ("value",)
     __array_priority__ = 100  # NumPy's operators must defer to ours, since `value` may be a tracer.
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: PyTree) -> None:
         self.value = value
 
-    def tree_flatten_with_keys(self) -> tuple[tuple[tuple[Any, Any]], None]:
-        # nnx.Optimizer would store a frozen moment as a dict. Shown none, it keeps the one that it has.
-        is_stored = _caller(sys._getframe().f_back) is _Caller.NNX_OPTIMIZER
-        return (
-            (jax.tree_util.GetAttrKey("value"), None if is_stored else without_gradient(self.value)),
-        ), None
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Hashable, PyTree]], None]:
+        # nnx.Optimizer would store a frozen moment as a dict.
+        is_stored = flattener(sys._getframe().f_back) is Flattener.NNX_OPTIMIZER
+        leaf = None if is_stored else without_gradient(self.value)
+        return [(jax.tree_util.GetAttrKey("value"), leaf)], None
 
-    def tree_flatten(self) -> tuple[tuple[Any], bool | None]:
-        leaf, caller = without_gradient(self.value), _caller(sys._getframe().f_back)
-        if caller is _Caller.APPLY_UPDATES and hasattr(leaf, "dtype"):
+    def tree_flatten(self) -> tuple[tuple[PyTree], bool | None]:
+        leaf, caller = without_gradient(self.value), flattener(sys._getframe().f_back)
+        if caller is Flattener.APPLY_UPDATES and hasattr(leaf, "dtype"):
             leaf = _Still(leaf)
-        elif caller is _Caller.WEIGHT_DECAY and hasattr(leaf, "dtype"):
+        elif caller is Flattener.WEIGHT_DECAY and hasattr(leaf, "dtype"):
             leaf = jnp.zeros_like(leaf)
         # A custom_vjp keeps the mark, because its backward rule must return the structure that came in.
-        return (leaf,), caller is _Caller.CUSTOM_JVP or None
+        return (leaf,), caller is Flattener.CUSTOM_JVP or None
 
     @classmethod
-    def tree_unflatten(cls, unmark: bool | None, children: Any) -> Any:
+    def tree_unflatten(cls, unmark: bool | None, children: tuple[PyTree]) -> PyTree:
         (leaf,) = children
         return leaf if unmark else cls(leaf.value if isinstance(leaf, _Still) else leaf)
 
     def __jax_array__(self) -> jax.Array:
         return jnp.asarray(without_gradient(self.value))
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.value, dtype=dtype, copy=copy)
 
     def __getattr__(self, name: str) -> Any:
@@ -84,7 +96,6 @@ class Frozen:
 # JAX takes anything with an `aval` for a plain array, which would drop the mark unseen.
 _NOT_FORWARDED = frozenset({"value", "aval"})
 _METADATA = frozenset({"shape", "dtype", "ndim", "size", "nbytes", "sharding", "weak_type", "is_deleted"})
-_TREE_MODULE = re.compile(r"jax\.(\w+\.)?tree(_util)?|flax\.nnx\.graph(lib)?")
 _UNARY = "neg pos abs invert getitem lt le eq ne gt ge".split()  # noqa: SIM905
 _BINARY = "add sub mul matmul truediv floordiv mod pow and or xor lshift rshift".split()  # noqa: SIM905
 
@@ -92,38 +103,19 @@ _BINARY = "add sub mul matmul truediv floordiv mod pow and or xor lshift rshift"
 class _Still:
     """A parameter to which an update adds nothing."""
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: Array) -> None:
         self.value = value
 
-    def __add__(self, update: object) -> Any:
+    def __add__(self, update: PyTree) -> Array:
         return self.value
 
     def __jax_array__(self) -> jax.Array:
         return jnp.asarray(self.value)
 
 
-class _Caller(enum.Enum):
-    """Those that get a leaf of their own, each with the pattern of its package and qualified name."""
-
-    CUSTOM_JVP = re.compile(r"jax:custom_jvp\d?\.__call__")
-    APPLY_UPDATES = re.compile(r"(optax|equinox):apply_updates")
-    WEIGHT_DECAY = re.compile(r"optax:add_decayed_weights\.<locals>\.update_fn")
-    NNX_OPTIMIZER = re.compile(r"flax:Optimizer\.update")
-
-
-def _caller(frame: FrameType | None) -> _Caller | None:
-    """Who called the tree function, of JAX or NNX, that is running in `frame`."""
-    while frame and _TREE_MODULE.fullmatch(frame.f_globals.get("__name__", "")):
-        frame = frame.f_back
-    if frame is None:
-        return None
-    name = f"{frame.f_globals.get('__name__', '').partition('.')[0]}:{frame.f_code.co_qualname}"
-    return next((caller for caller in _Caller if caller.value.fullmatch(name)), None)
-
-
-def _forward(name: str, apply: Callable[..., Any], *, reflected: bool = False) -> None:
-    def method(*operands: Any) -> Any:
-        plain = [x.__jax_array__() if is_frozen(x) else x for x in operands]
+def _forward(name: str, apply: Function, *, reflected: bool = False) -> None:
+    def method(*operands: Frozen | ArrayLike) -> PyTree:
+        plain = [x.__jax_array__() if isinstance(x, Frozen) else x for x in operands]
         return apply(*(reversed(plain) if reflected else plain))
 
     setattr(Frozen, f"__{name}__", method)
@@ -138,6 +130,6 @@ for _builtin in (bool, int, float, complex, round, divmod):
 _forward("index", operator.index)
 
 
-def without_gradient(array: Any) -> Any:
+def without_gradient(array: _Leaf) -> _Leaf:
     """`stop_gradient`, skipped for a concrete array, which has no gradient and keeps its buffer."""
     return jax.lax.stop_gradient(array) if isinstance(array, jax.core.Tracer) else array

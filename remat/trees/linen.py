@@ -1,16 +1,28 @@
-"""Flax Linen variables, which a module's methods write to a scope that they close over."""
+"""Flax Linen variables, which a module's methods write to a scope that they close over.
+
+A `BatchNorm` that runs inside a trace leaves a tracer in its scope's dicts, where it would outlive the trace.
+So we note what the dicts hold beforehand, take back what the trace wrote, and return that from the trace:
+
+    variables = Variables.of(leaves)
+    changes = variables.undo()       inside the trace, at its end
+    variables.write(changes)         outside, with the trace's outputs as the values
+"""
 
 from __future__ import annotations
 
-import sys
+import functools
+import operator
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 
-Path = tuple[Any, ...]
-Changes = list[tuple[Path, Any]]
+from remat._types import PyTree
+from remat.compat.flax_state import LinenScope, linen_scopes, live_collections
+
+Path = tuple[Any, ...]  # the number of a scope, a collection, and the names below it
+Changes = list[tuple[Path, PyTree]]
 
 _ABSENT = object()
 
@@ -22,21 +34,13 @@ class Variables:
     The modules run in their own scopes, with nothing lifted, so no parameter changes its name.
     """
 
-    roots: list[Any]
-    before: dict[Path, Any]
+    roots: list[LinenScope]
+    before: dict[Path, PyTree]
 
     @classmethod
-    def of(cls, leaves: Iterable[Any]) -> Variables:
+    def of(cls, leaves: Iterable[PyTree]) -> Variables:
         """Those of the bound modules among `leaves`, and of the modules whose methods are running."""
-        linen = sys.modules.get("flax.linen")
-        if linen is None:
-            return cls([], {})
-        owners = (getattr(leaf, "__self__", leaf) if callable(leaf) else leaf for leaf in leaves)
-        given = [owner for owner in owners if isinstance(owner, linen.Module) and owner.scope is not None]
-        for module in given:
-            module._try_setup()  # Linen would put it off until the trace, and keep that trace's values.
-        running = [m for m in linen.module._context.module_stack if m is not None and m.scope is not None]
-        roots = list({id(module.scope.root): module.scope.root for module in given + running}.values())
+        roots = linen_scopes(getattr(leaf, "__self__", leaf) if callable(leaf) else leaf for leaf in leaves)
         return cls(roots, dict(_entries(roots)))
 
     @property
@@ -59,17 +63,15 @@ class Variables:
 
     def write(self, changes: Changes) -> None:
         for (root, *parents, last), value in changes:
-            node = self.roots[root]._variables
-            for key in parents:
-                node = node[key]
+            node = functools.reduce(operator.getitem, parents, live_collections(self.roots[root]))
             if value is _ABSENT:
                 del node[last]
             else:
                 node[last] = value
 
 
-def _entries(roots: list[Any]) -> Iterator[tuple[Path, Any]]:
-    def walk(path: Path, node: Any) -> Iterator[tuple[Path, Any]]:
+def _entries(roots: list[LinenScope]) -> Iterator[tuple[Path, PyTree]]:
+    def walk(path: Path, node: PyTree) -> Iterator[tuple[Path, PyTree]]:
         if isinstance(node, dict):
             for key, child in node.items():
                 yield from walk((*path, key), child)
@@ -77,6 +79,6 @@ def _entries(roots: list[Any]) -> Iterator[tuple[Path, Any]]:
             yield path, node
 
     for index, root in enumerate(roots):
-        for name, collection in root._variables.items():
+        for name, collection in live_collections(root).items():
             if root.is_mutable_collection(name):
                 yield from walk((index, name), collection)

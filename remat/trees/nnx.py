@@ -1,18 +1,30 @@
-"""Flax NNX objects, which change in place, as values that go into a pure function and come out of it."""
+"""Flax NNX objects, which change in place, as values that go into a pure function and come out of it.
+
+NNX refuses to change an object inside a trace that it was made outside of. So the trace gets copies:
+
+    plain, objects = take_apart(tree)              outside: each object becomes its variables
+    copies, inner = put_together(plain, objects)   inside: new objects, which the function may change
+    changes = inner.changes()                      inside: the variables that now hold other arrays
+    objects.write(changes)                         outside, with the trace's outputs as the values
+
+Flax is never imported here. If the user has not imported it, there are no such objects.
+"""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 
-from remat.trees.frozen_arrays import is_frozen
+from remat._types import PyTree
+from remat.compat.flax_state import is_from_another_trace
+from remat.trees.frozen_arrays import is_frozen, unmarked
 
-Path = tuple[Any, ...]
-Changes = list[tuple[int, Any]]
+AttributePath = tuple[Any, ...]  # the number of an object, and the way down from it
+NewContents = list[tuple[int, PyTree]]
 
 _ADVICE = (
     "remat carries the state of the NNX objects that it can see: the function, its arguments and the "
@@ -24,13 +36,13 @@ def is_imported() -> bool:
     return "flax.nnx" in sys.modules
 
 
-def is_object(value: Any) -> bool:
+def is_object(value: PyTree) -> bool:
     """Whether `value` is an NNX module, generator or variable. Never imports Flax."""
     nnx = sys.modules.get("flax.nnx")
     return nnx is not None and isinstance(value, nnx.Pytree | nnx.Variable)
 
 
-def is_state(value: Any) -> bool:
+def is_state(value: PyTree) -> bool:
     """Whether `value` is an NNX variable other than a parameter."""
     return is_object(value) and not isinstance(value, sys.modules["flax.nnx"].Param)
 
@@ -40,15 +52,15 @@ def is_state(value: Any) -> bool:
 class _Contents:
     """Stands in a tree for one object. What an earlier object shares with it is left out."""
 
-    paths: tuple[Path, ...]
-    entries: Sequence[Any]
+    paths: tuple[AttributePath, ...]
+    entries: Sequence[PyTree]
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Path, ...]]:
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[str, PyTree]], tuple[AttributePath, ...]]:
         names = ("".join(f"[{k}]" if isinstance(k, int) else f".{k}" for k in p[1:]) for p in self.paths)
         return list(zip(names, self.entries, strict=True)), self.paths
 
     @classmethod
-    def tree_unflatten(cls, paths: tuple[Path, ...], entries: Sequence[Any]) -> _Contents:
+    def tree_unflatten(cls, paths: tuple[AttributePath, ...], entries: Sequence[PyTree]) -> _Contents:
         return cls(paths, entries)
 
 
@@ -56,24 +68,24 @@ class _Contents:
 class Objects:
     """The NNX objects in a tree, split together so that what they share stays shared."""
 
-    roots: list[Any]
-    graphdef: Any
-    paths: list[Path]
-    entries: list[Any]  # Variables, and arrays held without one.
-    leaves: list[list[Any]]  # What each entry held at the split.
+    roots: list[PyTree]
+    graphdef: Hashable
+    paths: list[AttributePath]
+    entries: list[PyTree]  # Variables, and arrays held without one.
+    leaves: list[list[PyTree]]  # What each entry held at the split.
 
     @classmethod
-    def of(cls, roots: list[Any]) -> Objects:
+    def of(cls, roots: list[PyTree]) -> Objects:
         if not roots:
             return cls([], None, [], [], [])
         nnx = sys.modules["flax.nnx"]
         graphdef, state = nnx.split(roots, graph=True)
         flat = nnx.to_flat_state(state)
         entries = [entry for _, entry in flat]
-        held = [[x.value if is_frozen(x) else x for x in jax.tree.leaves(e, is_frozen)] for e in entries]
+        held = [[*map(unmarked, jax.tree.leaves(entry, is_frozen))] for entry in entries]
         return cls(roots, graphdef, [path for path, _ in flat], entries, held)
 
-    def changes(self) -> Changes:
+    def changes(self) -> NewContents:
         """The position and the new content of each entry that changed since the split."""
         now = Objects.of(self.roots)
         if now.paths != self.paths or now.graphdef != self.graphdef:
@@ -84,7 +96,7 @@ class Objects:
             if list(map(id, now.leaves[index])) != list(map(id, self.leaves[index]))
         ]
 
-    def locate(self, tree: Any) -> dict[int, Path]:
+    def locate(self, tree: PyTree) -> dict[int, AttributePath]:
         """For each leaf of `tree` that is one of these objects, or a part of one, where it is among them."""
         leaves = jax.tree.leaves(tree, is_leaf=is_object_or_frozen) if self.roots else []
         if not any(map(is_object, leaves)):
@@ -92,7 +104,7 @@ class Objects:
         paths = {id(node): path for path, node in self._nodes().items() if is_object(node)}
         return {index: paths[id(leaf)] for index, leaf in enumerate(leaves) if id(leaf) in paths}
 
-    def substitute(self, tree: Any, located: dict[int, Path]) -> Any:
+    def substitute(self, tree: PyTree, located: dict[int, AttributePath]) -> PyTree:
         """`tree` with these objects in the places where `locate` found their twins."""
         if not located:
             return tree
@@ -101,34 +113,33 @@ class Objects:
             treedef, [nodes[located[i]] if i in located else x for i, x in enumerate(leaves)]
         )
 
-    def _nodes(self) -> dict[Path, Any]:
+    def _nodes(self) -> dict[AttributePath, PyTree]:
         return dict(sys.modules["flax.nnx"].iter_graph(self.roots, graph=True))
 
-    def write(self, changes: Changes) -> None:
+    def write(self, changes: NewContents) -> None:
         for index, content in changes:
             if is_object(entry := self.entries[index]):
                 entry.set_raw_value(content)  # Unlike `nnx.update`, refuses to leak a tracer.
             else:
-                *parents, last = self.paths[index]
-                _assign(self.roots, parents, last, content)
+                _assign(self.roots, self.paths[index], content)
 
 
-def take_apart(tree: Any) -> tuple[Any, Objects]:
+def take_apart(tree: PyTree) -> tuple[PyTree, Objects]:
     """`tree` with plain data in place of its NNX objects, and those objects."""
     leaves, treedef = jax.tree.flatten(tree, is_leaf=is_object_or_frozen)
     places = [index for index, leaf in enumerate(leaves) if is_object(leaf)]
     objects = Objects.of([leaves[place] for place in places])
     if not places:
         return tree, objects
-    owned: list[list[int]] = [[] for _ in places]
-    for index, path in enumerate(objects.paths):
-        owned[path[0]].append(index)
+    owned: list[dict[AttributePath, PyTree]] = [{} for _ in places]
+    for path, entry in zip(objects.paths, objects.entries, strict=True):
+        owned[path[0]][path] = entry
     for place, own in zip(places, owned, strict=True):
-        leaves[place] = _Contents(tuple(objects.paths[i] for i in own), [objects.entries[i] for i in own])
+        leaves[place] = _Contents((*own,), [*own.values()])
     return jax.tree.unflatten(treedef, leaves), objects
 
 
-def put_together(tree: Any, like: Objects) -> tuple[Any, Objects]:
+def put_together(tree: PyTree, like: Objects) -> tuple[PyTree, Objects]:
     """The inverse of `take_apart`. The objects are new, and may be changed in the current trace."""
     if not like.roots:
         return tree, like
@@ -144,16 +155,17 @@ def put_together(tree: Any, like: Objects) -> tuple[Any, Objects]:
 
 def explain(error: Exception) -> None:
     """Add the way out to Flax's refusal to change an object from another trace."""
-    if type(error).__name__ == "TraceContextError" and _ADVICE not in getattr(error, "__notes__", ()):
+    if is_from_another_trace(error) and _ADVICE not in getattr(error, "__notes__", ()):
         error.add_note(_ADVICE)
 
 
-def is_object_or_frozen(node: Any) -> bool:
+def is_object_or_frozen(node: PyTree) -> bool:
     """Where a search for objects stops. Flattening a frozen array would add an op to the trace."""
     return is_object(node) or is_frozen(node)
 
 
-def _assign(node: Any, parents: Sequence[Any], last: Any, content: Any) -> None:
+def _assign(node: PyTree, path: AttributePath, content: PyTree) -> None:
+    *parents, last = path
     for key in parents:
         node = getattr(node, key) if is_object(node) and isinstance(key, str) else node[key]
     if is_object(node) and isinstance(last, str):

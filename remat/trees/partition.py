@@ -1,4 +1,10 @@
-"""Any pytree, split into its arrays and a remainder that can key a cache."""
+"""PyTree pytree, split into its arrays and a remainder that can key a cache.
+
+JAX traces arrays and nothing else, but models also hold strings, functions and flags. As Equinox's
+`partition` does, we trace the arrays and keep the rest aside, with a hole where each array was:
+
+    {"act": "relu", "b": frozen(b), "w": w}    [b, w] and {"act": "relu", "b": FROZEN, "w": ARRAY}
+"""
 
 from __future__ import annotations
 
@@ -10,8 +16,11 @@ from typing import Any
 
 import jax
 
+from remat._types import Array, PyTree
 from remat.trees.containers import key_orders, reordered
-from remat.trees.marks import Frozen, is_array, is_frozen
+from remat.trees.frozen_arrays import Frozen, is_frozen, unmarked
+from remat.trees.marks import is_array
+from remat.trees.ties import KeyPath
 
 
 class _Hole(enum.Enum):
@@ -23,9 +32,9 @@ class _Hole(enum.Enum):
 class Static:
     """A pytree without its arrays. Leaves compare by type and value, or by identity if unhashable."""
 
-    treedef: Any
-    leaves: tuple[Any, ...]
-    orders: tuple[tuple[Any, ...], ...] = ()
+    treedef: jax.tree_util.PyTreeDef
+    leaves: tuple[PyTree, ...]
+    orders: tuple[tuple[Hashable, ...], ...] = ()
 
     @property
     def frozen(self) -> list[bool]:
@@ -37,7 +46,7 @@ class Static:
         """How many arrays `fill` takes."""
         return len(self.frozen)
 
-    def fill(self, arrays: Iterable[Any], *, marks: bool = True) -> Any:
+    def fill(self, arrays: Iterable[PyTree], *, marks: bool = True) -> PyTree:
         """The tree with `arrays` in place of its own, frozen as those were unless `marks` is False."""
         leaves = list(self.leaves)
         holes = [index for index, leaf in enumerate(leaves) if isinstance(leaf, _Hole)]
@@ -61,17 +70,17 @@ class Static:
 class Whole:
     """Makes any value one static leaf, whatever it holds."""
 
-    value: Any
+    value: PyTree
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
         return self.value(*args, **kwargs)
 
 
-def unwrapped(leaf: Any) -> Any:
+def unwrapped(leaf: PyTree) -> PyTree:
     return leaf.value if isinstance(leaf, Whole) else leaf
 
 
-def partition(tree: Any, *, ordered: bool = False) -> tuple[list[Any], Static]:
+def partition(tree: PyTree, *, ordered: bool = False) -> tuple[list[Array], Static]:
     """The plain arrays of `tree`, in tree order, and the rest of it.
 
     JAX sorts dicts. With `ordered`, the rest includes their order, and restores it.
@@ -81,32 +90,28 @@ def partition(tree: Any, *, ordered: bool = False) -> tuple[list[Any], Static]:
     {'act': 'relu', 'w': Array([2., 2.], dtype=float32)}
     """
     leaves, treedef = jax.tree.flatten(tree, is_leaf=_is_marked)
-    arrays = [_plain(leaf) for leaf in leaves if is_array(_plain(leaf))]
+    arrays = [unmarked(leaf) for leaf in leaves if is_array(unmarked(leaf))]
     orders = tuple(map(tuple, key_orders(tree))) if ordered else ()
     return arrays, Static(treedef, tuple(map(_hollow, leaves)), orders)
 
 
-def array_paths(tree: Any) -> list[tuple[Any, ...]]:
+def array_paths(tree: PyTree) -> list[KeyPath]:
     """The key path of each array that `partition` returns."""
-    return [path for path, leaf in jax.tree.leaves_with_path(tree, _is_marked) if is_array(_plain(leaf))]
+    return [path for path, leaf in jax.tree.leaves_with_path(tree, _is_marked) if is_array(unmarked(leaf))]
 
 
-def _is_marked(node: Any) -> bool:
+def _is_marked(node: PyTree) -> bool:
     """A map can leave anything in a mark, such as a label. That is structure, which compares by value."""
     return is_frozen(node) and is_array(node.value)
 
 
-def _plain(leaf: Any) -> Any:
-    return leaf.value if is_frozen(leaf) else leaf
-
-
-def _hollow(leaf: Any) -> Any:
-    if not is_array(_plain(leaf)):
+def _hollow(leaf: PyTree) -> PyTree:
+    if not is_array(unmarked(leaf)):
         return leaf
     return _Hole.FROZEN if is_frozen(leaf) else _Hole.ARRAY
 
 
-def _leaf_key(leaf: Any) -> Any:
+def _leaf_key(leaf: PyTree) -> int | tuple[Any, Hashable]:
     if isinstance(leaf, Whole):
         leaves, treedef = jax.tree.flatten(leaf.value)
         return treedef, tuple(map(_leaf_key, leaves))

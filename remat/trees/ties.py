@@ -12,17 +12,18 @@ given twice is two parameters.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeAlias
 
 import jax
 from jax.tree_util import keystr
 
+from remat._types import PyTree
 from remat.trees import nnx
 from remat.trees.frozen_arrays import is_frozen
 
-KeyPath: TypeAlias = tuple[Any, ...]
+KeyPath: TypeAlias = tuple[Any, ...]  # A node's keys may be of any type.
 
 
 @jax.tree_util.register_static
@@ -59,12 +60,12 @@ class Ties:
     firsts: Mapping[KeyPath, KeyPath]
 
     @classmethod
-    def of(cls, tree: Any) -> Ties:
+    def of(cls, tree: PyTree) -> Ties:
         """Those that the identities of the objects in `tree` make."""
-        seen: dict[int, tuple[KeyPath, Any]] = {}  # It holds each object, so that its id stays taken.
+        seen: dict[int, tuple[KeyPath, PyTree]] = {}  # It holds each object, so that its id stays taken.
         firsts: dict[KeyPath, KeyPath] = {}
 
-        def stops(path: KeyPath, node: Any) -> bool:
+        def stops(path: KeyPath, node: PyTree) -> bool:
             if nnx.is_object(node) and (first := seen.setdefault(id(node), (path, node))[0]) != path:
                 firsts[path] = first
                 return True
@@ -75,7 +76,7 @@ class Ties:
         return cls(firsts)
 
     @classmethod
-    def marked_in(cls, hollow: Any) -> Ties:
+    def marked_in(cls, hollow: PyTree) -> Ties:
         """Those of a hollow tree, but for any that lead out of it."""
         firsts = {}
         for path, tie in jax.tree.leaves_with_path(hollow, _is_end) if nnx.is_imported() else ():
@@ -93,8 +94,8 @@ class Ties:
         place = self._repeat_above(path)
         return path if place is None else self.origin((*self.firsts[place], *path[len(place) :]))
 
-    def hollowed(self, tree: Any) -> Any:
-        def mark(path: KeyPath, leaf: Any) -> Any:
+    def hollowed(self, tree: PyTree) -> PyTree:
+        def mark(path: KeyPath, leaf: PyTree) -> PyTree:
             if (place := self._repeat_above(path)) is None:
                 return leaf
             first = self.firsts[place]
@@ -103,15 +104,15 @@ class Ties:
 
         return jax.tree.map_with_path(mark, tree, is_leaf=is_frozen) if self else tree
 
-    def restored(self, tree: Any) -> Any:
+    def restored(self, tree: PyTree) -> PyTree:
         """`tree` with new objects, and with the one of its first place in each later place."""
-        made: dict[KeyPath, Any] = {}
+        made: dict[KeyPath, PyTree] = {}
 
-        def rebuilt(path: KeyPath, node: Any) -> Any:
-            def child(below: KeyPath, leaf: Any) -> Any:
+        def rebuilt(path: KeyPath, node: PyTree) -> PyTree:
+            def child(below: KeyPath, leaf: PyTree) -> PyTree:
                 return rebuilt((*path, *below), leaf) if below and nnx.is_object(leaf) else leaf
 
-            def is_child(other: Any) -> bool:
+            def is_child(other: PyTree) -> bool:
                 return is_frozen(other) or (other is not node and nnx.is_object(other))
 
             if self.firsts.get(path) in made:
@@ -125,21 +126,15 @@ class Ties:
         return next((path[:end] for end in range(len(path) + 1) if path[:end] in self.firsts), None)
 
 
-def hollowed(tree: Any) -> Any:
+def hollowed(tree: PyTree) -> PyTree:
     """`tree` with each shared variable once. It is `tree` itself if nothing is shared."""
     return Ties.of(tree).hollowed(tree)
 
 
-def tied(tree: Any) -> Any:
+def tied(tree: PyTree) -> PyTree:
     """The inverse of `hollowed`."""
     return Ties.marked_in(tree).restored(tree)
 
 
-def keeping_ties(change: Callable[[Any], Any], tree: Any) -> Any:
-    """`change(tree)`, for a map over its leaves, which then meets a shared variable once."""
-    ties = Ties.of(tree)
-    return ties.restored(change(ties.hollowed(tree)))
-
-
-def _is_end(node: Any) -> bool:
+def _is_end(node: PyTree) -> bool:
     return isinstance(node, Tie) or is_frozen(node)

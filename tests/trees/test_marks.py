@@ -49,6 +49,13 @@ def test_no_custom_rule_gives_a_frozen_array_a_derivative():
     assert not jax.jvp(jax.nn.logsumexp, (frozen(X),), (frozen(X),))[1].any()
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.vmap, jax.checkpoint], ids=["eager", "vmap", "checkpoint"])
+def test_a_custom_rule_that_calls_lax_takes_a_frozen_array(wrap):
+    use = wrap(lambda w, x: product(jax.nn.relu(w), x) + product(a=w, b=x))
+    assert_trees_close(use(frozen(X), X), 2 * X * X)
+    assert_trees_close(jax.grad(lambda *xs: use(*xs).sum(), (0, 1))(frozen(X), X), (frozen(0 * X), 2 * X))
+
+
 def test_it_looks_like_its_array():
     w = frozen(X)
     assert (w.shape, w.dtype, w.ndim, w.sharding) == (X.shape, X.dtype, 2, X.sharding)

@@ -1,4 +1,13 @@
-"""The compile guard: `jax.jit`, compiling once per physical layout."""
+"""The compile guard: `jax.jit`, compiling once per physical layout.
+
+`jax.jit` compiles again for arguments that differ only in labels: the names of a mesh's axes, or whether an
+array is committed to the device that it is on. We keep two caches. A call's signature (`signature.py`) is
+cheap to find and includes the labels. A program's identity (`identity.py`) takes a lowering and omits them:
+
+    f(x on mesh ["a"])     new signature, new identity: lower and compile
+    f(x on mesh ["b"])     new signature, known identity: lower, then relabel that executable's results
+    f(x on mesh ["b"])     known signature: run
+"""
 
 from __future__ import annotations
 
@@ -11,10 +20,18 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, overload
 
 import jax
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh, NamedSharding, Sharding
 
-from remat.placement.program import identify
-from remat.placement.signature import Leaves, StaticArguments, context, runs_executables, surroundings
+from remat._types import Function, PyTree
+from remat.compat.dispatch import (
+    declined_to_trace,
+    dispatch_facts,
+    runs_executables,
+    trace_context,
+    with_commitment,
+)
+from remat.placement.identity import ProgramIdentity, identify
+from remat.placement.signature import Arguments, Leaves, StaticArguments, context
 
 # Calls in a row with one signature, after which the next is expected to have it too. A wrong guess is slow.
 _STREAK = 8
@@ -32,131 +49,127 @@ class CacheInfo(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class _Executable:
-    compiled: Any
-    axis_names: tuple[Any, ...]
+    compiled: jax.stages.Compiled
+    identity: ProgramIdentity
 
 
 @dataclass(eq=False)
-class _Slot:
+class _Dispatch:
     """How to serve one call signature. Holding the executable is what keeps it in the cache."""
 
-    call: Callable[..., Any] | None = None  # takes the arguments that are not static
+    call: Function | None = None  # takes the arguments that are not static
     executable: _Executable | None = None
-    jitted: Any = None  # a `jax.jit` that has the executable, if it was compiled for this very signature
+    jitted: Function | None = None  # a `jax.jit` with the executable, if compiled for this signature
 
 
 class Guarded:
     """A function wrapped by `remat.jit`."""
 
-    def __init__(self, fun: Callable[..., Any], max_size: int, options: Mapping[str, Any]) -> None:
+    def __init__(self, fun: Function, max_size: int, options: Mapping[str, Any]) -> None:
         functools.update_wrapper(self, fun, updated=())
         static: dict[str, Any] = {key: options.get(key) for key in ("static_argnums", "static_argnames")}
         self._jitted: Any = jax.jit(fun, **options)
-        self._body: Any = jax.jit(fun, **static, inline=True)  # one trace for every slot with the same types
+        # As for `jax.jit`. What is compiled from these is the caller's, and is not counted.
+        self.lower, self.trace = self._jitted.lower, self._jitted.trace
+        self.eval_shape = self._jitted.eval_shape
+        self._body: Any = jax.jit(
+            fun, **static, inline=True
+        )  # one trace for all signatures with the same types
         self._options = options
         self._static = StaticArguments.of(fun, *static.values())
-        self._slot = functools.lru_cache(max_size)(lambda *signature: _Slot())
+        self._dispatch = functools.lru_cache(max_size)(lambda *signature: _Dispatch())
         self._executables: weakref.WeakValueDictionary[Hashable, _Executable] = weakref.WeakValueDictionary()
         self._lock = threading.RLock()
         self._max_size = max_size
         self._compiles = self._shortcuts = 0
-        self._streak = _Slot(), 0
+        self._streak = _Dispatch(), 0
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
         if not runs_executables():
             return self._jitted(*args, **kwargs)
-        slot, count = self._streak
-        if count >= _STREAK and slot.jitted is not None:
+        dispatch, count = self._streak
+        if count >= _STREAK and dispatch.jitted is not None:
             # Looking a signature up in Python costs time per leaf. Told not to trace, jax.jit serves the
             # one that it knows at its own speed, and declines any other before running anything.
             try:
                 with jax.no_tracing(True):
-                    result = slot.jitted(*args, **kwargs)
+                    result = dispatch.jitted(*args, **kwargs)
             except RuntimeError as error:
-                if "no_tracing" not in str(error):
+                if not declined_to_trace(error):
                     raise
-                self._streak = slot, 0
+                self._streak = dispatch, 0
             else:
                 self._shortcuts += 1
                 return result
         return self._look_up_and_call(args, kwargs)
 
-    def _look_up_and_call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _look_up_and_call(self, args: Sequence[PyTree], kwargs: dict[str, PyTree]) -> PyTree:
         try:
             static, dynamic = self._static.split(args, kwargs)
             leaves, tree = jax.tree.flatten(dynamic)
-            slot = self._slot(context(), static, tree, Leaves(leaves))
+            dispatch = self._dispatch(context(), static, tree, Leaves(leaves))
         except (TypeError, ValueError, OverflowError):
             return self._jitted(*args, **kwargs)  # a bad argument, which jax.jit's own error names
-        call = slot.call or self._fill(slot, args, kwargs, leaves)
+        call = dispatch.call or self._fill(dispatch, (args, kwargs), leaves)
         last, count = self._streak
-        result = call(*dynamic[0], **dynamic[1]) if slot.jitted is None else slot.jitted(*args, **kwargs)
-        self._streak = slot, count + 1 if slot is last else 1
+        result = (
+            call(*dynamic[0], **dynamic[1]) if dispatch.jitted is None else dispatch.jitted(*args, **kwargs)
+        )
+        self._streak = dispatch, count + 1 if dispatch is last else 1
         return result
 
-    def _fill(self, slot: _Slot, args: Sequence[Any], kwargs: Mapping[str, Any], leaves: list[Any]) -> Any:
+    def _fill(self, dispatch: _Dispatch, arguments: Arguments, leaves: list[PyTree]) -> Function:
         with self._lock:
-            if slot.call is None:
-                # JAX's caches live as long as the function that they traced, so each slot has its own.
+            if dispatch.call is None:
+                # JAX's caches live as long as the function that they traced, so each signature has its own.
                 jitted = jax.jit(_forwarding_to(self._body), **self._options)
-                traced = jitted.trace(*args, **kwargs)
+                traced = jitted.trace(*arguments[0], **arguments[1])
                 lowered = traced.lower()
-                places = jax.tree.leaves(
-                    [self._options.get(key) for key in ("in_shardings", "out_shardings")]
-                )
-                program = identify(traced, lowered, leaves, [*places, *surroundings()])
-                if (executable := self._executables.get(program.key)) is None:
-                    executable = _Executable(lowered.compile(), program.axis_names)
-                    self._executables[program.key] = executable
+                identity = identify(traced, lowered, self._surroundings(leaves))
+                if (executable := self._executables.get(identity.key)) is None:
+                    executable = self._executables[identity.key] = _Executable(lowered.compile(), identity)
                     self._compiles += 1
-                    slot.jitted = None if program.opaque else jitted  # a callback may need to trace
-                slot.executable = executable
-                slot.call = _adapted(executable, lowered, program.axis_names)
-            return slot.call
+                    dispatch.jitted = None if identity.opaque else jitted  # a callback may need to trace
+                dispatch.executable, dispatch.call = executable, _adapted(executable, lowered, identity)
+            return dispatch.call
 
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
+    def _surroundings(self, leaves: list[PyTree]) -> list[Hashable]:
+        """What may name an axis or change the compilation."""
+        asked = jax.tree.leaves([self._options.get(key) for key in ("in_shardings", "out_shardings")])
+        mesh = jax.sharding.get_mesh()  # It replaces the trace context, which would hold its names.
+        return [*dispatch_facts(leaves)[1], *asked, trace_context() if mesh.empty else mesh]
+
+    def __get__(self, instance: PyTree, owner: type | None = None) -> Function:
         return self if instance is None else types.MethodType(self, instance)
 
-    def lower(self, /, *args: Any, **kwargs: Any) -> Any:
-        """As for `jax.jit`. What is compiled from the result is the caller's, and is not counted."""
-        return self._jitted.lower(*args, **kwargs)
-
-    def trace(self, /, *args: Any, **kwargs: Any) -> Any:
-        """As for `jax.jit`."""
-        return self._jitted.trace(*args, **kwargs)
-
-    def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
-        """As for `jax.jit`."""
-        return self._jitted.eval_shape(*args, **kwargs)
-
     def cache_info(self) -> CacheInfo:
-        slots = self._slot.cache_info()
-        return CacheInfo(
-            slots.hits + self._shortcuts, slots.misses, self._compiles, slots.currsize, self._max_size
-        )
+        hits, misses, _, size = self._dispatch.cache_info()
+        return CacheInfo(hits + self._shortcuts, misses, self._compiles, size, self._max_size)
 
     def clear_cache(self) -> None:
         """Drop every trace and executable, and reset the counts."""
         with self._lock:
-            self._slot.cache_clear()
+            self._dispatch.cache_clear()
             self._executables.clear()
             self._jitted.clear_cache()
             self._body.clear_cache()
             self._compiles = self._shortcuts = 0
-            self._streak = _Slot(), 0
+            self._streak = _Dispatch(), 0
 
 
 @overload
-def jit(fun: Callable[..., Any], /, *, max_size: int = ..., **options: Any) -> Guarded: ...
+def jit(fun: Function, /, *, max_size: int = ..., **options: Any) -> Guarded: ...
 @overload
-def jit(*, max_size: int = ..., **options: Any) -> Callable[[Callable[..., Any]], Guarded]: ...
-def jit(fun: Callable[..., Any] | None = None, /, *, max_size: int = 128, **options: Any) -> Any:
+def jit(*, max_size: int = ..., **options: Any) -> Callable[[Function], Guarded]: ...
+def jit(
+    fun: Function | None = None, /, *, max_size: int = 128, **options: Any
+) -> Guarded | Callable[[Function], Guarded]:
     """`jax.jit` that compiles once per physical layout, whatever the mesh's axes are called.
 
     New names trace and lower `fun` again, and reuse an executable only if the program is the same once
-    names are erased. Results come back on the caller's mesh, without a copy. `options` are `jax.jit`'s,
-    and the `max_size` most recent call signatures are kept. Under an outer transformation, which does
-    its own compiling, this is plain `jax.jit`.
+    names are erased. Results come back on the caller's mesh, without a copy. NumPy, JAX and committed arrays
+    on one device share an executable too. `options` are `jax.jit`'s, and the `max_size` most recent call
+    signatures are kept. Under an outer transformation, which does its own compiling, this is plain `jax.jit`.
 
     >>> from remat import ProcessMesh, shard_tensor
     >>> double = jit(lambda x: 2 * x)
@@ -176,35 +189,39 @@ def jit(fun: Callable[..., Any] | None = None, /, *, max_size: int = 128, **opti
     return Guarded(fun, max_size, options)
 
 
-def _forwarding_to(fun: Callable[..., Any]) -> Callable[..., Any]:
+def _forwarding_to(fun: Function) -> Function:
     return functools.wraps(fun, updated=())(lambda *args, **kwargs: fun(*args, **kwargs))
 
 
-def _adapted(executable: _Executable, lowered: Any, axis_names: tuple[Any, ...]) -> Any:
-    """The executable, taking and returning the pytrees and axis names of `lowered`."""
-    compiled = executable.compiled
-    in_tree, out_tree = compiled.in_tree, lowered.out_tree
-    if (executable.axis_names, in_tree, compiled.out_tree) == (axis_names, lowered.in_tree, out_tree):
+def _adapted(executable: _Executable, lowered: jax.stages.Lowered, wanted: ProgramIdentity) -> Function:
+    """The executable, taking and returning the pytrees and the labels of `lowered`."""
+    compiled, own = executable.compiled, executable.identity
+    if (own, compiled.in_tree, compiled.out_tree) == (wanted, lowered.in_tree, lowered.out_tree):
         return compiled
-    names = dict(zip(executable.axis_names, axis_names, strict=True))
+    out_tree = lowered.out_tree  # `call` must not keep the lowering alive
+    names = dict(zip(own.axis_names, wanted.axis_names, strict=True))
     relabelled = functools.cache(lambda sharding: _renamed(sharding, names))
 
-    def relabel(x: Any) -> Any:
+    def relabel(x: PyTree) -> PyTree:
+        if not isinstance(x, jax.Array):  # a float0 array is NumPy's
+            return x
+        if own.commits_results != wanted.commits_results:
+            return with_commitment(x, wanted.commits_results)
         sharding = relabelled(x.sharding)
         return x if sharding == x.sharding else jax.device_put(x, sharding, may_alias=True)
 
-    def call(*args: Any, **kwargs: Any) -> Any:
-        own_args, own_kwargs = in_tree.unflatten(jax.tree.leaves((args, kwargs)))
-        return out_tree.unflatten(map(relabel, jax.tree.leaves(compiled(*own_args, **own_kwargs))))
+    def call(*args: PyTree, **kwargs: PyTree) -> PyTree:
+        own_args, own_kwargs = jax.tree.unflatten(compiled.in_tree, jax.tree.leaves((args, kwargs)))
+        return jax.tree.unflatten(out_tree, map(relabel, jax.tree.leaves(compiled(*own_args, **own_kwargs))))
 
     return call
 
 
-def _renamed(sharding: Any, names: Mapping[Any, Any]) -> Any:
+def _renamed(sharding: Sharding, names: Mapping[Hashable, Hashable]) -> Sharding:
     if not isinstance(sharding, NamedSharding) or not sharding.mesh.axis_names:
         return sharding
 
-    def rename(axes: Any) -> Any:
+    def rename(axes: PyTree) -> PyTree:
         return jax.tree.map(lambda name: names.get(name, name), axes)
 
     mesh, spec = sharding.mesh, sharding.spec

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
+
+from remat._types import Shape
 
 
 def several() -> bool:
     return bool(jax.process_count() > 1)
 
 
-def all_gathered(row: Any) -> Any:
+def all_gathered(row: np.ndarray) -> np.ndarray:
     """The bytes `row` of every process, stacked. Steps wait for these, so they are compiled ahead."""
     shape, gather = _gatherer(row.shape)
     shard = jax.device_put(row[None], jax.local_devices()[0])
@@ -23,7 +24,7 @@ def all_gathered(row: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=64)
-def _gatherer(row_shape: tuple[int, ...]) -> tuple[Any, Any]:
+def _gatherer(row_shape: Shape) -> tuple[jax.ShapeDtypeStruct, jax.stages.Compiled]:
     firsts = [jax.local_devices(process)[0] for process in range(jax.process_count())]
     mesh = Mesh(np.array(firsts), ("processes",))
     shape = jax.ShapeDtypeStruct(

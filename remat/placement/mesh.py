@@ -6,13 +6,14 @@ import functools
 import math
 import numbers
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh
+from numpy.typing import ArrayLike
 
 
 @dataclass(frozen=True)
@@ -23,16 +24,17 @@ class _Grid:
     ids: tuple[int, ...] | None  # None for the mesh of a tracer, whose devices JAX hides
     names: tuple[str, ...]
     types: tuple[AxisType, ...]
-    pool: tuple[Any, ...] | None = None  # the devices that `ids` index; None for `jax.devices()`
+    pool: tuple[jax.Device, ...] | None = None  # the devices that `ids` index; None for `jax.devices()`
 
 
-@jax.tree_util.register_pytree_node_class
+@jax.tree_util.register_static
+@dataclass(init=False, repr=False, unsafe_hash=True, slots=True)
 class ProcessMesh:
     """A grid of indices into `jax.devices()`, in any order, with a name for each axis.
 
     Building one touches no device. It is a pytree without leaves, so a jitted function can take or
     return it. Two are equal when their shapes, devices, names and axis types are. `ids` may also be a
-    `jax.sharding.Mesh`.
+    `jax.sharding.Mesh`, and `mesh=` is Paddle's name for it.
 
     >>> mesh = ProcessMesh([[2, 4, 5], [0, 1, 3]], ["data", "model"])
     >>> mesh.shape, mesh.process_ids
@@ -41,17 +43,19 @@ class ProcessMesh:
     (ProcessMesh([0, 1, 3], ['model']), ProcessMesh([2, 0], ['data']))
     """
 
-    __slots__ = ("_grid",)
     _grid: _Grid
 
     def __init__(
         self,
-        ids: Any,
+        ids: ArrayLike | Mesh | AbstractMesh | _Grid | None = None,
         dim_names: Sequence[str] | None = None,
         *,
         axis_types: AxisType | Sequence[AxisType] | None = None,
+        mesh: ArrayLike | None = None,
     ) -> None:
-        grid = _grid_of_mesh(ids) if isinstance(ids, Mesh | AbstractMesh) else _grid_of_ids(ids)
+        if (ids is None) == (mesh is None):
+            raise TypeError("Give the device indices once, as in ProcessMesh([[0, 1], [2, 3]], ['x', 'y']).")
+        grid = ids if isinstance(ids, _Grid) else _grid_of(mesh if ids is None else ids)
         if dim_names is not None:
             grid = replace(grid, names=_checked_names(dim_names, len(grid.shape)))
         if axis_types is not None:
@@ -89,12 +93,12 @@ class ProcessMesh:
         return list(self._grid.ids)
 
     @property
-    def mesh(self) -> np.ndarray[Any, Any]:
+    def mesh(self) -> np.ndarray:
         """The device indices, as an array of the mesh's shape."""
         return np.reshape(self.process_ids, self._grid.shape)
 
     @property
-    def jax_mesh(self) -> Any:
+    def jax_mesh(self) -> Mesh | AbstractMesh:
         """The same grid as a `jax.sharding.Mesh`. This is what first looks for the devices."""
         if self._grid.ids is None:
             return AbstractMesh(self._grid.shape, self._grid.names, axis_types=self._grid.types)
@@ -118,6 +122,21 @@ class ProcessMesh:
         moved = self[dim_name, *(name for name in self._grid.names if name != dim_name)]
         return moved if index is None else moved[index]
 
+    def get_submesh_with_dim(self, dim_name: str, process_id: int | None = None) -> ProcessMesh:
+        """The line along that axis through `process_id`, by default through the mesh's first device.
+
+        Paddle takes the calling rank's line, but one JAX process has many devices.
+
+        >>> ProcessMesh(mesh=[[0, 1], [2, 3]], dim_names=["x", "y"]).get_submesh_with_dim("x", 3)
+        ProcessMesh([1, 3], ['x'])
+        """
+        if process_id is not None and process_id not in self:
+            raise ValueError(f"{self!r} has no device {process_id}.")
+        position = 0 if process_id is None else self.process_ids.index(process_id)
+        index: list[int | slice] = [*map(int, np.unravel_index(position, self.shape))]
+        index[self._axis(dim_name)] = slice(None)
+        return self[tuple(index)]
+
     def __getitem__(self, index: int | slice | str | tuple[int | slice | str, ...]) -> ProcessMesh:
         """A sub-mesh. Integers and slices index as in NumPy; names keep those axes, at 0 on the others."""
         parts: tuple[Any, ...] = index if isinstance(index, tuple) else (index,)
@@ -130,13 +149,11 @@ class ProcessMesh:
             kept = [axis for axis in range(self.ndim) if axis >= len(parts) or isinstance(parts[axis], slice)]
         else:
             raise TypeError(f"Index a ProcessMesh with integers and slices, or with names; got {index!r}.")
-        grid = replace(_grid_of_ids(np.atleast_1d(ids)), pool=self._grid.pool)
+        grid = replace(_grid_of(np.atleast_1d(ids)), pool=self._grid.pool)
         if kept:
-            names, types = zip(
-                *((self._grid.names[axis], self._grid.types[axis]) for axis in kept), strict=True
-            )
+            names, types = zip(*((self.dim_names[axis], self.axis_types[axis]) for axis in kept), strict=True)
             grid = replace(grid, names=names, types=types)
-        return self.tree_unflatten(grid, ())
+        return ProcessMesh(grid)
 
     def __contains__(self, process_id: object) -> bool:
         return process_id in self.process_ids
@@ -146,25 +163,10 @@ class ProcessMesh:
             raise ValueError(f"The mesh has no axis named {name!r}; its axes are {self.dim_names}.")
         return self._grid.names.index(name)
 
-    def __eq__(self, other: object) -> bool:
-        return self._grid == other._grid if isinstance(other, ProcessMesh) else NotImplemented
-
-    def __hash__(self) -> int:
-        return hash(self._grid)
-
     def __repr__(self) -> str:
         ids = f"<shape {self.shape}>" if self._grid.ids is None else self.mesh.tolist()
         types = "" if set(self.axis_types) == {AxisType.Auto} else f", axis_types={self.axis_types}"
         return f"ProcessMesh({ids}, {self.dim_names}{types})"
-
-    def tree_flatten(self) -> tuple[tuple[()], _Grid]:
-        return (), self._grid
-
-    @classmethod
-    def tree_unflatten(cls, grid: _Grid, _: object) -> ProcessMesh:
-        mesh = object.__new__(cls)
-        mesh._grid = grid
-        return mesh
 
 
 AnyMesh: TypeAlias = ProcessMesh | Mesh | AbstractMesh
@@ -182,10 +184,10 @@ def as_process_mesh(mesh: AnyMesh) -> ProcessMesh:
     )
 
 
-def on_platform(mesh: ProcessMesh, place: Any) -> ProcessMesh:
+def on_platform(mesh: ProcessMesh, place: str | jax.Device) -> ProcessMesh:
     """The same indices, into the devices of the platform that `place` names."""
     if isinstance(place, jax.Device):
-        return mesh.tree_unflatten(replace(mesh._grid, pool=_unless_default(place.client.devices())), ())
+        return ProcessMesh(replace(mesh._grid, pool=_unless_default(place.client.devices())))
     platform, colon, index = place.lower().partition(":") if isinstance(place, str) else ("", "", "")
     if not platform.isalpha() or (colon and not index.isdecimal()):
         raise ValueError(f"place={place!r} names no platform. Give 'cpu', 'gpu', 'gpu:0' or 'tpu'.")
@@ -198,10 +200,12 @@ def on_platform(mesh: ProcessMesh, place: Any) -> ProcessMesh:
         ) from error
     if index and int(index) >= len(pool):
         raise ValueError(f"place={place!r} is not available: JAX sees only {len(pool)} {platform} device(s).")
-    return mesh.tree_unflatten(replace(mesh._grid, pool=_unless_default(pool)), ())
+    return ProcessMesh(replace(mesh._grid, pool=_unless_default(pool)))
 
 
-def _grid_of_ids(ids: Any) -> _Grid:
+def _grid_of(ids: ArrayLike | Mesh | AbstractMesh | None) -> _Grid:
+    if isinstance(ids, Mesh | AbstractMesh):
+        return _grid_of_mesh(ids)
     try:
         array = np.asarray(ids)
     except jax.errors.TracerArrayConversionError:
@@ -219,9 +223,8 @@ def _grid_of_ids(ids: Any) -> _Grid:
         raise ValueError(f"The mesh's ids index jax.devices(), so they cannot be negative; got {min(flat)}.")
     if repeated := _repeated(flat):
         raise ValueError(f"The mesh's ids must be unique, but {repeated} are repeated.")
-    return _Grid(
-        array.shape, flat, tuple(f"d{axis}" for axis in range(array.ndim)), (AxisType.Auto,) * array.ndim
-    )
+    names = tuple(f"d{axis}" for axis in range(array.ndim))
+    return _Grid(array.shape, flat, names, (AxisType.Auto,) * array.ndim)
 
 
 @functools.lru_cache(maxsize=64)
@@ -233,12 +236,10 @@ def _grid_of_mesh(mesh: Mesh | AbstractMesh) -> _Grid:
         return grid
     pool = mesh.devices.flat[0].client.devices()
     position = {device: index for index, device in enumerate(pool)}
-    return replace(
-        grid, ids=tuple(position[device] for device in mesh.devices.flat), pool=_unless_default(pool)
-    )
+    return replace(grid, ids=tuple(position[d] for d in mesh.devices.flat), pool=_unless_default(pool))
 
 
-def _unless_default(pool: list[Any]) -> tuple[Any, ...] | None:
+def _unless_default(pool: list[jax.Device]) -> tuple[jax.Device, ...] | None:
     return None if pool == jax.devices() else tuple(pool)
 
 
@@ -261,5 +262,5 @@ def _checked_types(types: AxisType | Sequence[AxisType], ndim: int) -> tuple[Axi
     return tuple(each)
 
 
-def _repeated(items: Sequence[Any]) -> list[Any]:
+def _repeated(items: Sequence[Hashable]) -> list[Hashable]:
     return [item for item, count in Counter(items).items() if count > 1]

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TypeAlias, TypeVar
 
 import jax
 import numpy as np
 from jax.sharding import AxisType, NamedSharding, PartitionSpec, Sharding
 
+from remat._types import PyTree
 from remat.placement.mesh import AnyMesh, ProcessMesh, as_process_mesh
 from remat.trees import thaw
 
@@ -33,6 +34,7 @@ class Replicate:
 
 Placement: TypeAlias = Shard | Replicate
 Spec: TypeAlias = str | tuple[str, ...] | None
+_Item = TypeVar("_Item")
 
 
 class DistAttr:
@@ -57,7 +59,7 @@ class DistAttr:
 
     @property
     def sharding_specs(self) -> list[Spec]:
-        return [_collapsed(names, None) for names in self._axes]
+        return [_collapsed(names, "") or None for names in self._axes]
 
     @property
     def dims_mapping(self) -> list[int | tuple[int, ...]]:
@@ -74,7 +76,7 @@ class DistAttr:
     def sharding(self) -> NamedSharding:
         return NamedSharding(self._mesh.jax_mesh, PartitionSpec(*self.sharding_specs))
 
-    def _identity(self) -> tuple[Any, ...]:
+    def _identity(self) -> Hashable:
         # Trailing Nones say nothing, and a bare sharding does not know how many its array has.
         return self._mesh, tuple((dim, names) for dim, names in enumerate(self._axes) if names)
 
@@ -88,7 +90,7 @@ class DistAttr:
         return f"DistAttr({self._mesh!r}, {self.sharding_specs})"
 
 
-def dist_attr(x: Any) -> DistAttr | None:
+def dist_attr(x: PyTree) -> DistAttr | None:
     """Where an array, a `ShapeDtypeStruct` or a sharding is placed; None if it is not on a mesh.
 
     While tracing, only a placement over Explicit axes can be seen, and without its device ids.
@@ -104,11 +106,11 @@ def dist_attr(x: Any) -> DistAttr | None:
     return DistAttr(sharding.mesh, specs + [None] * (len(getattr(x, "shape", ())) - len(specs)))
 
 
-def _sharding_of(x: Any) -> Any:
+def _sharding_of(x: PyTree) -> Sharding | None:
     if isinstance(x, jax.core.Tracer):
         if (value := x.to_concrete_value()) is not None:
             return _sharding_of(value)
-        sharding = jax.typeof(x).sharding
+        sharding: NamedSharding = jax.typeof(x).sharding
         if set(sharding.mesh.axis_types) != {AxisType.Explicit}:
             raise ValueError(
                 f"The placement of the tracer {jax.typeof(x).str_short()} cannot be seen: while tracing, JAX "
@@ -126,7 +128,7 @@ def _sharding_of(x: Any) -> Any:
     )
 
 
-def _checked_specs(specs: Sequence[Any], known: list[str]) -> tuple[tuple[str, ...], ...]:
+def _checked_specs(specs: Sequence[Spec], known: list[str]) -> tuple[tuple[str, ...], ...]:
     if not isinstance(specs, list | tuple | PartitionSpec):
         raise ValueError(
             "The sharding_specs must be an instance of list, with a mesh axis name or None for each "
@@ -144,5 +146,5 @@ def _checked_specs(specs: Sequence[Any], known: list[str]) -> tuple[tuple[str, .
     return axes
 
 
-def _collapsed(items: tuple[Any, ...], empty: Any) -> Any:
+def _collapsed(items: tuple[_Item, ...], empty: _Item) -> _Item | tuple[_Item, ...]:
     return empty if not items else items[0] if len(items) == 1 else items

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
-from jax.extend.core import find_top_trace
 
-Arguments: TypeAlias = tuple[Sequence[Any], dict[str, Any]]
+from remat._types import Function, PyTree
+from remat.compat.dispatch import dispatch_facts, trace_context
+from remat.trees.calls import parameters_of
+
+Arguments: TypeAlias = tuple[Sequence[PyTree], dict[str, PyTree]]
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,7 @@ class StaticArguments:
     @classmethod
     def of(
         cls,
-        fun: Callable[..., Any],
+        fun: Function,
         argnums: int | Iterable[int] | None,
         argnames: str | Iterable[str] | None,
     ) -> StaticArguments:
@@ -31,18 +33,17 @@ class StaticArguments:
         positions = {argnums} if isinstance(argnums, int) else set(argnums or ())
         names = {argnames} if isinstance(argnames, str) else set(argnames or ())
         if (argnums is None) != (argnames is None):
-            for position, parameter in enumerate(_parameters(fun)):
-                either_way = parameter.kind is parameter.POSITIONAL_OR_KEYWORD
-                if either_way and (position in positions or parameter.name in names):
+            for position, p in enumerate(parameters_of(fun)):
+                if p.kind is p.POSITIONAL_OR_KEYWORD and (position in positions or p.name in names):
                     positions.add(position)
-                    names.add(parameter.name)
+                    names.add(p.name)
         return cls(frozenset(positions), frozenset(names))
 
-    def split(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Arguments]:
+    def split(self, args: Sequence[PyTree], kwargs: dict[str, PyTree]) -> tuple[Hashable, Arguments]:
         """The static arguments as a key, in which 1 and 1.0 differ, and the other arguments."""
         if not (self.positions or self.names):
             return (), (args, kwargs)
-        static: dict[int | str, Any] = {
+        static: dict[int | str, Hashable] = {
             i: arg for i, arg in enumerate(args) if i in self.positions or i - len(args) in self.positions
         }
         static.update((name, kwargs[name]) for name in self.names if name in kwargs)
@@ -60,15 +61,8 @@ class Leaves:
 
     __slots__ = ("_facts", "_hash")
 
-    def __init__(self, leaves: list[Any]) -> None:
-        try:
-            avals = [leaf.aval for leaf in leaves]
-            shardings, committed = [leaf.sharding for leaf in leaves], [leaf.committed for leaf in leaves]
-        except AttributeError:  # the same, more slowly, for NumPy arrays and Python numbers
-            avals = [getattr(leaf, "aval", None) or jax.typeof(leaf) for leaf in leaves]
-            shardings = [getattr(leaf, "sharding", None) for leaf in leaves]
-            committed = [getattr(leaf, "committed", False) for leaf in leaves]
-        self._facts = avals, shardings, committed
+    def __init__(self, leaves: list[PyTree]) -> None:
+        self._facts = avals, shardings, _ = dispatch_facts(leaves)
         self._hash = hash((*avals[:1], *avals[-1:], *shardings[:1], *shardings[-1:]))
 
     def __hash__(self) -> int:
@@ -78,37 +72,6 @@ class Leaves:
         return isinstance(other, Leaves) and self._facts == other._facts
 
 
-def runs_executables() -> bool:
-    """Whether a jitted call made now would go straight to an executable."""
-    config: Any = jax.config
-    debugging = config.jax_disable_jit or config.jax_debug_nans or config.jax_debug_infs
-    return not debugging and type(find_top_trace(())).__name__ == "EvalTrace"
-
-
 def context() -> Hashable:
     """The settings that a call is made under: precision, x64, user contexts, the mesh, the default device."""
-    return _trace_context.trace().out_tree, jax.sharding.get_mesh(), jax.default_device.value
-
-
-def surroundings() -> list[Any]:
-    """`context()` for comparing programs. A current mesh replaces JAX's part, which holds its names."""
-    mesh = jax.sharding.get_mesh()
-    return [_trace_context.trace().out_tree if mesh.empty else mesh, jax.default_device.value]
-
-
-@jax.tree_util.register_static
-class _Token:
-    """Equal only to itself."""
-
-
-@jax.jit
-def _trace_context() -> _Token:
-    """JAX keeps its trace context private, but traces this again, making a new token, whenever it changes."""
-    return _Token()
-
-
-def _parameters(fun: Callable[..., Any]) -> Iterable[inspect.Parameter]:
-    try:
-        return inspect.signature(fun).parameters.values()
-    except (TypeError, ValueError):  # some built-ins have no signature
-        return ()
+    return trace_context(), jax.sharding.get_mesh(), jax.default_device.value

@@ -52,6 +52,35 @@ def test_one_compile_per_physical_layout(axis_types, placements, backend_compile
         np.testing.assert_array_equal(y, 2 * DATA)
 
 
+@pytest.mark.parametrize("order", [1, -1], ids=["free first", "committed first"])
+def test_numpy_free_and_committed_arrays_share_one_executable(order):
+    def body(x, unused):
+        return x + 1, jax.random.key(x.size), jnp.asarray(1.0), np.zeros(1, jax.dtypes.float0)
+
+    first, second = jax.devices()[:2]
+    guarded = remat.jit(body, donate_argnums=0)
+    inputs = [
+        (jnp.array(DATA), DATA),
+        (DATA, jax.device_put(DATA, second)),
+        jax.device_put((DATA, DATA), first),
+    ]
+    with assert_compiles(at_most=1):
+        results = [guarded(*args) for args in inputs[::order]][::order]
+    for (y, key, one, _), committed in zip(results, [False, False, True], strict=True):
+        assert (y.committed, key.committed, one.weak_type) == (committed, committed, True)
+        assert (y.tolist(), jax.random.key_data(key).tolist()) == ((DATA + 1).tolist(), [0, 16])
+    assert guarded(jax.device_put(DATA, second), DATA)[0].devices() == {second}
+    assert guarded.cache_info().compiles == 2
+
+
+def test_a_batch_from_anywhere_shares_the_executable_of_its_in_sharding():
+    x = on([0, 1], ["x"], [Shard(0)])
+    double = remat.jit(lambda x: 2 * x, in_shardings=x.sharding)
+    for batch in (DATA, jnp.array(DATA), x):
+        assert (dist_attr(y := double(batch)), y.tolist()) == (dist_attr(x), (2 * DATA).tolist())
+    assert double.cache_info().compiles == 1
+
+
 def test_a_renamed_call_donates_and_copies_nothing():
     step = remat.jit(lambda x: x + 1, donate_argnums=0)
     step(on([0, 1], ["x"], [Shard(0)]))

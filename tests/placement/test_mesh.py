@@ -97,3 +97,15 @@ def test_meshes_of_other_axis_types_are_other_static_arguments():
     count = jax.jit(lambda mesh: len(mesh.jax_mesh.explicit_axes), static_argnums=0)
     assert meshes[0] != meshes[1]
     assert [count(mesh) for mesh in meshes] == [0, 1]
+
+
+def test_paddles_spellings():
+    mesh = ProcessMesh(mesh=[[2, 4, 5], [0, 1, 3]], dim_names=["x", "y"])
+    assert mesh == ProcessMesh([[2, 4, 5], [0, 1, 3]], ["x", "y"])
+    assert mesh.get_submesh_with_dim("x") == mesh["x"] == ProcessMesh([2, 0], ["x"])
+    assert mesh.get_submesh_with_dim("x", 3) == ProcessMesh([5, 3], ["x"])
+    assert mesh.get_submesh_with_dim("y", process_id=1) == ProcessMesh([0, 1, 3], ["y"])
+    with pytest.raises(ValueError, match="has no device 7"):
+        mesh.get_submesh_with_dim("x", 7)
+    with pytest.raises(TypeError, match="device indices once"):
+        ProcessMesh([0], mesh=[1])

@@ -1,12 +1,13 @@
-"""A status line for work that turns out to be slow."""
+"""A status line for work that turns out to be slow, and the same news for the logger "remat"."""
 
 from __future__ import annotations
 
+import logging
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import TypeAlias
 
 from remat.display.tables import printable
@@ -14,6 +15,7 @@ from remat.display.tables import printable
 Show: TypeAlias = Callable[[str], None]
 Surface: TypeAlias = Callable[[], AbstractContextManager[Show]]
 
+_LOGGER = logging.getLogger("remat")
 _REFRESH_SECONDS = 0.25
 _LINE = threading.Lock()  # there is one status line, so nested or concurrent work stays silent
 
@@ -22,18 +24,21 @@ _LINE = threading.Lock()  # there is one status line, so nested or concurrent wo
 def progress(description: str, *, delay_seconds: float = 1.0) -> Iterator[Show]:
     """Show `description` and the latest update on a terminal or in a notebook, and erase them at the end.
 
-    Nothing shows for work that ends within `delay_seconds`, or in logs and pipes.
+    Nothing shows for work that ends within `delay_seconds`, or in pipes. The start, each update and the end
+    are always logged, at level INFO.
 
     >>> with progress("Planning") as update:
     ...     update("compiling candidate 2")
     """
-    detail = ""
-    began = time.monotonic()
-    finished = threading.Event()
+    line, began, finished = description, time.monotonic(), threading.Event()
+
+    def status() -> str:
+        return printable(f"{line} ({time.monotonic() - began:.0f} s)")
 
     def update(text: str) -> None:
-        nonlocal detail
-        detail = f": {text}" if text else ""
+        nonlocal line
+        line = f"{description}: {text}" if text else description
+        _LOGGER.info("%s", status())
 
     # A thread draws, so the clock keeps moving while the caller is inside the compiler.
     def draw(surface: Surface) -> None:
@@ -41,21 +46,19 @@ def progress(description: str, *, delay_seconds: float = 1.0) -> Iterator[Show]:
             return
         with surface() as show:
             while not finished.is_set():
-                show(printable(f"{description}{detail} ({time.monotonic() - began:.0f} s)"))
+                show(status())
                 finished.wait(_REFRESH_SECONDS)
 
-    if (surface := _surface()) is None or not _LINE.acquire(blocking=False):
+    update("")
+    with ExitStack() as cleanup:
+        cleanup.push(lambda failure, *_: update("stopped" if failure else "done"))
+        if (surface := _surface()) is not None and _LINE.acquire(blocking=False):
+            cleanup.callback(_LINE.release)
+            thread = threading.Thread(target=draw, args=(surface,), name="remat-progress", daemon=True)
+            cleanup.callback(lambda: thread.join() if thread.is_alive() else None)
+            cleanup.callback(finished.set)
+            thread.start()
         yield update
-        return
-    thread = threading.Thread(target=draw, args=(surface,), name="remat-progress", daemon=True)
-    try:
-        thread.start()
-        yield update
-    finally:
-        finished.set()
-        _LINE.release()
-        if thread.is_alive():
-            thread.join()
 
 
 def _surface() -> Surface | None:

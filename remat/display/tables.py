@@ -1,8 +1,21 @@
-"""Tables of plain strings, as text and as HTML. Whatever a string holds, it stays text."""
+"""Tables of plain strings, as text and as HTML. Whatever a string holds, it stays text.
+
+Text fits 80 columns and loses nothing. Columns that do not fit move below their row, the last first, and
+text before figures:
+
+>>> row = ["12 MiB", "model.py:31", "logits = jnp.einsum('btd,vd->btv', hidden, params['embedding'])"]
+>>> print(to_text(Table("Kept", [Column("Size", "right"), "Line", "Code"], [row])))
+Kept
+  Size  Line
+------  -----------
+12 MiB  model.py:31
+    Code: logits = jnp.einsum('btd,vd->btv', hidden, params['embedding'])
+"""
 
 from __future__ import annotations
 
 import html
+import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +25,8 @@ from typing import Any, Literal
 _RULE = "1px solid rgba(128,128,128,0.5)"
 _CELL = "padding:0.15em 0.7em;font-variant-numeric:tabular-nums;vertical-align:baseline"
 _GRID = "border-collapse:collapse;margin:0;color:inherit;font:inherit"
+_WIDTH = 80
+_GLUE = "\U0010fffd"  # stands in for a space at which no line may break
 _LONGEST_UNBROKEN = 24  # characters, which keeps a figure with its unit and a file with its line
 # Control characters, lone surrogates, line breaks, and the marks that reorder the text round them.
 _UNSAFE_CATEGORIES = frozenset({"Cc", "Cs", "Zl", "Zp"})
@@ -110,27 +125,39 @@ def _columns(table: Table) -> list[Column]:
     return [Column(column) if isinstance(column, str) else column for column in table.columns]
 
 
-def _has_headings(table: Table) -> bool:
-    return any(column.heading for column in _columns(table))
-
-
 def _lines(table: Table) -> list[str]:
     from rich.cells import cell_len
 
     columns = _columns(table)
-    headings = [[column.heading for column in columns]] if _has_headings(table) else []
-    grid = [[printable(cell) for cell in row] for row in (*headings, *table.rows)]
-    widths = [max((cell_len(row[index]) for row in grid), default=0) for index in range(len(columns))]
-    if headings:
-        grid.insert(1, ["-" * width for width in widths])
+    headings = [printable(column.heading) for column in columns]
+    rows = [[*map(printable, row)] for row in table.rows]
+    widths = [max(map(cell_len, cells)) for cells in zip(headings, *rows, strict=True)]
+    kept = list(range(len(columns)))
+    while len(kept) > 1 and sum(widths[i] + 2 for i in kept) - 2 > _WIDTH:
+        kept.remove(max(kept[1:], key=lambda i: (columns[i].align == "left", i)))
 
-    def pad(cell: str, width: int, column: Column) -> str:
-        space = " " * (width - cell_len(cell))
-        return space + cell if column.align == "right" else cell + space
+    def aligned(cells: Sequence[str]) -> str:
+        spaces = ((i, " " * (widths[i] - cell_len(cells[i]))) for i in kept)
+        return "  ".join(s + cells[i] if columns[i].align == "right" else cells[i] + s for i, s in spaces)
 
-    title = [printable(table.title)] if table.title else []
-    body = ["  ".join(map(pad, row, widths, columns)).rstrip() for row in grid]
-    return [*title, *body, *map(printable, table.notes)]
+    lines = _wrapped(printable(table.title))
+    if any(headings):
+        lines += [*_wrapped(aligned(headings)), aligned(["-" * width for width in widths])[:_WIDTH]]
+    for row in rows:
+        lines += _wrapped(aligned(row))
+        for i, (heading, cell) in enumerate(zip(headings, row, strict=True)):
+            if cell and i not in kept:
+                lines += _wrapped(f"{heading}: {cell}" if heading else cell, indent=4)
+    return lines + [line for note in table.notes for line in _wrapped(printable(note))]
+
+
+def _wrapped(text: str, indent: int = 0) -> list[str]:
+    """Lines that fit, broken between words, but not between a figure and its unit."""
+    from rich.console import Console
+    from rich.text import Text
+
+    lines = Text(re.sub(r"(?<=\d) (?=\w)", _GLUE, text.rstrip())).wrap(Console(), _WIDTH - indent)
+    return [" " * indent + line.plain.replace(_GLUE, " ").rstrip() for line in lines if line]
 
 
 def _look(cell: str, column: Column, tag: str) -> str:
@@ -151,7 +178,7 @@ def _html(table: Table) -> str:
 
     title = f'<div style="font-weight:600;margin:0.3em 0">{escape(table.title)}</div>' if table.title else ""
     headings = row([column.heading for column in columns], "th", f"{_CELL};border-bottom:{_RULE}")
-    head = f"<thead>{headings}</thead>" if _has_headings(table) else ""
+    head = f"<thead>{headings}</thead>" if any(column.heading for column in columns) else ""
     body = "".join(row(cells, "td", _CELL) for cells in table.rows)
     grid = f'<table style="{_GRID}">{head}<tbody>{body}</tbody></table>'
     notes = "".join(f'<div style="opacity:0.75;margin:0.2em 0">{escape(note)}</div>' for note in table.notes)

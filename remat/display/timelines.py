@@ -24,7 +24,7 @@ class Bar(NamedTuple):
 
     @property
     def colour(self) -> str:
-        return group_colour(self.group, self.deep)
+        return _colour(self.group, self.deep)
 
 
 @dataclass(frozen=True)
@@ -43,10 +43,10 @@ class Timeline:
     @property
     def legend(self) -> dict[str, str]:
         """The colour of each group that has a bar."""
-        return {self.groups[group]: group_colour(group) for group in sorted({bar.group for bar in self.bars})}
+        return {self.groups[group]: _colour(group) for group in sorted({bar.group for bar in self.bars})}
 
 
-def group_colour(group: int, deep: bool = False) -> str:
+def _colour(group: int, deep: bool = False) -> str:
     return _COLOURS[group % len(_COLOURS)][deep]
 
 

@@ -56,7 +56,20 @@ def test_quick_work_shows_nothing(use_screen):
     assert screen.getvalue() == ""
 
 
-def test_logs_and_pipes_get_nothing(use_screen):
+def test_every_step_reaches_a_log(caplog):
+    with caplog.at_level("INFO", logger="remat"):
+        with progress("Planning") as update:
+            update("candidate 1\n100%")
+        with pytest.raises(KeyError), progress("Measuring"):
+            raise KeyError
+    assert {record.name for record in caplog.records} == {"remat"}
+    assert [message.rpartition(" (")[0] for message in caplog.messages] == [
+        *("Planning", r"Planning: candidate 1\n100%", "Planning: done"),
+        *("Measuring", "Measuring: stopped"),
+    ]
+
+
+def test_pipes_get_nothing(use_screen):
     screen = use_screen(is_terminal=False)
     with progress("Planning", delay_seconds=0):
         assert not drawing_threads()

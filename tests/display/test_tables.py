@@ -2,6 +2,7 @@ from dataclasses import dataclass
 from xml.etree import ElementTree
 
 import pytest
+from rich.cells import cell_len
 
 from remat.display.tables import Column, Displayed, Table, to_html, to_text
 
@@ -22,6 +23,19 @@ def test_columns_align_by_display_width():
         "",
         "More",
     ]
+
+
+@pytest.mark.parametrize("label", ["a", "block.py:12", "注意 " * 50, "x" * 200])
+@pytest.mark.parametrize("count", [2, 12])
+def test_a_table_fits_80_columns_and_keeps_everything(label, count):
+    figures = [f"{100 + number} MiB" for number in range(count)]
+    columns = ["Name", "Code", *(Column(f"Size {number}", "right") for number in range(count))]
+    table = Table("A title " * 20, columns, [[label, "y = f(x) " * 12, *figures]], ["It holds 77 GiB. " * 9])
+    text = to_text(table)
+    assert max(map(cell_len, text.splitlines())) <= 80
+    assert all(figure in text for figure in figures)
+    assert (text.count("77 GiB"), text.count("f(x)"), text.count("title")) == (9, 12, 20)
+    assert "".join(label.split()) in "".join(text.split())
 
 
 def test_blank_headings_leave_only_the_rows():

@@ -9,25 +9,21 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import math
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import jax
 
 from remat._units import show_bytes
+from remat.compat.compiler import QUICK_ON_CPU, out_of_memory, without_complaints, without_rematerialization
 from remat.graph.partitions import partition_of
 from remat.graph.peaks import estimated_temp_bytes
-from remat.targets.logs import without_complaints
 from remat.targets.target import CompilerOption, Target
 
 # Times the device's memory. A compilation takes many seconds, and the estimate is never this far too high.
 _FAR_BEYOND = 3
 # Of the device's memory. XLA starts to recompute at 0.8 of what it may use, which by default is 0.75 of it.
 _NEARLY_FULL = 0.55
-# Buffers are assigned before LLVM runs, so its optimisations change the time to compile and nothing else.
-_QUICK_ON_CPU = {"xla_backend_optimization_level": 0}
-_OUT_OF_MEMORY = re.compile(r"RESOURCE_EXHAUSTED|out of memory|failed to allocate", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -73,12 +69,13 @@ def measure(
     if to_run:
         outcomes = [_compiled(lowered, target, options)]
     elif target.is_cpu:
-        outcomes = [_compiled(lowered, target, _QUICK_ON_CPU | options)]
+        outcomes = [_compiled(lowered, target, QUICK_ON_CPU | options)]
     else:
-        disabled = ",".join([*target.disabled_passes(), "rematerialization"])
-        outcomes = [_compiled(lowered, target, options | {"xla_disable_hlo_passes": disabled})]
+        outcomes = [_compiled(lowered, target, options | without_rematerialization(options))]
         # The user's own compilation does rematerialize, which may pack the buffers less well.
-        if not isinstance(outcomes[0], str) and _all_bytes(outcomes[0]) > _NEARLY_FULL * (memory or 0):
+        # It counts all of the figures, those of the host too.
+        first = outcomes[0]
+        if not isinstance(first, str) and sum(_figures(first).values()) > _NEARLY_FULL * (memory or 0):
             outcomes.append(_compiled(lowered, target, options))
 
     if isinstance(last := outcomes[-1], str):
@@ -122,8 +119,8 @@ def _compiled(
         try:
             return lowered.compile(dict(options) or None)
         except jax.errors.JaxRuntimeError as error:
-            if reason := next(filter(_OUT_OF_MEMORY.search, str(error).splitlines()), None):
-                return reason.strip()
+            if reason := out_of_memory(error):
+                return reason
             raise
 
 
@@ -135,8 +132,3 @@ def _figures(compiled: jax.stages.Compiled) -> dict[str, int]:
         )
     names = ("argument", "output", "temp", "host_argument", "host_output", "host_temp")
     return {name: int(getattr(analysis, f"{name}_size_in_bytes")) for name in names}
-
-
-def _all_bytes(compiled: jax.stages.Compiled) -> int:
-    """What XLA's rematerialization counts, which includes the arrays on the host."""
-    return sum(_figures(compiled).values())

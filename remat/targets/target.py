@@ -1,4 +1,8 @@
-"""Where a program will run, and all that its compiler is given apart from the program."""
+"""Where a program will run, and all that its compiler is given apart from the program.
+
+A program's memory depends on the compiler's version, its flags and the device as much as on the program. A
+`Target` gathers those, and its digest says whether a figure that was measured elsewhere holds here too.
+"""
 
 from __future__ import annotations
 
@@ -10,20 +14,18 @@ import platform
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 import jaxlib.version
 from jax.extend import backend
 
+from remat.compat.compiler import effective_flags, stated_memory_bytes
 from remat.targets.chips import Hardware, hardware_of, memory_bytes_of, name_of
 from remat.targets.topologies import devices as compile_only
 
 CompilerOption: TypeAlias = bool | int | float | str
 CompilerOptions: TypeAlias = tuple[tuple[str, CompilerOption], ...]
-
-# Where this machine keeps things. They differ between hosts, and change no program.
-_FOLDERS = ("xla_gpu_cuda_data_dir", "xla_gpu_kernel_cache_file", "xla_gpu_per_fusion_autotune_cache_dir")
 
 
 @dataclass(frozen=True)
@@ -54,8 +56,7 @@ class Target:
     @property
     def memory_bytes(self) -> int | None:
         """All the memory of one device, if that is known. It is the same in every process."""
-        stated = (getattr(device, "device_memory_bytes_limit", None) for device in self.devices[:1])
-        return next(stated, None) or memory_bytes_of(self.kind)
+        return next(map(stated_memory_bytes, self.devices), None) or memory_bytes_of(self.kind)
 
     @cached_property
     def digest(self) -> str:
@@ -70,31 +71,13 @@ class Target:
             self.memory_bytes,
             (next(own, None) or {}).get("bytes_limit"),
             self.options,
-            _flags(),
+            effective_flags(),
             os.environ.get("LIBTPU_INIT_ARGS", ""),
         )
         return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
 
-    def disabled_passes(self) -> list[str]:
-        """The compiler's passes that `XLA_FLAGS`, JAX's settings or the options turn off."""
-        defaults = backend.get_compile_options(1, 1)
-        everywhere = defaults.executable_build_options.debug_options.xla_disable_hlo_passes
-        names = str(dict(self.options).get("xla_disable_hlo_passes", everywhere))
-        return list(filter(None, names.split(",")))
 
-
-def _flags() -> bytes:
-    """`XLA_FLAGS` and JAX's settings as XLA has them: it reads the variable once, whatever it holds later."""
-    defaults = backend.get_compile_options(1, 1)
-    debug = defaults.executable_build_options.debug_options
-    for folder in _FOLDERS:
-        setattr(debug, folder, "")
-    # Only process 0 writes to the autotuner's cache.
-    debug.xla_gpu_experimental_autotune_cache_mode = type(debug.xla_gpu_experimental_autotune_cache_mode).READ
-    return bytes(defaults.SerializeAsString())
-
-
-def parse_compiler_options(options: Mapping[str, Any] | None) -> CompilerOptions:
+def parse_compiler_options(options: Mapping[str, CompilerOption | enum.Enum] | None) -> CompilerOptions:
     """The options as a frozen value that a file can hold.
 
     >>> parse_compiler_options({"xla_gpu_autotune_level": 0})

@@ -1,46 +1,28 @@
 """Devices that are not there: programs compile for them with the real compiler, but cannot run.
 
-JAX makes such devices from a description, which it calls a topology. For a GPU that is the card's
-figures and a number of hosts; for a TPU it is the shape of a slice. Both compilers expect to find their
-hardware when they load, and are told otherwise by environment variables that last for that call only.
+JAX makes such devices from a description, which it calls a topology. For a GPU that is the card's figures
+and a number of hosts; for a TPU it is the shape of a slice. This module chooses the description, and
+`compat/plugins.py` hands it to the compiler:
+
+    devices("h100", 12)    two hosts of eight cards, of which the first twelve
+    devices("v5e", 6)      a 2x4 slice, of which a 2x3 box
 """
 
 from __future__ import annotations
 
 import functools
-import importlib
-import importlib.metadata
-import importlib.util
 import itertools
 import math
 import numbers
-import os
 import re
 import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 
 import jax
-from jax.experimental import topologies
 
+from remat._types import Shape
+from remat.compat.plugins import GpuCard, describe_gpus, describe_tpus
 from remat.targets.chips import CHIPS, Chip
-
-_Shape = tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class _Gpu:
-    """What XLA needs to know about a card besides its memory. A core is a streaming multiprocessor."""
-
-    compute_capability: tuple[int, int]
-    cores: int
-    fpus_per_core: int
-    threads_per_core: int
-    shared_kib_per_core: int
-    l2_cache_bytes: int
-    clock_ghz: float
 
 
 @dataclass(frozen=True)
@@ -52,12 +34,12 @@ class _Tpu:
 
 
 _GPUS = {
-    "a100-40gb": _Gpu((8, 0), 108, 64, 2048, 164, 40 * 2**20, 1.41),
-    "a100-80gb": _Gpu((8, 0), 108, 64, 2048, 164, 40 * 2**20, 1.41),
-    "h100": _Gpu((9, 0), 132, 128, 2048, 228, 50 * 2**20, 1.98),
-    "h200": _Gpu((9, 0), 132, 128, 2048, 228, 60 * 2**20, 1.98),
-    "b200": _Gpu((10, 0), 148, 128, 2048, 228, 132_644_864, 1.965),
-    "l4": _Gpu((8, 9), 58, 128, 1536, 100, 48 * 2**20, 2.04),
+    "a100-40gb": GpuCard((8, 0), 108, 64, 2048, 164, 40 * 2**20, 1.41),
+    "a100-80gb": GpuCard((8, 0), 108, 64, 2048, 164, 40 * 2**20, 1.41),
+    "h100": GpuCard((9, 0), 132, 128, 2048, 228, 50 * 2**20, 1.98),
+    "h200": GpuCard((9, 0), 132, 128, 2048, 228, 60 * 2**20, 1.98),
+    "b200": GpuCard((10, 0), 148, 128, 2048, 228, 132_644_864, 1.965),
+    "l4": GpuCard((8, 9), 58, 128, 1536, 100, 48 * 2**20, 2.04),
 }
 _TPUS = {
     "v4": _Tpu("v4", "megacore", dimensions=3, pod_chips=4096),
@@ -70,24 +52,10 @@ _CHIPS = {chip.name: chip for chip in CHIPS if chip.name}
 _GPUS_PER_HOST = 8
 
 # By a slice's number of dimensions. Larger slices in three dimensions are built from 4x4x4 cubes.
-_SLICES: dict[int, tuple[_Shape, ...]] = {
+_SLICES: dict[int, tuple[Shape, ...]] = {
     2: ((1, 1), (2, 2), (2, 4), (4, 4), (4, 8), (8, 8), (8, 16), (16, 16)),
     3: ((2, 2, 1), (2, 2, 2), (2, 2, 4), (2, 4, 4)),
 }
-
-# The CUDA plugin checks its libraries' versions through the driver, and without one it does not register.
-_WITHOUT_A_GPU = {"JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1"}
-
-# libtpu's questions about its own machine. The answers have no bearing on the slice that it compiles for.
-_WITHOUT_A_TPU = {
-    "TPU_ACCELERATOR_TYPE": "v5litepod-4",
-    "TPU_WORKER_HOSTNAMES": "localhost",
-    "TPU_LOG_DIR": "disabled",
-    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",  # its lock file guards chips, and would keep out a second process
-}
-
-_ROOT = Path("/")
-_GOOGLE_PCI_VENDOR = "0x1ae0"
 
 # Guards the environment, and keeps two threads from making unequal devices.
 _lock = threading.Lock()
@@ -145,79 +113,16 @@ def _checked_count(count: object) -> int:
 
 def _gpus(name: str, count: int) -> list[jax.Device]:
     hosts = math.ceil(count / _GPUS_PER_HOST)
-    return list(_gpu_cluster(name, hosts, min(count, _GPUS_PER_HOST))[:count])
+    return _gpu_cluster(name, hosts, min(count, _GPUS_PER_HOST))[:count]
 
 
 @functools.cache
-def _gpu_cluster(name: str, hosts: int, gpus_per_host: int) -> tuple[jax.Device, ...]:
-    describe = functools.partial(
-        topologies.get_topology_desc,
-        name,
-        "cuda",
-        target_config=_target_config(_CHIPS[name], _GPUS[name]),
-        topology=f"1x{hosts}x{gpus_per_host}",
-    )
-    try:
-        with _defaults({} if _has_gpu() else _WITHOUT_A_GPU):
-            return tuple(describe().devices)
-    except NotImplementedError:
-        pass  # JAX has no CUDA plugin registered
-    _register_cuda_plugin(name)
-    return tuple(describe().devices)
+def _gpu_cluster(name: str, hosts: int, gpus_per_host: int) -> list[jax.Device]:
+    return describe_gpus(name, _target_config(_CHIPS[name], _GPUS[name]), hosts, gpus_per_host)
 
 
-def _register_cuda_plugin(name: str) -> None:
-    """Load the plugin again. JAX tries only once, and that fails if it finds no usable GPU."""
-    plugins = _cuda_plugins()
-    if not plugins:
-        raise ImportError(
-            f'Compiling for {name!r} needs the CUDA compiler, though no GPU: pip install "jax[cuda13]"'
-        )
-    # JAX settles on its backends first, or it would try to start the GPU that the plugin just refused.
-    jax.devices()
-    with _defaults(_WITHOUT_A_GPU):
-        importlib.import_module(plugins[-1]).initialize()
-
-
-def _cuda_plugins() -> list[str]:
-    """The modules of the installed CUDA plugins, oldest first."""
-    entries = importlib.metadata.entry_points(group="jax_plugins")
-    return sorted(entry.value for entry in entries if entry.name.startswith("xla_cuda"))
-
-
-def _target_config(chip: Chip, gpu: _Gpu) -> str:
-    """A card as XLA's GpuTargetConfigProto, in text form."""
-    major, minor = gpu.compute_capability
-    features = "ACCELERATED_FEATURES" if major >= 9 else "NONE"  # sm_90a and sm_100a, as on the real cards
-    shared_bytes = 1024 * gpu.shared_kib_per_core
-    return f"""
-        platform_name: "CUDA"
-        device_description_str: "{chip.kinds[0]}"
-        gpu_device_info {{
-          cuda_compute_capability {{ major: {major} minor: {minor} feature_extension: {features} }}
-          device_memory_size: {chip.memory_bytes}
-          memory_bandwidth: {round(chip.memory_gb_per_s * 10**9)}
-          l2_cache_size: {gpu.l2_cache_bytes}
-          core_count: {gpu.cores}
-          fpus_per_core: {gpu.fpus_per_core}
-          clock_rate_ghz: {gpu.clock_ghz}
-          threads_per_core_limit: {gpu.threads_per_core}
-          shared_memory_per_core: {shared_bytes}
-          shared_memory_per_block_optin: {shared_bytes - 1024}
-          shared_memory_per_block: 49152
-          threads_per_warp: 32
-          threads_per_block_limit: 1024
-          registers_per_block_limit: 65536
-          registers_per_core_limit: 65536
-          block_dim_limit_x: 2147483647
-          block_dim_limit_y: 65535
-          block_dim_limit_z: 65535
-          driver_version: "13.0.0"
-          runtime_version: "13.2.0"
-          compile_time_toolkit_version: "13.2.0"
-          dnn_version: "9.23.0"
-        }}
-    """
+def _target_config(chip: Chip, card: GpuCard) -> str:
+    return card.target_config(chip.kinds[0], chip.memory_bytes, chip.memory_gb_per_s)
 
 
 def _tpus(name: str, count: int) -> list[jax.Device]:
@@ -230,7 +135,7 @@ def _tpus(name: str, count: int) -> list[jax.Device]:
     return [device for device in whole if device in chosen]
 
 
-def _slice_shape(dimensions: int, count: int) -> _Shape:
+def _slice_shape(dimensions: int, count: int) -> Shape:
     """The smallest slice with `count` chips, and of those the nearest to a cube.
 
     >>> _slice_shape(2, 5), _slice_shape(3, 200)
@@ -244,7 +149,7 @@ def _slice_shape(dimensions: int, count: int) -> _Shape:
     return min(enough, key=lambda shape: (math.prod(shape), sum(shape)))
 
 
-def _wraps(shape: _Shape) -> tuple[bool, ...]:
+def _wraps(shape: Shape) -> tuple[bool, ...]:
     """Which of three axes close into rings: those that span a flat pod, and all those of whole cubes."""
     if len(shape) == 2:
         return (shape[0] == 16, shape[1] == 16, False)
@@ -252,52 +157,5 @@ def _wraps(shape: _Shape) -> tuple[bool, ...]:
 
 
 @functools.cache
-def _tpu_slice(name: str, shape: _Shape) -> tuple[jax.Device, ...]:
-    if not _has_libtpu():
-        raise ImportError(
-            f'Compiling for {name!r} needs the TPU compiler, though no TPU: pip install "jax[tpu]"'
-        )
-    tpu, attached = _TPUS[name], _has_tpu()
-    if not attached:
-        # This one stays, since JAX calls libtpu again when it starts its backends. Importing JAX on such
-        # a machine sets it too, so child processes see nothing new.
-        os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
-    # libtpu reads its settings once in a process, so made-up ones would also reach a real TPU.
-    with _defaults({} if attached else _WITHOUT_A_TPU):
-        topology = topologies.get_topology_desc(
-            f"{tpu.generation}:{'x'.join(map(str, shape))}",
-            "tpu",
-            chip_config_name=tpu.chip_config,
-            chips_per_host_bounds=(1, 1, 1) if math.prod(shape) == 1 else (2, 2, 1),
-            num_slices=1,
-            wrap=_wraps(shape),
-        )
-    return tuple(topology.devices)
-
-
-def _has_libtpu() -> bool:
-    return os.path.isfile(os.environ.get("TPU_LIBRARY_PATH", "")) or bool(importlib.util.find_spec("libtpu"))
-
-
-def _has_gpu() -> bool:
-    """Whether NVIDIA's driver shows a card, directly or in WSL. Asking JAX would start its backends."""
-    return any((_ROOT / "dev" / file).exists() for file in ("nvidia0", "nvidiactl", "dxg"))
-
-
-def _has_tpu() -> bool:
-    """Other chips use the same device files, and any VM on Google's cloud has PCI devices of Google's."""
-    files = [*_ROOT.glob("dev/accel[0-9]*"), *_ROOT.glob("dev/vfio/[0-9]*")]
-    vendors = (file.read_text().strip() for file in _ROOT.glob("sys/bus/pci/devices/*/vendor"))
-    return bool(files) and _GOOGLE_PCI_VENDOR in vendors
-
-
-@contextmanager
-def _defaults(variables: Mapping[str, str]) -> Iterator[None]:
-    """Set, for a while, the environment variables that the user has not."""
-    added = {key: value for key, value in variables.items() if key not in os.environ}
-    os.environ.update(added)
-    try:
-        yield
-    finally:
-        for key in added:
-            os.environ.pop(key, None)
+def _tpu_slice(name: str, shape: Shape) -> list[jax.Device]:
+    return describe_tpus(name, _TPUS[name].generation, _TPUS[name].chip_config, shape, _wraps(shape))

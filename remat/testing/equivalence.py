@@ -1,23 +1,28 @@
-"""`assert_equivalent`: two functions' values, gradients and state, leaf by leaf."""
+"""`assert_equivalent`: two functions' values, gradients and state, leaf by leaf.
+
+Recomputing and tiling reorder sums, so equal programs differ by rounding, and a fixed tolerance is either too
+tight for bfloat16 or blind in float32. Each leaf gets its own: eps^(2/3) of its largest entry, where eps is
+that of the coarsest dtype on the way to it. A float32 gradient that went through bfloat16 gets 3.9%.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from remat.testing.runs import OWN, Run, magnitude, on_host
+from remat._types import Function, PyTree
+from remat.testing.runs import OWN, Observation, magnitude, on_host
 from remat.trees.marks import is_array, is_inexact
 
 
 def assert_equivalent(
-    fun: Callable[..., Any],
-    reference: Callable[..., Any],
-    *args: Any,
-    kwargs: Mapping[str, Any] | None = None,
+    fun: Function,
+    reference: Function,
+    *args: PyTree,
+    kwargs: Mapping[str, PyTree] | None = None,
     argnums: int | Sequence[int] | None = None,
     has_aux: bool = False,
     rtol: float | None = None,
@@ -38,7 +43,7 @@ def assert_equivalent(
     """
     __tracebackhide__ = True  # pytest then points at the line of the caller
     selected = _selected(args, argnums)
-    ours, theirs = (Run(each, args, kwargs or {}, selected, has_aux) for each in (fun, reference))
+    ours, theirs = (Observation(each, args, kwargs or {}, selected, has_aux) for each in (fun, reference))
     actual, expected = ours.leaves(), theirs.leaves()
     if ours.structure != theirs.structure:
         raise AssertionError(f"The result is {ours.structure}, but the reference's is {theirs.structure}.")
@@ -62,7 +67,7 @@ class _Difference:
 
 
 def _difference(
-    name: str, actual: Any, expected: Any, run: Run, rtol: float | None, atol: float
+    name: str, actual: PyTree, expected: PyTree, run: Observation, rtol: float | None, atol: float
 ) -> _Difference | None:
     if _type(actual) != _type(expected):
         return _Difference(name, math.inf, f"it is {_type(actual)}, not {_type(expected)}")
@@ -87,7 +92,7 @@ def _difference(
     return _Difference(name, error.max() / allowed if allowed else math.inf, detail)
 
 
-def _selected(args: Sequence[Any], argnums: int | Sequence[int] | None) -> list[int] | None:
+def _selected(args: Sequence[PyTree], argnums: int | Sequence[int] | None) -> list[int] | None:
     if argnums is None:
         return None
     numbers = [argnums] if isinstance(argnums, int) else list(argnums)
@@ -96,5 +101,5 @@ def _selected(args: Sequence[Any], argnums: int | Sequence[int] | None) -> list[
     return [number % len(args) for number in numbers]
 
 
-def _type(leaf: Any) -> Any:
+def _type(leaf: PyTree) -> PyTree:
     return f"{leaf.dtype}{list(leaf.shape)}" if is_array(leaf) else leaf

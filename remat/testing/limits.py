@@ -4,23 +4,21 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
 
-import jax
 import numpy as np
 
+from remat._types import Function, PyTree
 from remat._units import Size, parse_size, show_bytes
+from remat.compat.compiler import compilations
 from remat.reports import report
-
-_COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
 
 
 def assert_memory(
-    fun: Callable[..., Any],
-    *args: Any,
+    fun: Function,
+    *args: PyTree,
     at_most: Size,
-    kwargs: Mapping[str, Any] | None = None,
+    kwargs: Mapping[str, PyTree] | None = None,
     argnums: int | Sequence[int] = 0,
     has_aux: bool = False,
 ) -> None:
@@ -28,6 +26,7 @@ def assert_memory(
 
     Nothing runs, so the arguments may be `ShapeDtypeStruct`s. A failure lists the lines that hold the most.
 
+    >>> import jax
     >>> assert_memory(jax.numpy.sum, jax.ShapeDtypeStruct((1000,), "float32"), at_most="1MiB")
     """
     __tracebackhide__ = True
@@ -48,6 +47,7 @@ def assert_compiles(at_most: int) -> Iterator[list[str]]:
 
     An eager operation compiles too, the first time that it meets a shape, so make inputs before the block.
 
+    >>> import jax
     >>> double, x = jax.jit(lambda x: 2 * x), np.ones(3)
     >>> with assert_compiles(at_most=1):
     ...     _ = double(x), double(x)
@@ -55,17 +55,8 @@ def assert_compiles(at_most: int) -> Iterator[list[str]]:
     __tracebackhide__ = True
     if isinstance(at_most, bool) or not isinstance(at_most, int | np.integer) or at_most < 0:
         raise ValueError(f"at_most is a number of compiles, 0 or more; got {at_most!r}.")
-    names: list[str] = []
-
-    def listen(event: str, duration_secs: float, **details: Any) -> None:
-        if event == _COMPILE_EVENT:
-            names.append(str(details.get("fun_name", "a program")))
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
+    with compilations() as names:
         yield names
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
     if len(names) > at_most:
         counts = ", ".join(f"{count} of {name}" for name, count in Counter(names).most_common(10))
         raise AssertionError(

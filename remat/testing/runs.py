@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from remat._types import Array, Function, PyTree
 from remat.compat.jaxprs import inner_eqns
 from remat.graph.ir import flatten
 from remat.loops.carries import as_arrays
@@ -20,10 +21,17 @@ from remat.trees.marks import is_array, is_inexact
 OWN = "the function's own "  # in the name of a leaf that belongs to a model given as the function
 
 
-class Run:
+class Observation:
     """A function's values, gradients and new module state, as one jitted program."""
 
-    def __init__(self, fun: Any, args: Any, kwargs: Any, selected: list[int] | None, has_aux: bool) -> None:
+    def __init__(
+        self,
+        fun: Function,
+        args: Sequence[PyTree],
+        kwargs: Mapping[str, PyTree],
+        selected: list[int] | None,
+        has_aux: bool,
+    ) -> None:
         numbers = [0] if selected is None else selected  # other Python floats stay static, as settings
         args = [
             as_arrays(arg) if n in numbers and _has_only_floats(arg) else arg for n, arg in enumerate(args)
@@ -39,11 +47,11 @@ class Run:
         self._program = jax.jit(self._evaluate)
         self._jaxpr = self._program.trace(call.arrays).jaxpr
 
-    def _evaluate(self, arrays: list[Any]) -> dict[str, Any]:
-        def forward(chosen: dict[int, Any]) -> Any:
+    def _evaluate(self, arrays: list[Array]) -> dict[str, Array]:
+        def forward(chosen: dict[int, Array]) -> tuple[list[Array], dict[str, Array]]:
             outputs = self._call.pure(*(chosen.get(i, array) for i, array in enumerate(arrays)))
             primary, result, state = self._call.result(outputs)
-            self.structure: Any = jax.tree.structure(result)
+            self.structure: Hashable = jax.tree.structure(result)
             leaves = _named("the result", result) | state
             self._static = {name: leaf for name, leaf in leaves.items() if not is_array(leaf)}
             arrays_only = {name: leaf for name, leaf in leaves.items() if is_array(leaf)}
@@ -58,16 +66,16 @@ class Run:
         path = self._call.paths[index]
         return f"{OWN}array {index}" if index in self._own else path
 
-    def leaves(self) -> dict[str, Any]:
+    def leaves(self) -> dict[str, PyTree]:
         return {**self._static, **self._outputs}
 
-    def holds_the_arrays_of(self, other: Run) -> bool:
+    def holds_the_arrays_of(self, other: Observation) -> bool:
         """Whether the two functions are themselves the same model, so that their own leaves compare."""
         mine, theirs = ([on_host(run._call.arrays[i]) for i in run._own] for run in (self, other))
         return len(mine) == len(theirs) and all(map(np.array_equal, mine, theirs))
 
     @functools.cached_property
-    def _outputs(self) -> dict[str, Any]:
+    def _outputs(self) -> dict[str, Array]:
         return dict(self._program(self._call.arrays))
 
     @functools.cached_property
@@ -86,7 +94,7 @@ class Run:
         """How far rounding alone moves a leaf. Some gradients, a bias's before a norm, are nothing else."""
         epsilon, random = self.epsilons[name], np.random.default_rng(0)
 
-        def nudged(x: Any) -> Any:
+        def nudged(x: Array) -> Array:
             return x * (1 + epsilon * random.choice([-1, 1], x.shape)).astype(x.dtype) if is_inexact(x) else x
 
         moved = self._program([*map(nudged, self._call.arrays)])[name]
@@ -95,14 +103,16 @@ class Run:
         return min(8 * magnitude(on_host(moved) - on_host(self._outputs[name])), 16 * epsilon * largest)
 
 
-def _observed(fun: Any, has_aux: bool, /, *args: Any, **kwargs: Any) -> tuple[Any, Any, dict[str, Any]]:
+def _observed(
+    fun: Function, has_aux: bool, /, *args: PyTree, **kwargs: PyTree
+) -> tuple[PyTree, PyTree, dict[str, PyTree]]:
     """What to differentiate, the whole result, and the state of every NNX object afterwards."""
     result = as_arrays(fun(*args, **kwargs))
     if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
         raise TypeError(
             f"With has_aux=True the functions must return a pair, but one returned {result!r:.200}."
         )
-    state: dict[str, Any] = {}
+    state: dict[str, PyTree] = {}
     for where, tree in [(f"{OWN}modules", fun), ("args", args), ("kwargs", kwargs)]:
         objects = {at: x for at, x in _named(where, tree, nnx.is_object).items() if nnx.is_object(x)}
         for number, (path, module) in enumerate(objects.items()):
@@ -111,32 +121,32 @@ def _observed(fun: Any, has_aux: bool, /, *args: Any, **kwargs: Any) -> tuple[An
     return result[0] if has_aux else result, result, state
 
 
-def _named(prefix: str, tree: Any, is_leaf: Any = None) -> dict[str, Any]:
+def _named(prefix: str, tree: PyTree, is_leaf: Callable[[PyTree], bool] | None = None) -> dict[str, PyTree]:
     return {
         prefix + jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(tree, is_leaf)
     }
 
 
-def _has_only_floats(tree: Any) -> bool:
+def _has_only_floats(tree: PyTree) -> bool:
     return all(isinstance(leaf, float | complex) or is_array(leaf) for leaf in jax.tree.leaves(tree))
 
 
-def _cotangent(y: Any, random: np.random.Generator) -> Any:
+def _cotangent(y: Array, random: np.random.Generator) -> Array:
     """One for a loss. Random for an array, since ones would hide a transposed or normalised gradient."""
     return jnp.ones_like(y) * (random.normal(size=y.shape).astype(y.dtype) if y.shape else 1)
 
 
-def on_host(array: Any) -> np.ndarray[Any, Any]:
+def on_host(array: Array) -> np.ndarray:
     if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
         array = jax.random.key_data(array)
     wide = np.complex128 if jnp.iscomplexobj(array) else np.float64 if is_inexact(array) else None
     return np.asarray(array, wide)
 
 
-def magnitude(values: Any) -> float:
+def magnitude(values: np.ndarray) -> float:
     return float(np.abs(values[np.isfinite(values)]).max(initial=0))
 
 
-def _epsilon(aval: Any) -> float:
-    inexact = hasattr(aval, "dtype") and jnp.issubdtype(aval.dtype, jnp.inexact)
-    return float(jnp.finfo(aval.dtype).eps) if inexact else 0.0  # type: ignore[no-untyped-call]
+def _epsilon(aval: jax.core.AbstractValue) -> float:
+    dtype = getattr(aval, "dtype", bool)
+    return float(jnp.finfo(dtype).eps) if jnp.issubdtype(dtype, jnp.inexact) else 0.0  # type: ignore[no-untyped-call]

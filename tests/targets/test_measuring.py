@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import pytest
 
 import remat
-from remat.targets.logs import without_complaints
+from remat.compat.compiler import without_complaints
 from remat.targets.measuring import digest_of, measure
 from remat.targets.target import Target
 from tests.targets.standin import AUTOTUNER, TPU, device_of

@@ -51,7 +51,7 @@ def compiler(monkeypatch, tmp_path):
     """A machine with both compilers, no accelerator, and none of their variables."""
     stand_in = Compiler()
     monkeypatch.setattr("jax.experimental.topologies.get_topology_desc", stand_in)
-    monkeypatch.setattr(topologies, "_ROOT", tmp_path)
+    monkeypatch.setattr("remat.compat.plugins._ROOT", tmp_path)
     for cached in ("_gpu_cluster", "_tpu_slice"):
         monkeypatch.setattr(topologies, cached, functools.cache(getattr(topologies, cached).__wrapped__))
     for key in [key for key in os.environ if "TPU_" in key or key == SKIP_CHECK]:

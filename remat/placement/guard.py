@@ -54,7 +54,7 @@ class _Executable:
 
 
 @dataclass(eq=False)
-class _Dispatch:
+class _CacheEntry:
     """How to serve one call signature. Holding the executable is what keeps it in the cache."""
 
     call: Function | None = None  # takes the arguments that are not static
@@ -72,32 +72,30 @@ class Guarded:
         # As for `jax.jit`. What is compiled from these is the caller's, and is not counted.
         self.lower, self.trace = self._jitted.lower, self._jitted.trace
         self.eval_shape = self._jitted.eval_shape
-        self._body: Any = jax.jit(
-            fun, **static, inline=True
-        )  # one trace for all signatures with the same types
+        self._body: Any = jax.jit(fun, **static, inline=True)  # one trace for all entries with equal types
         self._options = options
         self._static = StaticArguments.of(fun, *static.values())
-        self._dispatch = functools.lru_cache(max_size)(lambda *signature: _Dispatch())
+        self._entry = functools.lru_cache(max_size)(lambda *signature: _CacheEntry())
         self._executables: weakref.WeakValueDictionary[Hashable, _Executable] = weakref.WeakValueDictionary()
         self._lock = threading.RLock()
         self._max_size = max_size
         self._compiles = self._shortcuts = 0
-        self._streak = _Dispatch(), 0
+        self._streak = _CacheEntry(), 0
 
     def __call__(self, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
         if not runs_executables():
             return self._jitted(*args, **kwargs)
-        dispatch, count = self._streak
-        if count >= _STREAK and dispatch.jitted is not None:
+        entry, count = self._streak
+        if count >= _STREAK and entry.jitted is not None:
             # Looking a signature up in Python costs time per leaf. Told not to trace, jax.jit serves the
             # one that it knows at its own speed, and declines any other before running anything.
             try:
                 with jax.no_tracing(True):
-                    result = dispatch.jitted(*args, **kwargs)
+                    result = entry.jitted(*args, **kwargs)
             except RuntimeError as error:
                 if not declined_to_trace(error):
                     raise
-                self._streak = dispatch, 0
+                self._streak = entry, 0
             else:
                 self._shortcuts += 1
                 return result
@@ -107,20 +105,18 @@ class Guarded:
         try:
             static, dynamic = self._static.split(args, kwargs)
             leaves, tree = jax.tree.flatten(dynamic)
-            dispatch = self._dispatch(context(), static, tree, Leaves(leaves))
+            entry = self._entry(context(), static, tree, Leaves(leaves))
         except (TypeError, ValueError, OverflowError):
             return self._jitted(*args, **kwargs)  # a bad argument, which jax.jit's own error names
-        call = dispatch.call or self._fill(dispatch, (args, kwargs), leaves)
+        call = entry.call or self._fill(entry, (args, kwargs), leaves)
         last, count = self._streak
-        result = (
-            call(*dynamic[0], **dynamic[1]) if dispatch.jitted is None else dispatch.jitted(*args, **kwargs)
-        )
-        self._streak = dispatch, count + 1 if dispatch is last else 1
+        result = call(*dynamic[0], **dynamic[1]) if entry.jitted is None else entry.jitted(*args, **kwargs)
+        self._streak = entry, count + 1 if entry is last else 1
         return result
 
-    def _fill(self, dispatch: _Dispatch, arguments: Arguments, leaves: list[PyTree]) -> Function:
+    def _fill(self, entry: _CacheEntry, arguments: Arguments, leaves: list[PyTree]) -> Function:
         with self._lock:
-            if dispatch.call is None:
+            if entry.call is None:
                 # JAX's caches live as long as the function that they traced, so each signature has its own.
                 jitted = jax.jit(_forwarding_to(self._body), **self._options)
                 traced = jitted.trace(*arguments[0], **arguments[1])
@@ -129,9 +125,9 @@ class Guarded:
                 if (executable := self._executables.get(identity.key)) is None:
                     executable = self._executables[identity.key] = _Executable(lowered.compile(), identity)
                     self._compiles += 1
-                    dispatch.jitted = None if identity.opaque else jitted  # a callback may need to trace
-                dispatch.executable, dispatch.call = executable, _adapted(executable, lowered, identity)
-            return dispatch.call
+                    entry.jitted = None if identity.opaque else jitted  # a callback may need to trace
+                entry.executable, entry.call = executable, _adapted(executable, lowered, identity)
+            return entry.call
 
     def _surroundings(self, leaves: list[PyTree]) -> list[Hashable]:
         """What may name an axis or change the compilation."""
@@ -143,18 +139,18 @@ class Guarded:
         return self if instance is None else types.MethodType(self, instance)
 
     def cache_info(self) -> CacheInfo:
-        hits, misses, _, size = self._dispatch.cache_info()
+        hits, misses, _, size = self._entry.cache_info()
         return CacheInfo(hits + self._shortcuts, misses, self._compiles, size, self._max_size)
 
     def clear_cache(self) -> None:
         """Drop every trace and executable, and reset the counts."""
         with self._lock:
-            self._dispatch.cache_clear()
+            self._entry.cache_clear()
             self._executables.clear()
             self._jitted.clear_cache()
             self._body.clear_cache()
             self._compiles = self._shortcuts = 0
-            self._streak = _Dispatch(), 0
+            self._streak = _CacheEntry(), 0
 
 
 @overload

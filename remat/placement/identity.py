@@ -13,9 +13,10 @@ from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 
 import jax
-from jax.extend.core import Jaxpr, jaxprs_in_params
+from jax.extend.core import Jaxpr
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, Sharding
 
+from remat.compat.jaxprs import inner_eqns
 from remat.compat.lowered import destination, is_opaque, lowered_jaxpr, quoted, without_commitment
 
 
@@ -52,12 +53,10 @@ def identify(
 
 def _places_in(jaxpr: Jaxpr) -> Iterator[Hashable]:
     """The shardings and meshes that a jaxpr mentions, at any depth."""
-    for eqn in jaxpr.eqns:
+    for eqn in (each for outer in jaxpr.eqns for each in (outer, *inner_eqns(outer))):
         for param in eqn.params.values():
             items = param if isinstance(param, tuple | list) else (param,)
             yield from (item for item in items if isinstance(item, Sharding | Mesh | AbstractMesh))
-        for inner in jaxprs_in_params(eqn.params):
-            yield from _places_in(inner)
 
 
 def _nameless(place: Hashable, numbers: dict[Hashable, int]) -> Hashable:

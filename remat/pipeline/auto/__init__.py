@@ -1,7 +1,11 @@
 """An unannotated loss, cut into pipeline stages by cost.
 
-`tracing` makes a graph of the loss, `layout` chooses the cuts and gives each parameter an owner, `chain`
-makes the stages, and `split` hands them to the executor.
+parameters/   the user's tree, divided among the stages and put together again
+chain         a microbatch's graph as a line of ops, with the points where it can be cut
+balancing     which of those points give even stages
+partitioning  the cuts, and the stage that owns each parameter
+split         the loss, traced and cut for one set of shapes, in the form that the executor runs
+summary       what `plan_for` prints
 """
 
 from remat.pipeline.auto.pipeline import auto_pipeline

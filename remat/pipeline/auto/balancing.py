@@ -1,4 +1,8 @@
-"""Where to cut a chain so that ranks get equal work and little crosses between them. Imports no JAX."""
+"""Where to cut a chain so that ranks get equal work and little crosses between them. Imports no JAX.
+
+Two passes of dynamic programming over the stages. The first finds how fast the slowest stage can be. The
+second picks, among the cuts that come within 3% of that, the evenest and narrowest.
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,9 @@
 
 The chain holds the ops where parameters meet data, in program order. The others, such as casts of weights,
 masks and shifted labels, belong to no place: each stage that needs one makes it from its own inputs.
+
+    the chain            h = x @ a         |  y = tanh(h) @ b   |  sum(y * mask)
+    made where needed    a = cast(w0)      |  b = cast(w1)      |  mask = labels > 0
 """
 
 from __future__ import annotations
@@ -12,22 +15,19 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 
-from remat.compat.bodies import body_of, scan_arity
-from remat.compat.jaxprs import all_eqns, op_name
+from remat._types import Array
+from remat.compat.jaxprs import inner_eqns, op_name
 from remat.graph.costs import eqn_cost
 from remat.graph.derivatives import active_values
 from remat.graph.ir import Graph, Op, Value
 from remat.graph.primitives import Kind
-from remat.graph.toolkit import (
-    free_values,
-    makers,
-    reached,
-)
+from remat.graph.toolkit import free_values, makers, reached
+from remat.pipeline.auto.parameters.stacks import scanned_operands
 from remat.pipeline.compile.microbatches.editing import regions_of, run_in_regions
 
 
@@ -39,7 +39,7 @@ class Work(NamedTuple):
     backward_weight: int = 0
 
 
-class Place(NamedTuple):
+class CutPoint(NamedTuple):
     """A place to cut, before `ops[before]`. `mark` names it in a way that does not change with the shapes."""
 
     mark: int
@@ -61,8 +61,8 @@ class StageGraph:
     first_op: Op | None
 
     def __call__(
-        self, params: Mapping[int, Any], incoming: Sequence[Any], data: Mapping[int, Any]
-    ) -> list[Any]:
+        self, params: Mapping[int, Array], incoming: Sequence[Array], data: Mapping[int, Array]
+    ) -> list[Array]:
         env = dict(self.graph.constants)
         env.update((self.graph.inputs[position], params[position]) for position in self.params)
         env.update((self.graph.inputs[position], data[position]) for position in self.data)
@@ -80,14 +80,12 @@ class OpChain:
         self.active = active_values(graph, itertools.compress(self.params, trainable), graph.outputs[:terms])
         self.costs = {op: eqn_cost(op.eqn) for op in graph.ops}
         self.on_params, on_data = reached(graph.ops, self.params), reached(graph.ops, self.data)
-        self.ops: list[Op] = []
-        self.made: dict[Value, int] = {}  # where in the chain each of its values is made
-        for op in graph.ops:
-            is_heavy = self.costs[op].matmul_flops or not self.on_params.isdisjoint(op.inputs)
-            follows = not self.made.keys().isdisjoint(op.inputs)
-            if op.has_side_effects or follows or (is_heavy and not on_data.isdisjoint(op.inputs)):
-                self.made.update(dict.fromkeys(op.outputs, len(self.ops)))
-                self.ops.append(op)
+        heavy = (op for op in graph.ops if self.costs[op].matmul_flops or _reads(op, self.on_params))
+        starts = {op for op in heavy if _reads(op, on_data)} | {op for op in graph.ops if op.has_side_effects}
+        inside = reached(graph.ops, (value for op in starts for value in op.outputs))
+        self.ops = [op for op in graph.ops if op in starts or _reads(op, inside)]
+        # Where in the chain each of its values is made.
+        self.made = {value: index for index, op in enumerate(self.ops) for value in op.outputs}
 
     @cached_property
     def first_need(self) -> dict[Value, int]:
@@ -101,15 +99,15 @@ class OpChain:
         return needs
 
     @cached_property
-    def places(self) -> list[Place]:
+    def places(self) -> list[CutPoint]:
         """Both ends, and the narrowest place between each two ops that read weights or multiply matrices."""
         marks = [0, *itertools.accumulate(map(self._landmarks, self.ops))]
         widths = self._widths()
         found = []
         for mark, indices in itertools.groupby(range(len(self.ops) + 1), marks.__getitem__):
             best = min(reversed(list(indices)), key=widths.__getitem__)
-            found.append(Place(mark, best, widths[best]))
-        return [Place(0, 0, 0), *found[1:-1], Place(max(1, marks[-1]), len(self.ops), 0)]
+            found.append(CutPoint(mark, best, widths[best]))
+        return [CutPoint(0, 0, 0), *found[1:-1], CutPoint(max(1, marks[-1]), len(self.ops), 0)]
 
     def work_before(self) -> list[int]:
         """For each place, the FLOPs of a whole step before it."""
@@ -128,16 +126,15 @@ class OpChain:
         inputs = sum(value in self.made for value in op.inputs if value in self.active)
         weights = any(value not in self.made for value in op.inputs if value in self.active)
         if not op.is_a(Kind.MATMUL):
-            inputs = int(inputs > 0 or op.name == "scan")
-        is_replayed = bool(regions_of(op)) or (op.name == "scan" and _has_checkpoint(op))
+            inputs = int(inputs > 0 or op.is_a(Kind.LOOP))
+        is_replayed = bool(regions_of(op)) or (op.is_a(Kind.LOOP) and _has_checkpoint(op))
         return Work(flops, flops * (inputs + is_replayed), flops * weights)
 
     def large_loop(self, share: float) -> Op | None:
         """A loop or a conditional that does more than `share` of the work."""
         limit = share * sum(sum(self.work(op)) for op in self.graph.ops)
-        loops = (
-            op for op in self.ops if op.name in ("scan", "while", "cond") and op.params.get("length") != 1
-        )
+        compounds = (op for op in self.ops if op.is_a(Kind.LOOP) or op.name == "cond")
+        loops = (op for op in compounds if op.params.get("length") != 1)
         return next((op for op in loops if sum(self.work(op)) > limit), None)
 
     def edges(self, marks: Sequence[int]) -> list[int]:
@@ -156,9 +153,8 @@ class OpChain:
     def stages(self, edges: Sequence[int], owners: Sequence[int]) -> list[StageGraph]:
         """`owners` gives the stage on which each parameter lives."""
         graph, count = self.graph, len(edges) - 1
-        homes = {op: _stage_at(edges, index) for index, op in enumerate(self.ops)} | self._summaries(
-            edges, owners
-        )
+        homes = {op: _stage_at(edges, index) for index, op in enumerate(self.ops)}
+        homes |= self._summaries(edges, owners)
         born = {value: stage for op, stage in homes.items() for value in op.outputs}
         loose = [op for op in graph.ops if op not in homes]
         position_of = {value: position for position, value in enumerate(graph.inputs)}
@@ -194,16 +190,14 @@ class OpChain:
             stages = [earliest[value] for value in op.inputs if value in earliest]
             if stages and op.outputs and op.outputs[0] not in self.made:
                 earliest.update(dict.fromkeys(op.outputs, max(stages)))
-                if all(
-                    math.prod(getattr(self.graph.avals[value], "shape", (0,))) == 1 for value in op.outputs
-                ):
+                if all(math.prod(shape) == 1 for shape in op.shapes[len(op.inputs) :]):
                     need = min(self.first_need.get(value, len(self.ops)) for value in op.outputs)
                     homes[op] = min(max(stages), _stage_at(edges, need))
         return homes
 
     def _landmarks(self, op: Op) -> int:
         """A scan over stacked weights counts once per layer, so that cutting it moves no mark."""
-        if op.name == "scan" and any(map(self._is_weight, op.inputs[sum(scan_arity(op.eqn)) :])):
+        if any(map(self._is_weight, scanned_operands(op))):
             return int(op.params["length"])
         return int(any(map(self._is_weight, op.inputs)) or self.costs[op].matmul_flops > 0)
 
@@ -225,9 +219,13 @@ class OpChain:
         ]
 
 
+def _reads(op: Op, values: set[Value]) -> bool:
+    return not values.isdisjoint(op.inputs)
+
+
 def _stage_at(edges: Sequence[int], index: int) -> int:
     return bisect.bisect_right(edges, index, hi=len(edges) - 1) - 1
 
 
 def _has_checkpoint(op: Op) -> bool:
-    return any(op_name(eqn) == "checkpoint" for eqn in all_eqns(body_of(op.eqn)))
+    return any(op_name(eqn) == "checkpoint" for eqn in inner_eqns(op.eqn))

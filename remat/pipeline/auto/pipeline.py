@@ -4,43 +4,51 @@ from __future__ import annotations
 
 import contextlib
 import os
-import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, TypeVar
 
 import jax
+from jax import ShapeDtypeStruct
+from jax.sharding import Mesh
 
-from remat._errors import RematWarning
+from remat._types import Array, Function, PyTree
 from remat._units import Size
 from remat.display.progress import progress
 from remat.graph.microbatches import tracing_for_proof
+from remat.graph.sources import warn
 from remat.pipeline import hosts
-from remat.pipeline.auto.forms import Form, abstract, as_plain
-from remat.pipeline.auto.layout import Ownership
-from remat.pipeline.auto.own_tree import OwnTree
-from remat.pipeline.auto.split import CutLoss, Shapes, divide, make_split
+from remat.pipeline.auto.parameters.abstract import AbstractTree, abstract, as_plain
+from remat.pipeline.auto.parameters.joining import OwnTree
+from remat.pipeline.auto.parameters.ownership import Ownership
+from remat.pipeline.auto.split import CutLoss, LossSignature, divide, make_split
 from remat.pipeline.auto.summary import AutoPipelinePlan, summarise
 from remat.pipeline.batches import count_rows, microbatch_sizes, row_unit
 from remat.pipeline.compile.microbatches.keywords import key_for
 from remat.pipeline.compile.microbatches.reductions import Reduction
-from remat.pipeline.devices import arrange, is_local, meshes_of, put, type_on
+from remat.pipeline.devices import arrange, meshes_of, type_on
+from remat.pipeline.runtime.cotangents import Scaler
 from remat.pipeline.runtime.executor import Executor, StageArguments, gather
-from remat.pipeline.runtime.gradients import as_gradients
+from remat.pipeline.runtime.gradients import added, as_gradients
 from remat.pipeline.runtime.optimizer import across_stages
 from remat.pipeline.schedules import Schedule
+from remat.placement import ProcessMesh
 from remat.regions.dissolving import dissolved
 from remat.trees.marks import thaw
 from remat.trees.partition import partition
+
+if TYPE_CHECKING:
+    import optax
+
+T = TypeVar("T")
 
 _SPLITS_KEPT = 32
 
 
 def auto_pipeline(
-    loss_fn: Callable[..., Any],
+    loss_fn: Function,
     *,
-    devices: Any = None,
+    devices: Sequence[jax.Device | Mesh | ProcessMesh] | jax.Device | Mesh | ProcessMesh | None = None,
     microbatches: int,
     schedule: str | Schedule = "1f1b",
     chunks: int | None = None,
@@ -84,12 +92,6 @@ def auto_pipeline(
     return AutoPipeline(loss, executor, replans=budget is not None)
 
 
-@dataclass(frozen=True)
-class _Call:
-    split: CutLoss
-    arguments: StageArguments
-
-
 class AutoPipeline:
     """What `auto_pipeline` returns."""
 
@@ -97,40 +99,40 @@ class AutoPipeline:
         self._loss, self._executor, self._replans = loss, executor, replans
         self.schedule, self._meshes = executor.layout.schedule, executor.layout.meshes
         self._layout: Ownership | None = None
-        self._splits: OrderedDict[tuple[Shapes, Ownership], CutLoss] = OrderedDict()
+        self._splits: OrderedDict[tuple[LossSignature, Ownership], CutLoss] = OrderedDict()
         self._warned: set[str] = set()
 
-    def place(self, params: Any, batch: Any, *, key: Any = None) -> list[Any]:
+    def place(self, params: PyTree, batch: PyTree, *, key: Array | None = None) -> list[PyTree]:
         """The tree of `params` once per stage, on that stage's devices, with None for others' arrays.
 
         The first call chooses the cuts, from the shapes of `batch`. Later calls keep them, unless the
         parameters have other names or shapes.
         """
         plain = as_plain(params)
-        split = self._agreed(lambda: self._split_of_whole(plain, batch, key))
+        split = _agreed(lambda: self._split_of_whole(plain, batch, key))
         self._layout = split.layout
-        return self._executor.place(split.layout.divided(partition(plain)[0], split.shapes.params))
+        return self._executor.place(split.layout.apart(plain))
 
-    def gather(self, tree: Any) -> Any:
+    def gather(self, tree: PyTree) -> PyTree:
         """Placed parameters or gradients as the user's own tree of NumPy arrays, in every process.
 
         Within an optimizer's state, each list of stages becomes such a tree too.
         """
         return OwnTree(self._placed_layout()).gathered(gather(tree))
 
-    def optimizer(self, tx: Any) -> Any:
+    def optimizer(self, tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
         """The optax transformation `tx`, for placed parameters. It sees them as the user's own tree."""
         return across_stages(tx, self._meshes, lambda: OwnTree(self._placed_layout()))
 
     def value_and_grad(
         self,
-        params: Sequence[Any],
-        batch: Any,
+        params: Sequence[PyTree],
+        batch: PyTree,
         *,
-        key: Any = None,
-        loss_scale: Any = None,
+        key: Array | None = None,
+        loss_scale: Scaler = None,
         trace: str | os.PathLike[str] | None = None,
-    ) -> tuple[Any, list[Any]]:
+    ) -> tuple[PyTree, list[PyTree]]:
         """`(loss, gradients)`, or `((loss, aux), gradients)`. The gradients are placed as `params` are.
 
         Args:
@@ -138,33 +140,33 @@ class AutoPipeline:
             loss_scale: Scales the backward pass. The results are not scaled.
             trace: A file to record the step in, as a Chrome trace.
         """
-        call = self._agreed(lambda: self._call(params, batch, key))
-        loss, aux, found = self._executor.value_and_grad(call.arguments, loss_scale=loss_scale, trace=trace)
+        split, arguments = _agreed(lambda: self._call(params, batch, key))
+        loss, aux, found = self._executor.value_and_grad(arguments, loss_scale=loss_scale, trace=trace)
         assert found is not None
-        gradients = list(map(as_gradients, params, self._at_owners(call.split, found)))
+        gradients = list(map(as_gradients, params, self._at_owners(split, found)))
         return self._result(loss, aux), gradients
 
     def evaluate(
         self,
-        params: Sequence[Any],
-        batch: Any,
+        params: Sequence[PyTree],
+        batch: PyTree,
         *,
-        key: Any = None,
+        key: Array | None = None,
         trace: str | os.PathLike[str] | None = None,
-    ) -> Any:
+    ) -> PyTree:
         """The loss, or `(loss, aux)`, from forward passes that keep no activations."""
-        call = self._agreed(lambda: self._call(params, batch, key))
-        loss, aux, _ = self._executor.evaluate(call.arguments, trace=trace)
+        _, arguments = _agreed(lambda: self._call(params, batch, key))
+        loss, aux, _ = self._executor.evaluate(arguments, trace=trace)
         return self._result(loss, aux)
 
-    def plan_for(self, params: Any, batch: Any, *, key: Any = None) -> AutoPipelinePlan:
+    def plan_for(self, params: PyTree, batch: PyTree, *, key: Array | None = None) -> AutoPipelinePlan:
         """The cuts, each device's memory and the simulated bubble, to print.
 
         It takes the user's own tree, of arrays or of `ShapeDtypeStruct`s. It compiles the stages, but does
         not run them.
         """
         plain = as_plain(params)
-        split = self._agreed(lambda: self._split_of_whole(plain, batch, key))
+        split = _agreed(lambda: self._split_of_whole(plain, batch, key))
         pieces = [piece.of(split.shapes.params.avals[piece.leaf]) for piece in split.layout.pieces]
         arguments = split.arguments(pieces, split.shapes.batch.avals, next(iter(split.shapes.key), None))
         with progress("Compiling the stages"):
@@ -181,8 +183,8 @@ class AutoPipeline:
             )
         return self._layout
 
-    def _split_of_whole(self, plain: Any, batch: Any, key: Any) -> CutLoss:
-        form = Form.of(plain, self._meshes[0])
+    def _split_of_whole(self, plain: PyTree, batch: PyTree, key: Array | None) -> CutLoss:
+        form = AbstractTree.of(plain, self._meshes[0])
         layout = self._layout if self._layout and self._layout.suits(form) else None
         if layout is None and self._layout and self._layout.read(plain) is not None:
             raise ValueError(
@@ -192,7 +194,9 @@ class AutoPipeline:
             key = jax.eval_shape(jax.random.key, 0)
         return self._split(form, batch, key, layout)
 
-    def _call(self, params: Sequence[Any], batch: Any, key: Any) -> _Call:
+    def _call(
+        self, params: Sequence[PyTree], batch: PyTree, key: Array | None
+    ) -> tuple[CutLoss, StageArguments]:
         layout = self._placed_layout()
         pieces = layout.read(params)
         if pieces is None or any(piece is None for piece in pieces):
@@ -200,16 +204,18 @@ class AutoPipeline:
                 f"params must be what `place` returned: a list of {self.schedule.stages} trees, one per "
                 "stage, with the same arrays in each. Call place(params, batch) on your own tree."
             )
-        form = Form.of(layout.joined(params, _joined_type), self._meshes[0], layout.form.orders)
+        form = AbstractTree.of(layout.joined(params, _joined_type), self._meshes[0], layout.form.orders)
         split = self._split(form, batch, key, layout)
-        return _Call(split, split.arguments(thaw(pieces), partition(as_plain(batch))[0], key))
+        return split, split.arguments(thaw(pieces), partition(as_plain(batch))[0], key)
 
-    def _split(self, params: Form, batch: Any, key: Any, layout: Ownership | None) -> CutLoss:
+    def _split(
+        self, params: AbstractTree, batch: PyTree, key: Array | None, layout: Ownership | None
+    ) -> CutLoss:
         mesh, batch = self._meshes[0], as_plain(batch)
         unit = row_unit([type_on(array, mesh) for array in partition(batch)[0]])
         sizes = microbatch_sizes(count_rows([{"batch": batch}]), self.schedule.microbatches, unit)
         keys = tuple(abstract(key, mesh) for key in key_for(self._loss.loss_fn, key).values())
-        shapes = Shapes(params, Form.of(batch, mesh), keys, sizes)
+        shapes = LossSignature(params, AbstractTree.of(batch, mesh), keys, sizes)
         if layout is None or (split := self._splits.pop((shapes, layout), None)) is None:
             # Only a loop's plain form has axis rules, which prove that microbatches give the exact loss.
             with tracing_for_proof(), contextlib.ExitStack() as context:
@@ -223,33 +229,29 @@ class AutoPipeline:
             self._splits.popitem(last=False)
         for doubt in split.layout.doubts:
             if doubt not in self._warned:
-                warnings.warn(doubt, RematWarning, stacklevel=7)
+                warn(doubt)
                 self._warned.add(doubt)
         return split
 
-    def _agreed(self, work: Callable[[], Any]) -> Any:
-        """If the loss fails to trace in one process, the others must not go on to wait for it."""
-        return hosts.agreed(work, lambda _: ["cutting the loss"])
-
-    def _at_owners(self, split: CutLoss, found: Sequence[dict[int, Any]]) -> list[list[Any]]:
+    def _at_owners(self, split: CutLoss, found: Sequence[dict[int, Array]]) -> list[list[Array]]:
         """Each stage's gradients of its own pieces, with those from the other readers of tied ones added."""
-        totals: dict[int, Any] = {}
         for stage, gradients in enumerate(found):
             for position, gradient in gradients.items():
-                owner = split.layout.owners[position]
-                total = totals.setdefault(position, found[owner][position])
-                if stage != owner:
-                    arrived = put(gradient, total.sharding)
-                    totals[position] = total + arrived if is_local(self._meshes[owner]) else total
-        return [
-            [totals[position] for position in owned if position in totals] for owned in split.layout.owned
-        ]
+                if (owner := split.layout.owners[position]) != stage:
+                    found[owner][position] = added(found[owner][position], gradient, self._meshes[owner])
+        pairs = zip(found, split.layout.owned, strict=True)
+        return [[totals[position] for position in owned if position in totals] for totals, owned in pairs]
 
-    def _result(self, loss: Any, aux: Any) -> Any:
+    def _result(self, loss: Array, aux: PyTree) -> PyTree:
         return (loss, aux) if self._loss.has_aux else loss
 
 
-def _needs_key(fun: Callable[..., Any]) -> bool:
+def _agreed(work: Callable[[], T]) -> T:
+    """If the loss fails to trace in one process, the others must not go on to wait for it."""
+    return hosts.agreed(work, lambda _: ["cutting the loss"])
+
+
+def _needs_key(fun: Function) -> bool:
     try:
         key_for(fun, None)
     except TypeError:
@@ -257,8 +259,8 @@ def _needs_key(fun: Callable[..., Any]) -> bool:
     return False
 
 
-def _joined_type(parts: Sequence[Any], axis: int) -> Any:
+def _joined_type(parts: Sequence[Array], axis: int) -> Array | ShapeDtypeStruct:
     if len(parts) == 1:
         return parts[0]
     shape = (*parts[0].shape[:axis], sum(part.shape[axis] for part in parts), *parts[0].shape[axis + 1 :])
-    return jax.ShapeDtypeStruct(shape, parts[0].dtype, sharding=getattr(parts[0], "sharding", None))
+    return ShapeDtypeStruct(shape, parts[0].dtype, sharding=getattr(parts[0], "sharding", None))

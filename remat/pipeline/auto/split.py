@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
 
 import jax
 import numpy as np
+from jax import ShapeDtypeStruct
+from jax.extend.core import Jaxpr
 
+from remat._types import Array, PyTree
+from remat.graph.limits import check_op_count
 from remat.graph.sources import Source
-from remat.graph.toolkit import free_values, needed_ops
+from remat.graph.toolkit import free_values, pruned
 from remat.pipeline.auto.chain import StageGraph
-from remat.pipeline.auto.forms import Form
-from remat.pipeline.auto.layout import Ownership, choose_layout
-from remat.pipeline.auto.tracing import trace
+from remat.pipeline.auto.parameters.abstract import AbstractTree
+from remat.pipeline.auto.parameters.ownership import Ownership
+from remat.pipeline.auto.partitioning import chain_of, choose_cuts
 from remat.pipeline.compile import steps
 from remat.pipeline.compile.microbatches.editing import opened
 from remat.pipeline.compile.microbatches.microbatching import (
@@ -29,33 +33,38 @@ from remat.pipeline.compile.microbatches.reductions import Reduction
 from remat.pipeline.compile.objectives import Objective
 from remat.pipeline.compile.stages import Microbatch, StageFunction
 from remat.pipeline.runtime.executor import StageArguments
-from remat.trees.marks import is_inexact
+from remat.pipeline.runtime.gradients import wants_gradient
+from remat.trees.calls import lift
+from remat.trees.partition import Static, partition
+
+# An array, or its type when a step is only compiled.
+ArrayOrType: TypeAlias = Array | ShapeDtypeStruct
 
 
 @dataclass(frozen=True)
-class Shapes:
+class LossSignature:
     """What decides a split. `key` holds the key's type or nothing, and `sizes` each microbatch's rows."""
 
-    params: Form
-    batch: Form
-    key: tuple[Any, ...]
+    params: AbstractTree
+    batch: AbstractTree
+    key: tuple[ShapeDtypeStruct, ...]
     sizes: tuple[int, ...]
 
 
-class Extras(NamedTuple):
+class StageExtras(NamedTuple):
     """What a stage's microbatches share, beside the parameters that it trains. The dicts are by position."""
 
     split: CutLoss
-    fixed: dict[int, Any]
-    whole_batch: dict[int, Any] | None
-    key: Any
+    fixed: dict[int, ArrayOrType]
+    whole_batch: dict[int, ArrayOrType] | None
+    key: ArrayOrType | None
 
 
 @dataclass(frozen=True, eq=False)
 class CutLoss:
     """`stages[rows]` are the stages for microbatches of that many rows."""
 
-    shapes: Shapes
+    shapes: LossSignature
     layout: Ownership
     loss: Microbatched
     stages: Mapping[int, Sequence[StageGraph]]
@@ -63,40 +72,36 @@ class CutLoss:
     @functools.cached_property
     def trained(self) -> list[list[int]]:
         """For each stage, the pieces that it differentiates: its own, and the tied ones that it reads."""
-        form = self.shapes.params
-        wanted = [
-            is_inexact(aval) and not mark for aval, mark in zip(form.avals, form.static.frozen, strict=True)
-        ]
-        return [
-            [position for position in held if wanted[self.layout.pieces[position].leaf]] for held in self.held
-        ]
+        form, pieces = self.shapes.params, self.layout.pieces
+        wanted = wants_gradient(form.static.fill(form.avals))
+        return [[position for position in held if wanted[pieces[position].leaf]] for held in self.held]
 
     @functools.cached_property
     def held(self) -> list[list[int]]:
         """For each stage, the pieces that are on its devices during a step."""
-        return [
-            sorted(
-                {*owned, *(position for stages in self.stages.values() for position in stages[index].params)}
-            )
-            for index, owned in enumerate(self.layout.owned)
-        ]
+        read = ([p for stage in variants for p in stage.params] for variants in self._variants)
+        return [sorted({*owned, *more}) for owned, more in zip(self.layout.owned, read, strict=True)]
 
-    def arguments(self, pieces: Sequence[Any], batch: Sequence[Any], key: Any) -> StageArguments:
+    @property
+    def _variants(self) -> list[tuple[StageGraph, ...]]:
+        """For each stage, its graph for each size of microbatch."""
+        return list(zip(*self.stages.values(), strict=True))
+
+    def arguments(
+        self, pieces: Sequence[ArrayOrType], batch: Sequence[ArrayOrType], key: ArrayOrType | None
+    ) -> StageArguments:
         """What each stage is sent. A stage that needs a total of the batch computes it, once per step."""
         params, batches, extras = [], [], []
         numbers = np.arange(sum(self.shapes.sizes), dtype=np.int32)
-        for index, (held, trained, reads) in enumerate(
-            zip(self.held, self.trained, self._reads, strict=True)
-        ):
-            leaves, has_key, has_totals = reads
-            params.append({position: pieces[position] for position in trained})
-            needs_numbers = has_key or not index
-            batches.append(
-                {"batch": {leaf: batch[leaf] for leaf in leaves}, "row": numbers if needs_numbers else None}
-            )
-            fixed = {position: pieces[position] for position in held if position not in params[-1]}
+        for index, (leaves, has_key, has_totals) in enumerate(self._reads):
+            params.append({position: pieces[position] for position in self.trained[index]})
+            row = numbers if has_key or not index else None
+            batches.append({"batch": {leaf: batch[leaf] for leaf in leaves}, "row": row})
+            fixed = {
+                position: pieces[position] for position in self.held[index] if position not in params[-1]
+            }
             whole = {leaf: batch[leaf] for leaf in self._totalled} if has_totals else None
-            extras.append(Extras(self, fixed, whole, key if has_key else None))
+            extras.append(StageExtras(self, fixed, whole, key if has_key else None))
         return StageArguments(params, batches, extras)
 
     @functools.cached_property
@@ -104,7 +109,7 @@ class CutLoss:
         """For each stage: the batch's leaves that it reads, and whether it reads the key and the totals."""
         first, leaves, keys = len(self.layout.pieces), len(self.shapes.batch.avals), len(self.shapes.key)
         found = []
-        for variants in zip(*self.stages.values(), strict=True):
+        for variants in self._variants:
             data = sorted({position - first for stage in variants for position in stage.data})
             has_totals = max(data, default=0) >= leaves + keys
             found.append(([leaf for leaf in data if leaf < leaves], keys > 0 and leaves in data, has_totals))
@@ -121,21 +126,20 @@ class CutLoss:
 def divide(
     layout: steps.PipelineSpec, signature: steps.StepSignature
 ) -> tuple[list[StageFunction], Objective]:
-    """The stages and the objective of the split that `Split.arguments` put among the extras."""
+    """The stages and the objective of the split that `CutLoss.arguments` put among the extras."""
     extras = signature.inputs[0].extras
     split = extras.static.fill(extras.shapes)[0].split
     return [functools.partial(_run_stage, index) for index in range(len(layout.stages))], split.loss.objective
 
 
-def _run_stage(index: int, params: Mapping[int, Any], x: Any, microbatch: Microbatch) -> Any:
+def _run_stage(index: int, params: Mapping[int, Array], x: PyTree, microbatch: Microbatch) -> PyTree:
     split, fixed, whole, key = microbatch.extras
     leaves = range(len(split.shapes.batch.avals))
     data = [microbatch.batch["batch"].get(leaf) for leaf in leaves]
     data = with_own_keys(data, microbatch.number) if split.loss.folds else data
     # Stages may repeat a draw, as of noise that the model adds and the loss predicts, so they share one key.
-    data += [None if key is None else jax.random.fold_in(key, microbatch.batch["row"][0])] * len(
-        split.shapes.key
-    )
+    if split.shapes.key:
+        data.append(None if key is None else jax.random.fold_in(key, microbatch.batch["row"][0]))
     data += [] if whole is None else split.loss.totals(*map(whole.get, leaves))
     stages = split.stages[microbatch.rows]
     outputs = stages[index]({**params, **fixed}, x or (), dict(enumerate(data, len(split.layout.pieces))))
@@ -145,15 +149,15 @@ def _run_stage(index: int, params: Mapping[int, Any], x: Any, microbatch: Microb
 
 
 def make_split(
-    loss: Reduction, shapes: Shapes, layout: Ownership | None, placement: Sequence[int]
+    loss: Reduction, shapes: LossSignature, layout: Ownership | None, placement: Sequence[int]
 ) -> CutLoss:
     """Trace the loss for the whole batch and for each size of microbatch, and cut it. A `layout` is kept."""
     params, rows = shapes.params, sum(shapes.sizes)
 
     @functools.cache
-    def jaxpr_of(size: int) -> tuple[Any, Any]:
+    def jaxpr_of(size: int) -> tuple[Jaxpr, Static]:
         try:
-            return trace(loss, params, shapes.batch, shapes.key, size)
+            return _trace(loss, shapes, size)
         except Exception as error:
             if size != rows and loss.exact:
                 jaxpr_of(rows)  # A fault that the whole batch has too needs no note.
@@ -166,15 +170,39 @@ def make_split(
 
     def traced(size: int, unrolled: Collection[Source]) -> Traced:
         jaxpr, aux = jaxpr_of(size)
+        check_op_count(jaxpr)
         return Traced(opened(jaxpr, unrolled), aux)
 
     trained = [position for position, mark in enumerate(params.static.frozen) if not mark]
     batch = range(len(params.avals), len(params.avals) + len(shapes.batch.avals))
     roles = Roles(trained, batch, batch, range(batch.stop, batch.stop + len(shapes.key)))
     parts = microbatched(traced, shapes.sizes, roles, loss)
-    graphs = {size: replace(g, ops=needed_ops(g.ops, g.outputs)) for size, g in parts.graphs.items()}
+    graphs = {size: pruned(graph) for size, graph in parts.graphs.items()}
     terms = parts.objective.terms
-    layout = layout or choose_layout(graphs[shapes.sizes[0]], params, terms, placement)
-    chains = {size: layout.chain(graph, params, terms) for size, graph in graphs.items()}
+    layout = layout or choose_cuts(graphs[shapes.sizes[0]], params, terms, placement)
+    chains = {size: chain_of(graph, params, layout.slicings, terms) for size, graph in graphs.items()}
     stages = {size: chain.stages(chain.edges(layout.marks), layout.owners) for size, chain in chains.items()}
     return CutLoss(shapes, layout, parts, stages)
+
+
+def _trace(loss: Reduction, shapes: LossSignature, rows: int) -> tuple[Jaxpr, Static]:
+    """A jaxpr from the parameters, the batch and the key to the terms and aux's arrays, and aux's rest."""
+    params, batch = shapes.params, shapes.batch
+    found: list[Static] = []
+
+    def flat(weights: list[Array], data: list[Array], keys: list[Array]) -> list[Array]:
+        call = lift(loss.loss_fn, (params.fill(weights), batch.fill(data)), {"key": keys[0]} if keys else {})
+        result = call.result(call.pure(*call.arrays))
+        if call.mutates_state:
+            raise ValueError(
+                "The loss mutates module state, such as batch statistics or a random stream, which a "
+                "pipeline cannot update microbatch by microbatch. Put the model in evaluation mode, and "
+                "draw random numbers from a `key` keyword."
+            )
+        terms, aux = loss.unpack(result)
+        arrays, static = partition(aux)
+        found.append(static)
+        return [*terms, *arrays]
+
+    data = [aval.update(shape=(rows, *aval.shape[1:])) if aval.shape else aval for aval in batch.avals]
+    return jax.make_jaxpr(flat)(list(params.avals), data, list(shapes.key)), found[-1]

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
 
 from remat._units import show_bytes, show_flops
 from remat.display.tables import Column, Table
@@ -14,10 +13,9 @@ from remat.pipeline.auto.split import CutLoss
 from remat.pipeline.compile.executables import total_type
 from remat.pipeline.compile.stages import CompiledStage
 from remat.pipeline.compile.steps import CompiledStep
-from remat.pipeline.memory.accounts import PipelinePlan
+from remat.pipeline.memory.accounts import PipelinePlan, bytes_per_device
 from remat.pipeline.memory.budgets import plan_of
 from remat.pipeline.schedules import Schedule
-from remat.targets.measuring import device_bytes
 
 
 @dataclass(frozen=True)
@@ -111,7 +109,7 @@ def _stage(split: CutLoss, compiled: CompiledStage, flops: int) -> StageSummary:
         parameters=tuple(layout.name(position) for position in held if layout.owners[position] == index),
         tied=tuple(layout.name(position) for position in held if layout.owners[position] != index),
         flops=flops,
-        sent_bytes=0 if compiled.job.is_last else _bytes(compiled.result.shapes),
+        sent_bytes=0 if compiled.job.is_last else bytes_per_device(compiled.result.shapes),
     )
 
 
@@ -122,15 +120,11 @@ def _device(stages: Sequence[CompiledStage], plan: PipelinePlan) -> DeviceSummar
     return DeviceSummary(
         name=_span([str(device) for device in jobs[0].mesh.devices.flat]),
         stages=tuple(job.index for job in jobs),
-        parameter_bytes=_bytes(trained) + sum(_bytes(each.fixed.values()) for each in extras),
-        gradient_bytes=_bytes(map(total_type, trained)),
+        parameter_bytes=bytes_per_device(trained) + sum(bytes_per_device(each.fixed) for each in extras),
+        gradient_bytes=bytes_per_device([total_type(shape) for shape in trained]),
         peak_bytes=plan.peak_bytes[jobs[0].index],
         peak_is_estimate=plan.peak_is_estimate[jobs[0].index],
     )
-
-
-def _bytes(shapes: Iterable[Any]) -> int:
-    return sum(map(device_bytes, shapes))
 
 
 def _span(names: Sequence[str]) -> str:

@@ -1,4 +1,12 @@
-"""How much each device holds during a step, from its compiled programs and the order of the actions."""
+"""How much each device holds during a step, from its compiled programs and the order of the actions.
+
+The compiler measures one program at a time, so we replay the schedule with its figures. If a forward pass
+works in 5 bytes and keeps 3, and a backward pass works in 4:
+
+    action     F0   F1   B0   F2   B1   B2
+    before      0    3    6    3    6    3
+    during      5    8   10    8   10    7      the peak is 10
+"""
 
 from __future__ import annotations
 
@@ -9,6 +17,7 @@ from dataclasses import dataclass
 import jax
 from jax.sharding import Mesh
 
+from remat._types import PyTree
 from remat._units import show_bytes, show_flops
 from remat.display.tables import Column, Displayed, Table
 from remat.graph.ir import Value
@@ -37,17 +46,17 @@ class Footprint:
     @classmethod
     def of(cls, stage: CompiledStage) -> Footprint:
         def size(values: Iterable[Value]) -> int:
-            return _bytes([stage.types[value] for value in values])
+            return bytes_per_device([stage.types[value] for value in values])
 
         shared = {*stage.passes.fixed, *stage.prepare.writes}
-        seeds = 0 if stage.job.is_last else _bytes(stage.seed_shapes)
-        sent = dict.fromkeys("BI", _bytes(stage.input_gradient_shapes))
+        seeds = 0 if stage.job.is_last else bytes_per_device(stage.seed_shapes)
+        sent = dict.fromkeys("BI", bytes_per_device(stage.input_gradient_shapes))
         held = {"F": size(stage.passes.kept)}
         if "W" in stage.actions:
             held["I"] = size(value for value in stage.actions["W"].reads if value not in shared)
         return cls(
             prepared=size(stage.prepare.writes),
-            received=Counter(F=_bytes(stage.job.x.shapes), B=seeds, I=seeds),
+            received=Counter(F=bytes_per_device(stage.job.x.shapes), B=seeds, I=seeds),
             working={
                 k: e.measurement.temp_bytes + size(e.writes) + sent.get(k, 0)
                 for k, e in stage.actions.items()
@@ -56,7 +65,7 @@ class Footprint:
         )
 
 
-def _bytes(shapes: Sequence[object]) -> int:
+def bytes_per_device(shapes: PyTree) -> int:
     return sum(map(device_bytes, jax.tree.leaves(shapes)))
 
 

@@ -1,4 +1,13 @@
-"""A plan for each stage, so that every device stays within one budget."""
+"""A plan for each stage, so that every device stays within one budget.
+
+The planner lists each stage's plans by *level*, from 0, which recomputes nothing, to the floor. Stages on one
+device share its budget, so their levels are merged into one path, on which each step is the one that saves
+bytes for the fewest FLOPs:
+
+    (0, 0)  (1, 0)  (2, 0)  (2, 1)  (3, 1) ...
+
+The planner's budget search then picks from that path, and confirms each pick by compiling its stages.
+"""
 
 from __future__ import annotations
 
@@ -24,24 +33,23 @@ from remat.targets.measuring import Measurement
 from remat.trees.marks import is_inexact
 
 
-def fit(step: CompiledStep, budget: int | Share) -> None:
-    """Swap the step's stages for ones that recompute, until each device was measured to fit."""
+def fit(step: CompiledStep, budget: int | Share) -> int:
+    """Swap the stages for ones that recompute, until each device was measured to fit. Returns the bytes."""
     plan = plan_of(step)
     peak, refused = max(plan.peak_bytes), any(plan.peak_is_estimate)
     limit = int(budget.fraction * peak) if isinstance(budget, Share) else budget
     if peak <= limit and not refused:
-        return
-    if not step.signature.trains and isinstance(budget, Share):  # A share is of a training step.
-        return
+        return limit
     meshes = step.layout.meshes
     # Processes that do not run a mesh of several devices still plan it, to learn its shardings.
     devices = {mesh: _Device(step, mesh) for mesh in meshes if is_local(mesh) or mesh.size > 1}
     with progress("Planning the stages"):
         chosen = hosts.agreed(lambda: {mesh: device.choose(limit) for mesh, device in devices.items()})
     _check(step, [chosen[mesh][1] if mesh in chosen else Measurement(0) for mesh in meshes], limit)
-    for mesh, (rungs, _) in chosen.items():
-        for stage, rung in zip(devices[mesh].stages, rungs, strict=True):
-            step.substitute(stage.plain, stage.at(rung))
+    for mesh, (levels, _) in chosen.items():
+        for stage, level in zip(devices[mesh].stages, levels, strict=True):
+            step.substitute(stage.plain, stage.at(level))
+    return limit
 
 
 def plan_of(step: CompiledStep) -> PipelinePlan:
@@ -87,15 +95,15 @@ def _check(step: CompiledStep, needs: Sequence[Measurement], limit: int) -> None
     )
 
 
-class _Candidates:
-    """One stage's ladder of plans, from none to the floor. Each is compiled when it is first asked for."""
+class _StagePlans:
+    """One stage's plans, from none to the floor. Each is compiled when it is first asked for."""
 
     def __init__(self, stage: CompiledStage, copies: int) -> None:
         self.plain, self._copies = stage, copies
         self._compiled = {0: stage}
 
     @functools.cached_property
-    def rungs(self) -> list[StagePlan]:
+    def plans(self) -> list[StagePlan]:
         job = self.plain.job
         # A forward pass alone has nothing to recompute, but gains from the tiles of its gradient's plans.
         floats = map(is_inexact, (*job.inputs.shapes, *job.varying))
@@ -107,27 +115,27 @@ class _Candidates:
                 job.flat, *job.inputs.shapes, *job.varying, argnums=argnums, copies=self._copies
             )
 
-    def at(self, rung: int) -> CompiledStage:
-        if rung not in self._compiled:
-            self._compiled[rung] = self.plain.planned(self.rungs[rung])
-        return self._compiled[rung]
+    def at(self, level: int) -> CompiledStage:
+        if level not in self._compiled:
+            self._compiled[level] = self.plain.planned(self.plans[level])
+        return self._compiled[level]
 
-    def estimate(self, rung: int) -> tuple[int, int, int]:
+    def estimate(self, level: int) -> tuple[int, int, int]:
         """The cost, the bytes kept for all its microbatches, and the working bytes."""
-        if not self.rungs:
+        if not self.plans:
             return 0, 0, 0
-        at = self.rungs[rung]
+        at = self.plans[level]
         return at.cost, self._copies * at.estimated_kept_bytes, at.estimated_working_bytes
 
-    def price(self, rung: int) -> float:
-        """The FLOPs per byte saved of stepping down to `rung`, as estimated."""
-        saved = sum(self.estimate(rung - 1)[1:]) - sum(self.estimate(rung)[1:])
-        return (self.rungs[rung].extra_flops - self.rungs[rung - 1].extra_flops) / max(saved, 1)
+    def price(self, level: int) -> float:
+        """The FLOPs per byte saved of stepping down to `level`, as estimated."""
+        saved = sum(self.estimate(level - 1)[1:]) - sum(self.estimate(level)[1:])
+        return (self.plans[level].extra_flops - self.plans[level - 1].extra_flops) / max(saved, 1)
 
 
 @dataclass(frozen=True)
-class _Choice:
-    """A candidate of the budget search: one rung for each stage on a device."""
+class _DevicePlan:
+    """A candidate of the budget search: one level for each stage on a device."""
 
     steps: tuple[int, ...]
     cost: int
@@ -140,12 +148,12 @@ class _Device:
     def __init__(self, step: CompiledStep, mesh: Mesh) -> None:
         self._step, self._mesh = step, mesh
         stages = [stage for chain in step.variants for stage in chain if stage.job.mesh == mesh]
-        self.stages = [_Candidates(stage, most_held(step.order, stage.job.index)) for stage in stages]
+        self.stages = [_StagePlans(stage, most_held(step.order, stage.job.index)) for stage in stages]
         self._untouched = (0,) * len(stages)
         self.plain = self._measure(self._untouched)
 
     def choose(self, limit: int) -> tuple[tuple[int, ...], Measurement]:
-        """The cheapest rungs found to fit, or else the lowest peak that a budget can ask for."""
+        """The cheapest levels found to fit, or else the lowest peak that a budget can ask for."""
         if self.plain.fits(limit):
             return self._untouched, self.plain
         path = self._path()
@@ -159,23 +167,23 @@ class _Device:
         trial = search.within(limit) or search.floor
         return trial.candidate.steps, trial.measurement
 
-    def _path(self) -> list[_Choice]:
+    def _path(self) -> list[_DevicePlan]:
         """Choices from no plan to the floor, each taking the cheapest step that is left."""
         path = [self._untouched]
         while steps := [
-            (stage.price(rung + 1), index)
-            for index, (stage, rung) in enumerate(zip(self.stages, path[-1], strict=True))
-            if rung + 1 < len(stage.rungs)
+            (stage.price(level + 1), index)
+            for index, (stage, level) in enumerate(zip(self.stages, path[-1], strict=True))
+            if level + 1 < len(stage.plans)
         ]:
-            path.append(tuple(rung + (index == min(steps)[1]) for index, rung in enumerate(path[-1])))
+            path.append(tuple(level + (index == min(steps)[1]) for index, level in enumerate(path[-1])))
         return list(map(self._choice, path))
 
-    def _choice(self, rungs: tuple[int, ...]) -> _Choice:
-        costs, kept, working = zip(*map(_Candidates.estimate, self.stages, rungs), strict=True)
-        return _Choice(rungs, sum(costs), sum(kept) + max(working))
+    def _choice(self, levels: tuple[int, ...]) -> _DevicePlan:
+        costs, kept, working = zip(*map(_StagePlans.estimate, self.stages, levels), strict=True)
+        return _DevicePlan(levels, sum(costs), sum(kept) + max(working))
 
-    def _measure(self, rungs: Sequence[int]) -> Measurement:
-        compiled = {stage.plain: stage.at(rung) for stage, rung in zip(self.stages, rungs, strict=True)}
+    def _measure(self, levels: Sequence[int]) -> Measurement:
+        compiled = {stage.plain: stage.at(level) for stage, level in zip(self.stages, levels, strict=True)}
         footprints = {plain: Footprint.of(stage) for plain, stage in compiled.items()}
         peak = peak_bytes(self._mesh, self._step.order, self._step.stages, footprints)
         return Measurement(peak, refusal=max(stage.refusal for stage in compiled.values()))

@@ -3,31 +3,39 @@
 from __future__ import annotations
 
 import numbers
-from typing import Any
+from typing import Any, Protocol, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import keystr
+from jax.typing import ArrayLike
 
+from remat._types import Array, Function, PyTree
 from remat.trees.marks import is_array, is_frozen, thaw
+from remat.trees.ties import KeyPath
 
 
-def is_entry(node: Any) -> bool:
+class _HasScale(Protocol):
+    @property
+    def scale(self) -> ArrayLike | Function: ...
+
+
+Scaler: TypeAlias = ArrayLike | _HasScale | None
+
+
+def is_entry(node: PyTree) -> bool:
     """Whether `node` is one entry of a flat tuple of gradients, although JAX does not see it as a leaf."""
     return node is None or is_frozen(node)
 
 
-def scale_of(scaler: Any, what: str) -> Any:
+def scale_of(scaler: Scaler, what: str) -> Array | np.ndarray:
     """The factor that `scaler` stands for, as an array, so that a new factor needs no new program."""
-    scale = 1 if scaler is None else getattr(scaler, "scale", scaler)
+    scale: Any = 1 if scaler is None else getattr(scaler, "scale", scaler)
     if callable(scale) and scale is not scaler:
         scale = scale(jnp.ones(()))
-    if (
-        isinstance(scale, bool)
-        or not (isinstance(scale, numbers.Real) or is_array(scale))
-        or np.size(scale) != 1
-    ):
+    is_number = isinstance(scale, numbers.Real) and not isinstance(scale, bool)
+    if not is_number and not (is_array(scale) and scale.size == 1):
         raise TypeError(
             f"{what}={scaler!r} gives no factor. Give a number, or an object whose `scale` is a number "
             "or a method that returns its argument scaled."
@@ -35,7 +43,7 @@ def scale_of(scaler: Any, what: str) -> Any:
     return scale.reshape(()) if isinstance(scale, jax.Array) else np.asarray(scale, float).reshape(())
 
 
-def checked_scale(scaler: Any) -> float | None:
+def checked_scale(scaler: Scaler) -> float | None:
     """The number that a pipeline's `loss_scale` stands for. One that is on a device is waited for."""
     if scaler is None:
         return None
@@ -50,7 +58,7 @@ def checked_scale(scaler: Any) -> float | None:
     return scale
 
 
-def cotangents_for(outputs: Any, given: Any, owner: str) -> list[Any]:
+def cotangents_for(outputs: PyTree, given: PyTree, owner: str) -> list[Array | None]:
     """One cotangent, or None for zero, per array of `outputs`. `given` has their structure or is flat."""
     entries = jax.tree.leaves_with_path(outputs, is_leaf=is_entry)
     cotangents = []
@@ -69,7 +77,7 @@ def cotangents_for(outputs: Any, given: Any, owner: str) -> list[Any]:
     return cotangents
 
 
-def _per_entry(outputs: Any, given: Any, owner: str) -> list[Any]:
+def _per_entry(outputs: PyTree, given: PyTree, owner: str) -> list[PyTree]:
     expected = [path for path, _ in jax.tree.leaves_with_path(outputs, is_leaf=is_entry)]
     found = dict(jax.tree.leaves_with_path(given, is_leaf=is_entry))
     is_flat = type(given) in (tuple, list) and all(len(path) == 1 for path in found)
@@ -90,5 +98,5 @@ def _per_entry(outputs: Any, given: Any, owner: str) -> list[Any]:
     return [found.get(path) for path in expected]
 
 
-def _within(path: tuple[Any, ...], prefix: tuple[Any, ...]) -> bool:
+def _within(path: KeyPath, prefix: KeyPath) -> bool:
     return path[: len(prefix)] == prefix

@@ -8,14 +8,16 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import NamedTuple, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import ShapeDtypeStruct
 from jax.sharding import Mesh
 
-from remat._units import Size, parse_budget
+from remat._types import Array, PyTree
+from remat._units import Share, Size, parse_budget
 from remat.pipeline import hosts
 from remat.pipeline.batches import count_rows, microbatch_sizes, named_arrays, row_unit
 from remat.pipeline.compile.stages import Inputs, Stage, Tree
@@ -32,7 +34,7 @@ from remat.pipeline.devices import (
 )
 from remat.pipeline.memory import budgets
 from remat.pipeline.memory.accounts import PipelinePlan
-from remat.pipeline.runtime.cotangents import checked_scale
+from remat.pipeline.runtime.cotangents import Scaler, checked_scale
 from remat.pipeline.runtime.gradients import as_gradients
 from remat.pipeline.runtime.recording import Recorder
 from remat.pipeline.runtime.runs import StepRun
@@ -57,19 +59,24 @@ class StageArguments:
         extras: Pytrees that every microbatch sees whole, and that get no gradient.
     """
 
-    params: Sequence[Any]
-    batches: Sequence[Mapping[str, Any]]
-    extras: Sequence[Any] | None = None
-    key: Any = None
+    params: Sequence[PyTree]
+    batches: Sequence[Mapping[str, PyTree]]
+    extras: Sequence[PyTree] | None = None
+    key: Array | None = None
 
-    def of_stage(self, index: int) -> tuple[Any, Any, Any]:
+    def of_stage(self, index: int) -> tuple[PyTree, PyTree, PyTree]:
         return self.params[index], self.batches[index], (self.extras and self.extras[index], self.key)
 
 
 class StepResult(NamedTuple):
-    loss: Any
-    aux: Any
-    gradients: list[Any] | None
+    loss: Array
+    aux: PyTree
+    gradients: list[PyTree] | None
+
+
+class _BudgetedStep(NamedTuple):
+    step: CompiledStep
+    limit_bytes: int | None
 
 
 def _at_top_level(method: Callable[P, R]) -> Callable[P, R]:
@@ -100,9 +107,9 @@ class Executor:
         self._budget = None if budget is None else parse_budget(budget)
         self.layout = PipelineSpec(tuple(map(Stage, names)), schedule, by_stage)
         self._divide = divide
-        self._steps: dict[StepSignature, CompiledStep] = {}
+        self._steps: dict[tuple[StepSignature, int | Share | None], _BudgetedStep] = {}
 
-    def place(self, params: Sequence[Any]) -> list[Any]:
+    def place(self, params: Sequence[PyTree]) -> list[PyTree]:
         """Each stage's tree on that stage's devices."""
         hosts.agreed(
             lambda: self._check_params(params), lambda _: self._describe("place", StageArguments(params, ()))
@@ -110,9 +117,9 @@ class Executor:
         return [moved(tree, mesh) for tree, mesh in zip(params, self.layout.meshes, strict=True)]
 
     @_at_top_level
-    def compiled(self, arguments: StageArguments, *, trains: bool = True) -> CompiledStep:
+    def compiled(self, arguments: StageArguments) -> CompiledStep:
         """The programs for these arguments, which may be abstract. They are compiled on first use."""
-        return self._compiled(arguments, trains, f"compile, with gradients: {trains}")
+        return self._compiled(arguments, True, self._budget, "compile").step
 
     def plan_for(self, arguments: StageArguments) -> PipelinePlan:
         return budgets.plan_of(self.compiled(arguments))
@@ -121,7 +128,8 @@ class Executor:
     def evaluate(
         self, arguments: StageArguments, *, trace: str | os.PathLike[str] | None = None
     ) -> StepResult:
-        step = self._compiled(arguments, False, f"evaluate, traced: {trace is not None}")
+        budget = None if isinstance(self._budget, Share) else self._budget  # A share is of a training step.
+        step, _ = self._compiled(arguments, False, budget, f"evaluate, traced: {trace is not None}")
         _, (loss, metrics, _) = self._run(step, self._fixed(step, arguments), (), trace)
         return StepResult(loss, step.objective.aux.fill(metrics), None)
 
@@ -130,20 +138,22 @@ class Executor:
         self,
         arguments: StageArguments,
         *,
-        loss_scale: Any = None,
+        loss_scale: Scaler = None,
         trace: str | os.PathLike[str] | None = None,
     ) -> StepResult:
         read_scale = functools.cache(functools.partial(checked_scale, loss_scale))
-        step = self._compiled(arguments, True, f"value_and_grad, traced: {trace is not None}", read_scale)
+        call = f"value_and_grad, traced: {trace is not None}"
+        step, limit = self._compiled(arguments, True, self._budget, call, read_scale)
         scale = read_scale() or 1.0
         fixed = self._fixed(step, arguments)
         last = step.stages[0][-1]
         seeded = [index for index, seed in enumerate(last.passes.seeds) if seed is not None]
         # The loss's slope by a lone term is one number, which can scale the gradients afterwards.
         is_lone = [shape.size for shape in last.seed_shapes] == [1] and step.objective.rescales
-        seeds: list[Any] = [1] * len(seeded)
+        seeds: list[Array | int] = [1] * len(seeded)
         if seeded and step.objective.loss and not is_lone:
-            _, (_, _, slopes) = self._run(self.compiled(arguments, trains=False), fixed, (), None)
+            forward, _ = self._compiled(arguments, False, limit, "find the sums")
+            _, (_, _, slopes) = self._run(forward, fixed, (), None)
             seeds = [slopes[index] for index in seeded]
         run, (loss, metrics, slopes) = self._run(step, fixed, self._seeds(step, seeds, scale), trace)
         factor = slopes[seeded[0]] if is_lone and step.objective.loss else None
@@ -159,22 +169,22 @@ class Executor:
         self,
         arguments: StageArguments,
         trains: bool,
+        budget: int | Share | None,
         call: str,
         scale: Callable[[], float | None] = lambda: None,
-    ) -> CompiledStep:
+    ) -> _BudgetedStep:
         # The scale is read in here, since a process that refuses it must tell the others, or they would wait.
         signature, _ = hosts.agreed(
             lambda: (self._signature(arguments, trains), scale()),
             lambda found: self._describe(f"{call}, loss_scale: {found[1]}", arguments),
         )
-        if (step := self._steps.pop(signature, None)) is None:
+        if (known := self._steps.pop((signature, budget), None)) is None:
             step = hosts.agreed(lambda: CompiledStep(self.layout, signature, self._divide), _describe_step)
-            if self._budget is not None:
-                budgets.fit(step, self._budget)
-        self._steps[signature] = step  # The most recently used come last.
+            known = _BudgetedStep(step, None if budget is None else budgets.fit(step, budget))
+        self._steps[signature, budget] = known  # The most recently used come last.
         if len(self._steps) > _STEPS_KEPT:
             del self._steps[next(iter(self._steps))]
-        return step
+        return known
 
     def _signature(self, arguments: StageArguments, trains: bool) -> StepSignature:
         self._check_params(arguments.params)
@@ -186,7 +196,7 @@ class Executor:
         sizes = microbatch_sizes(count_rows(arguments.batches), self.layout.schedule.microbatches, unit)
         return StepSignature(inputs, sizes, trains, context())
 
-    def _check_params(self, params: Sequence[Any]) -> None:
+    def _check_params(self, params: Sequence[PyTree]) -> None:
         stages = len(self.layout.stages)
         if not isinstance(params, list | tuple) or len(params) != stages:
             found = (
@@ -205,7 +215,7 @@ class Executor:
         shapes = (hosts.describe(named_arrays(trees)) for trees in ([{"params": arguments.params}], batches))
         return [f"{call}, budget: {self._budget}", _schedule_text(schedule), devices, *shapes]
 
-    def _fixed(self, step: CompiledStep, arguments: StageArguments) -> list[list[Any]]:
+    def _fixed(self, step: CompiledStep, arguments: StageArguments) -> list[list[Array]]:
         return [
             [
                 put(a, s.sharding)
@@ -214,7 +224,7 @@ class Executor:
             for i, each in enumerate(step.signature.inputs)
         ]
 
-    def _seeds(self, step: CompiledStep, slopes: Sequence[Any], scale: float) -> list[Any]:
+    def _seeds(self, step: CompiledStep, slopes: Sequence[Array | int], scale: float) -> list[Array]:
         shapes = step.stages[0][-1].seed_shapes
         if not is_local(self.layout.meshes[-1]):
             return []
@@ -226,10 +236,10 @@ class Executor:
     def _run(
         self,
         step: CompiledStep,
-        fixed: list[list[Any]],
-        seeds: Sequence[Any],
+        fixed: list[list[Array]],
+        seeds: Sequence[Array],
         trace: str | os.PathLike[str] | None,
-    ) -> tuple[StepRun, Any]:
+    ) -> tuple[StepRun, PyTree]:
         if step.refusal:
             raise jax.errors.JaxRuntimeError(step.refusal)
         recorder = None if trace is None else Recorder(step)
@@ -248,7 +258,9 @@ class Executor:
             recorder.save(trace)
         return run, summary
 
-    def _gradients(self, step: CompiledStep, run: StepRun, index: int, factor: Any) -> list[Any]:
+    def _gradients(
+        self, step: CompiledStep, run: StepRun, index: int, factor: Array | float | None
+    ) -> list[Array]:
         totals, mesh = step.totals[index], self.layout.meshes[index]
         if not is_local(mesh):
             return [stand_in(shape) for shape in totals.shapes]
@@ -257,10 +269,10 @@ class Executor:
         return list(totals.finish(run.totals(index), moved(factor, mesh)))
 
 
-def gather(tree: Any) -> Any:
+def gather(tree: PyTree) -> PyTree:
     """`tree` with its arrays copied to the host, in every process."""
 
-    def to_host(leaf: Any) -> Any:
+    def to_host(leaf: PyTree) -> PyTree:
         if not is_array(leaf):
             return leaf
         if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
@@ -271,19 +283,20 @@ def gather(tree: Any) -> Any:
     return jax.tree.map(to_host, tree)
 
 
-def _describe_tree(tree: Any) -> str:
+def _describe_tree(tree: PyTree) -> str:
     """Its arrays and its containers. A static field may print with its address, which no two share."""
     structure = re.sub(r"0x[0-9a-f]+", "", str(jax.tree.structure(tree)))
     return f"{hosts.describe(named_arrays([{'tree': tree}]))} in {structure}"
 
 
-def _placed_params(inputs: Inputs, arrays: Sequence[Any]) -> Any:
+def _placed_params(inputs: Inputs, arrays: Sequence[Array]) -> PyTree:
     return inputs.params.static.fill(arrays[: len(inputs.params.shapes)])
 
 
-def _filled(value: Any, shape: Any) -> Any:
-    module = jnp if isinstance(value, jax.Array) else np
-    return module.broadcast_to(value, shape.shape).astype(shape.dtype)
+def _filled(value: Array | float, shape: ShapeDtypeStruct) -> Array | np.ndarray:
+    if isinstance(value, jax.Array):
+        return jnp.broadcast_to(value, shape.shape).astype(shape.dtype)
+    return np.full(shape.shape, value, shape.dtype)
 
 
 @functools.lru_cache(maxsize=8)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 
+from remat._types import Array, PyTree
 from remat.pipeline.devices import is_local, put, without_mesh
 from remat.pipeline.runtime.cotangents import is_entry
 from remat.trees.marks import Frozen, is_frozen, is_inexact
@@ -15,17 +16,17 @@ from remat.trees.partition import partition
 from remat.trees.ties import KeyPath, Tie, Ties, hollowed
 
 
-def wants_gradient(tree: Any) -> list[bool]:
+def wants_gradient(tree: PyTree) -> list[bool]:
     """For each array that `partition` finds, whether it is floating and not frozen."""
     arrays, static = partition(tree)
     return [is_inexact(array) and not mark for array, mark in zip(arrays, static.frozen, strict=True)]
 
 
-def as_gradients(params: Any, gradients: Iterable[Any]) -> Any:
+def as_gradients(params: PyTree, gradients: Iterable[Array]) -> PyTree:
     """`gradients` in the structure of `params`: zeros for a frozen leaf, None for one not floating."""
     supply = iter(gradients)
 
-    def gradient(leaf: Any) -> Any:
+    def gradient(leaf: PyTree) -> PyTree:
         if is_frozen(leaf):
             return Frozen(jnp.zeros_like(leaf.value)) if is_inexact(leaf.value) else None
         return next(supply) if is_inexact(leaf) else None
@@ -33,7 +34,13 @@ def as_gradients(params: Any, gradients: Iterable[Any]) -> Any:
     return jax.tree.map(gradient, params, is_leaf=is_frozen)
 
 
-def added_over_ties(params: Any, gradients: Any) -> Any:
+def added(total: Array, gradient: Array, mesh: Mesh) -> Array:
+    """Their sum on `mesh`, where `total` is. Every process must make this call."""
+    arrived = put(gradient, total.sharding)
+    return total + arrived if is_local(mesh) else total
+
+
+def added_over_ties(params: PyTree, gradients: PyTree) -> PyTree:
     """The gradients of the hollow form of `params`, from those that have one for each place of a variable.
 
     Each total is on the devices of the variable's first place.
@@ -45,13 +52,10 @@ def added_over_ties(params: Any, gradients: Any) -> Any:
     with without_mesh("A pipeline"):
         for path, gradient in found.items():
             if (origin := ties.origin(path)) != path and is_inexact(gradient):
-                sharding = found[origin].sharding
-                arrived = put(gradient, sharding)
-                if is_local(sharding.mesh):
-                    found[origin] += arrived
+                found[origin] = added(found[origin], gradient, found[origin].sharding.mesh)
     marks = dict(jax.tree.leaves_with_path(params, lambda node: is_entry(node) or isinstance(node, Tie)))
 
-    def total(path: KeyPath, _: Any) -> Any:
+    def total(path: KeyPath, _: PyTree) -> PyTree:
         return marks[path] if isinstance(marks.get(path), Tie) else found[path]
 
     return jax.tree.map_with_path(total, gradients, is_leaf=is_entry)

@@ -4,30 +4,37 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import ShapeDtypeStruct
 from jax.sharding import Mesh
 
+from remat._types import Array, Function, PyTree
 from remat.pipeline import hosts
 from remat.pipeline.batches import named_arrays
 from remat.pipeline.compile.stages import Tree
 from remat.pipeline.devices import type_on, without_mesh
-from remat.pipeline.runtime.spreading import Spread, View
+from remat.pipeline.runtime.mpmd import MpmdFunction, TreeView
 from remat.trees.marks import Frozen, is_frozen, is_inexact
 from remat.trees.partition import partition
 from remat.trees.ties import hollowed
+
+if TYPE_CHECKING:
+    import optax
 
 
 class _Stepped(NamedTuple):
     """Not a plain pair, whose index could be taken for a stage's in the path of a result."""
 
-    stepped_updates: Any
-    stepped_state: Any
+    stepped_updates: PyTree
+    stepped_state: PyTree
 
 
-def across_stages(tx: Any, meshes: Sequence[Mesh], view: Callable[[], View] = View) -> Any:
+def across_stages(
+    tx: optax.GradientTransformation, meshes: Sequence[Mesh], view: Callable[[], TreeView] = TreeView
+) -> optax.GradientTransformationExtraArgs:
     """`tx` for trees whose every leaf is on one of `meshes`. Each mesh holds the state of its own leaves.
 
     `view()` says how `tx` sees those trees. It is asked at each call, since placing parameters may change it.
@@ -41,59 +48,55 @@ def across_stages(tx: Any, meshes: Sequence[Mesh], view: Callable[[], View] = Vi
     tx = optax.with_extra_args_support(tx)
     meshes = tuple(dict.fromkeys(meshes))
 
-    def changed(gradients: Any, state: Any, params: Any, extras: Any) -> Any:
+    def changed(gradients: PyTree, state: PyTree, params: PyTree, extras: PyTree) -> PyTree:
         updates, state = tx.update(gradients, state, params, **extras)
         return _Stepped(jax.tree.map(_still_if_frozen, updates, is_leaf=is_frozen), state)
 
-    run_init = _Cached(tx.init, meshes, view, "init")
-    run_update = _Cached(changed, meshes, view, "update")
+    run_init = _PerShape(tx.init, meshes, view, "init")
+    run_update = _PerShape(changed, meshes, view, "update")
 
-    def init(params: Any) -> Any:
+    def init(params: PyTree) -> PyTree:
         return run_init(_floating(params))
 
-    def update(updates: Any, state: Any, params: Any = None, **extras: Any) -> Any:
+    def update(updates: PyTree, state: PyTree, params: PyTree = None, **extras: PyTree) -> PyTree:
         numbers = jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, float) else x, extras)
         return tuple(run_update(updates, state, _floating(params), numbers))
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _floating(params: Any) -> Any:
+def _floating(params: PyTree) -> PyTree:
     """`params` with None for the leaves that never get a gradient, which is the gradients' structure."""
 
-    def kept(leaf: Any) -> Any:
+    def kept(leaf: PyTree) -> PyTree:
         return leaf if is_inexact(leaf.value if is_frozen(leaf) else leaf) else None
 
     return jax.tree.map(kept, hollowed(params), is_leaf=is_frozen)
 
 
-def _still_if_frozen(update: Any) -> Any:
+def _still_if_frozen(update: PyTree) -> PyTree:
     return Frozen(jnp.zeros_like(update.value)) if is_frozen(update) else update
 
 
-class _Cached:
-    """A function that is spread over the meshes once per shape."""
+class _PerShape:
+    """A function that is divided among the meshes once per shape."""
 
     def __init__(
-        self, fun: Callable[..., Any], meshes: Sequence[Mesh], view: Callable[[], View], name: str
+        self, fun: Function, meshes: Sequence[Mesh], view: Callable[[], TreeView], name: str
     ) -> None:
         self._meshes, self._view, self._name = meshes, view, name
         self._by_devices = {frozenset(mesh.devices.flat): mesh for mesh in meshes}
-        self._plan = functools.lru_cache(maxsize=8)(functools.partial(Spread, fun, meshes[0]))
+        self._plan = functools.lru_cache(maxsize=8)(functools.partial(MpmdFunction, fun, meshes[0]))
 
-    def __call__(self, *args: Any) -> Any:
-        def describe(_: Any) -> list[str]:
-            return [
-                f"the optimizer's {self._name}",
-                "",
-                "",
-                hosts.describe(named_arrays([{"tree": args[:2]}])),
-            ]
+    def __call__(self, *args: PyTree) -> PyTree:
+        def describe(_: MpmdFunction) -> list[str]:
+            shapes = hosts.describe(named_arrays([{"tree": args[:2]}]))
+            return [f"the optimizer's {self._name}", "", "", shapes]
 
         with without_mesh("A pipeline's optimizer"):
             plan = hosts.agreed(lambda: self._plan(self._view(), Tree.of(args, self._type_of)), describe)
             return plan.run(partition(args)[0])
 
-    def _type_of(self, array: Any) -> Any:
+    def _type_of(self, array: Array) -> ShapeDtypeStruct:
         devices = frozenset(array.sharding.device_set if getattr(array, "committed", False) else ())
         return type_on(array, self._by_devices.get(devices, self._meshes[0]))

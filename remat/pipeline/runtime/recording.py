@@ -8,17 +8,16 @@ import os
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import jax
 import numpy as np
 
 from remat._files import write_atomically
+from remat._types import Array, PyTree
 from remat.pipeline import hosts
 from remat.pipeline.compile.steps import CompiledStep
 from remat.pipeline.schedules import Action
-
-_CATEGORIES = {"F": "forward", "B": "backward", "I": "input gradient", "W": "weight gradient"}
+from remat.pipeline.schedules.actions import KIND_NAMES
 
 
 class Recorder:
@@ -34,10 +33,10 @@ class Recorder:
         self._microseconds = np.zeros((len(step.order), 2), np.int64)
         self._offset = time.time_ns() - time.perf_counter_ns()  # Hosts share only the wall clock.
 
-    def begin(self, action: Action, inputs: Any) -> None:
+    def begin(self, action: Action, inputs: Sequence[Array]) -> None:
         self._watchers[self._step.layout.meshes[action.stage]].submit(self._note, action, 0, inputs)
 
-    def end(self, action: Action, done: Any) -> None:
+    def end(self, action: Action, done: Array | None) -> None:
         self._watchers[self._step.layout.meshes[action.stage]].submit(self._note, action, 1, done)
 
     def close(self) -> None:
@@ -47,28 +46,27 @@ class Recorder:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the actions of all processes. Each must make this call."""
         times = np.array(hosts.maximum(self._microseconds))
-        ranks = range(self._step.layout.schedule.ranks)
+        layout = self._step.layout
         events = [
             {"ph": "M", "name": "thread_name", "pid": 0, "tid": rank, "args": {"name": f"rank {rank}"}}
-            for rank in ranks
+            for rank in range(layout.schedule.ranks)
         ]
-        events += map(self._event, self._step.order, (times - times.min()).tolist())
+        events += [
+            {
+                "ph": "X",
+                "name": str(action),
+                "cat": KIND_NAMES[action.kind],
+                "pid": 0,
+                "tid": layout.schedule.rank_of(action.stage),
+                "ts": start,
+                "dur": end - start,
+                "args": {**action._asdict(), "stage_name": layout.stages[action.stage].name},
+            }
+            for action, (start, end) in zip(self._step.order, (times - times.min()).tolist(), strict=True)
+        ]
         write_atomically(path, json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}))
 
-    def _note(self, action: Action, column: int, awaited: Any) -> None:
+    def _note(self, action: Action, column: int, awaited: PyTree) -> None:
         with contextlib.suppress(Exception):  # The step reports its own failures.
             jax.block_until_ready(awaited)
         self._microseconds[self._rows[action], column] = (time.perf_counter_ns() + self._offset) // 1000
-
-    def _event(self, action: Action, span: Sequence[int]) -> dict[str, Any]:
-        layout = self._step.layout
-        return {
-            "ph": "X",
-            "name": str(action),
-            "cat": _CATEGORIES[action.kind],
-            "pid": 0,
-            "tid": layout.schedule.rank_of(action.stage),
-            "ts": span[0],
-            "dur": span[1] - span[0],
-            "args": {**action._asdict(), "stage_name": layout.stages[action.stage].name},
-        }

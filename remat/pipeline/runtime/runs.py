@@ -1,13 +1,23 @@
-"""The loop that issues a step's actions. It serves every schedule, on one host or on several."""
+"""The loop that issues a step's actions. It serves every schedule, on one host or on several.
+
+JAX's calls return at once, and each device runs its own in order. So one thread drives all stages, by issuing
+the actions in their simulated order. For 1F1B on two stages, where `>` and `<` are transfers:
+
+    0F0 >  0F1 >  1F0  1B0 <  0B0  1F1  1B1 <  0B1
+
+With several hosts, every process runs this same loop and skips the actions of the others, but not the
+transfers, which JAX matches by their order.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
+from jax import ShapeDtypeStruct
 from jax.sharding import Mesh
 
+from remat._types import Array
 from remat.graph.ir import Env
 from remat.pipeline.compile.stages import CompiledStage, located
 from remat.pipeline.compile.steps import CompiledStep
@@ -20,15 +30,14 @@ from remat.placement.hosts import several
 class StepRun:
     """The state of one step. `fixed[stage]` has the arrays of that stage's `Inputs`, on its devices.
 
-    Calls are asynchronous, and each value moves straight after the call that makes it. After a failure
-    with several hosts the loop goes on with stand-ins, because the others still expect every transfer.
+    After a failure with several hosts it goes on with stand-ins, since the others expect every transfer.
     """
 
     def __init__(
         self,
         step: CompiledStep,
-        fixed: Sequence[Sequence[Any]],
-        seeds: Sequence[Any],
+        fixed: Sequence[Sequence[Array]],
+        seeds: Sequence[Array],
         recorder: Recorder | None,
     ) -> None:
         self._step, self._fixed, self._seeds, self._recorder = step, fixed, seeds, recorder
@@ -36,11 +45,11 @@ class StepRun:
         self._local = [is_local(mesh) for mesh in step.layout.meshes]
         self._watches = any(stage.calls_back for stage in step.stages[0])
         self._shared: dict[CompiledStage, Env] = {}
-        self._inbox: dict[tuple[int, bool, int], Sequence[Any]] = {}  # By stage, direction and microbatch.
+        self._inbox: dict[tuple[int, bool, int], Sequence[Array]] = {}  # By stage, direction and microbatch.
         self._held: dict[tuple[int, int], Env] = {}
-        self._issued: list[tuple[Action, Any]] = []
-        self._totals: dict[int, list[Any]] = {}
-        self._outputs: dict[int, list[Any]] = {}
+        self._issued: list[tuple[Action, Array | None]] = []
+        self._totals: dict[int, list[Array]] = {}
+        self._outputs: dict[int, list[Array]] = {}
         self.error: Exception | None = None
 
     def issue_all(self) -> None:
@@ -55,14 +64,14 @@ class StepRun:
                 self._send(stage, action, results)
         self._raise_first_failure()
 
-    def outputs(self) -> list[list[Any]]:
+    def outputs(self) -> list[list[Array]]:
         """What the last stage gave for each microbatch."""
         return [self._outputs[microbatch] for microbatch in range(len(self._step.stages))]
 
-    def totals(self, index: int) -> list[Any]:
+    def totals(self, index: int) -> list[Array]:
         return self._totals.pop(index)
 
-    def _attempt(self, stage: CompiledStage, action: Action, received: Sequence[Any]) -> list[Any] | None:
+    def _attempt(self, stage: CompiledStage, action: Action, received: Sequence[Array]) -> list[Array] | None:
         try:
             if self._recorder:
                 self._recorder.begin(action, received)
@@ -81,7 +90,9 @@ class StepRun:
             return None
         return results
 
-    def _forward(self, stage: CompiledStage, action: Action, x: Sequence[Any]) -> tuple[list[Any], Any]:
+    def _forward(
+        self, stage: CompiledStage, action: Action, x: Sequence[Array]
+    ) -> tuple[list[Array], Array | None]:
         passes = stage.passes
         ticket = self._step.tickets[stage.job.mesh][action.microbatch]
         env = self._shared_by(stage) | dict(zip(passes.varying, (*x, ticket), strict=True))
@@ -89,7 +100,9 @@ class StepRun:
         self._held[action.stage, action.microbatch] = {value: env[value] for value in passes.kept}
         return [env[value] for value in passes.outputs], done
 
-    def _backward(self, stage: CompiledStage, action: Action, seeds: Sequence[Any]) -> tuple[list[Any], Any]:
+    def _backward(
+        self, stage: CompiledStage, action: Action, seeds: Sequence[Array]
+    ) -> tuple[list[Array], Array | None]:
         index, kind, microbatch = action
         env = self._shared[stage] | self._held.pop((index, microbatch))
         if kind != "W":
@@ -111,7 +124,7 @@ class StepRun:
             self._shared[stage] = env
         return self._shared[stage]
 
-    def _send(self, stage: CompiledStage, action: Action, results: list[Any] | None) -> None:
+    def _send(self, stage: CompiledStage, action: Action, results: list[Array] | None) -> None:
         index, kind, microbatch = action
         chain = self._step.stages[microbatch]
         if kind == "F" and stage.job.is_last:
@@ -125,7 +138,13 @@ class StepRun:
             moved = self._moved(results, stage.input_gradient_shapes, before.job.mesh, before.seed_shapes)
             self._inbox[index - 1, False, microbatch] = moved
 
-    def _moved(self, arrays: list[Any] | None, shapes: Any, mesh: Mesh, targets: Any) -> Sequence[Any]:
+    def _moved(
+        self,
+        arrays: list[Array] | None,
+        shapes: Sequence[ShapeDtypeStruct],
+        mesh: Mesh,
+        targets: Sequence[ShapeDtypeStruct],
+    ) -> Sequence[Array]:
         if arrays is None:
             arrays = [stand_in(shape) for shape in shapes]
         if not self._several and not mesh.axis_names:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
-KINDS = ("F", "B", "I", "W")
+KIND_NAMES = {"F": "forward", "B": "backward", "I": "input gradient", "W": "weight gradient"}
 
 
 class Action(NamedTuple):
@@ -26,7 +26,7 @@ class Action(NamedTuple):
         return f"{self.stage}{self.kind}{self.microbatch}"
 
 
-Rows: TypeAlias = Sequence[Sequence[Action]]
+ActionRows: TypeAlias = Sequence[Sequence[Action]]
 
 
 def peak_held(row: Sequence[Action], sizes: Sequence[float]) -> float:

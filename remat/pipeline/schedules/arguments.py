@@ -1,4 +1,4 @@
-"""Checks on the counts and costs that users pass."""
+"""Checks on the counts and costs that users pass, which may be numbers, lists or any library's arrays."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import numbers
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from remat._units import parse_size
+from remat._units import Size, parse_size
 
 Amounts: TypeAlias = float | Sequence[float]
 
@@ -15,7 +15,7 @@ Amounts: TypeAlias = float | Sequence[float]
 MAX_PAIRS = 2**19
 
 
-def count(value: Any, what: str) -> int:
+def count(value: int, what: str) -> int:
     """`value` as a whole number from 1 up."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{what}={value!r} is a {type(value).__name__}. Give a whole number from 1 up.")
@@ -45,10 +45,10 @@ def amounts(value: Amounts, length: int, what: str, per: str = "stage") -> tuple
     return tuple(_amount(each, name) for each, name in _spread(value, length, what, per))
 
 
-def sizes(value: Any, length: int, what: str, per: str) -> tuple[float, ...]:
+def sizes(value: Size | Sequence[Size], length: int, what: str, per: str) -> tuple[float, ...]:
     """Like `amounts`, but entries may also be infinite, or strings such as "2GiB"."""
 
-    def size(each: Any, name: str) -> float:
+    def size(each: Size, name: str) -> float:
         if isinstance(each, str):
             return parse_size(each, what=name)
         return math.inf if each == math.inf else _amount(each, name)

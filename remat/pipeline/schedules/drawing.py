@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from remat.display.timelines import Bar, Timeline
+from remat.pipeline.schedules.actions import KIND_NAMES
 from remat.pipeline.schedules.simulation import Simulation
 
-_GROUPS = {"F": "forward", "B": "backward", "I": "input gradient", "W": "weight gradient"}
 _MOST_CELLS = 6000  # a printed timeline stops here; a plot shows everything
 
 
@@ -15,7 +15,7 @@ def timeline(name: str, placement: Sequence[int], step: Simulation, *, abridge: 
     """Labels name the stage only where a rank has several, and those alternate in shade."""
     ranks = len(step.peak_live)
     until = max(8, _MOST_CELLS // ranks) if abridge else step.makespan
-    groups = {kind: index for index, kind in enumerate(_GROUPS)}
+    groups = {kind: index for index, kind in enumerate(KIND_NAMES)}
     deep = [placement[:stage].count(rank) % 2 == 1 for stage, rank in enumerate(placement)]
     in_order = list(placement) == list(range(ranks))
     bars = [
@@ -26,4 +26,4 @@ def timeline(name: str, placement: Sequence[int], step: Simulation, *, abridge: 
     title = f"{name}: makespan {step.makespan:g}, bubble {step.bubble:.1%}, peak live {max(step.peak_live)}"
     if until < step.makespan:
         title += f" (shown up to time {until}; plot() shows it all)"
-    return Timeline(title, [f"rank {rank}" for rank in range(ranks)], list(_GROUPS.values()), bars)
+    return Timeline(title, [f"rank {rank}" for rank in range(ranks)], list(KIND_NAMES.values()), bars)

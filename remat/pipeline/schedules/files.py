@@ -5,14 +5,14 @@ No action contains a separator, so the reader looks for the actions and need not
 
 from __future__ import annotations
 
-import codecs
+import json
 import os
 import re
 import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from remat.pipeline.schedules.actions import Action, Rows
+from remat.pipeline.schedules.actions import Action, ActionRows
 from remat.pipeline.schedules.arguments import MAX_PAIRS
 
 MAX_FILE_BYTES = 16 * 2**20  # holds the largest schedule allowed
@@ -29,16 +29,10 @@ _IMPLIED = re.compile(r"(\d+)(?:(?:SEND|RECV)_[FB](\d+)|UNSHARD|RESHARD|REDUCE_G
 _IDLE = re.compile(r"[-.\u2013\u2014]+|none|null|nan|n/?a|idle", _FLAGS)
 _RANK_LABEL = re.compile(r"(?:(?:rank|device|gpu)[ _]?)?(\d{1,9}):?(?=[\s,;|\"']|$)", _FLAGS)
 _MISTYPED = re.compile(r"(?!1F1B)\d+[a-z]\d", _FLAGS)
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _INVISIBLE = re.compile("[\ufeff\u200b-\u200f\u2060\x1a]")
 
 
-def to_csv(rows: Rows) -> str:
+def to_csv(rows: ActionRows) -> str:
     return "".join(",".join(map(str, row)) + "\r\n" for row in rows)
 
 
@@ -47,13 +41,11 @@ def read_text(path: str | os.PathLike[str]) -> str:
         data = file.read(MAX_FILE_BYTES + 1)
     if len(data) > MAX_FILE_BYTES:
         raise ValueError(f"The file is too large: a schedule may have at most {MAX_FILE_BYTES >> 20} MiB.")
-    marked = (name for mark, name in _BYTE_ORDER_MARKS.items() if data.startswith(mark))
     # Actions are ASCII, so an unknown code page can only garble a title.
-    text = data.decode(next(marked, "utf-8"), errors="replace")
+    text = data.decode(json.detect_encoding(data), errors="replace")
     if "\0" in text:
         raise ValueError(
-            "The file is not plain text: it may be a workbook, an archive, or unmarked UTF-16. "
-            "Save it as CSV in UTF-8."
+            "The file is not plain text: it may be a workbook or an archive. Save it as CSV in UTF-8."
         )
     return text
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from remat.pipeline.schedules.actions import Action, Rows
+from remat.pipeline.schedules.actions import Action, ActionRows
 from remat.pipeline.schedules.simulation import Costs
 
 
@@ -30,7 +30,7 @@ class Problem:
 
 
 @dataclass(frozen=True)
-class Policy:
+class Priorities:
     """How to choose among ready actions.
 
     Attributes:
@@ -45,14 +45,14 @@ class Policy:
     ration: float
 
 
-def greedy(problem: Problem, placement: Sequence[int], policy: Policy) -> Rows:
+def greedy(problem: Problem, placement: Sequence[int], priorities: Priorities) -> ActionRows:
     """Never deadlocks, provided that each rank has room for one microbatch of all its stages."""
     costs, last = problem.costs, len(placement) - 1
     durations, delays = costs.durations(), costs.delays(placement)
     # Arrival times per stage, by microbatch, of its input and of its output's gradient.
     inputs: list[list[float]] = [[0] * problem.microbatches, *([] for _ in range(last))]
     gradients: list[list[float]] = [[] for _ in placement]
-    ranks = [_Rank(problem, placement, rank, policy, inputs, gradients) for rank in range(problem.ranks)]
+    ranks = [_Rank(problem, placement, rank, priorities, inputs, gradients) for rank in range(problem.ranks)]
     events: list[tuple[float, int]] = [(0, placement[0])]
 
     def send(arrivals: list[list[float]], stage: int, time: float) -> None:
@@ -86,11 +86,11 @@ class _Rank:
         problem: Problem,
         placement: Sequence[int],
         rank: int,
-        policy: Policy,
+        priorities: Priorities,
         inputs: Sequence[Sequence[float]],
         gradients: Sequence[Sequence[float]],
     ) -> None:
-        self.problem, self.policy, self.inputs, self.gradients = problem, policy, inputs, gradients
+        self.problem, self.priorities, self.inputs, self.gradients = problem, priorities, inputs, gradients
         self.stages = [stage for stage, owner in enumerate(placement) if owner == rank]
         self.room = problem.room(rank)
         self.caps = self._rations(len(placement))
@@ -100,7 +100,7 @@ class _Rank:
         self.row: list[Action] = []
         self.held: float = 0
         self.free_at: float = -math.inf
-        self.forward_first = policy.prefer != "I"
+        self.forward_first = priorities.prefer != "I"
 
     def choose(self, now: float) -> Action | None:
         forward, forward_at = self._next_forward(now)
@@ -111,7 +111,7 @@ class _Rank:
             return Action(backward, "I", self.backwards[backward])
         if self.owed:
             duration = self.problem.costs.backward_weight[self.owed[0].stage]
-            if min(forward_at, backward_at) - now >= self.policy.patience * duration:
+            if min(forward_at, backward_at) - now >= self.priorities.patience * duration:
                 return self.owed[0]
         return None
 
@@ -128,7 +128,7 @@ class _Rank:
         else:
             self.backwards[stage] += 1
             self.owed.append(Action(stage, "W", microbatch))
-        if self.policy.prefer == "turns":
+        if self.priorities.prefer == "turns":
             self.forward_first = kind == "I"
 
     def _next_forward(self, now: float) -> tuple[int, float]:
@@ -167,5 +167,5 @@ class _Rank:
     def _rations(self, stages: int) -> dict[int, float]:
         """A stage's fair share is in proportion to how long it waits for each gradient."""
         demand = sum(self.problem.sizes[stage] * (stages - stage) for stage in self.stages)
-        rate = self.policy.ration * self.room / demand if demand else math.inf
+        rate = self.priorities.ration * self.room / demand if demand else math.inf
         return {stage: max(1, rate * (stages - stage)) for stage in self.stages}

@@ -12,17 +12,17 @@ from remat.pipeline.schedules.actions import Action
 from remat.pipeline.schedules.arguments import check_size, count
 
 
-class Shape(NamedTuple):
+class ScheduleSize(NamedTuple):
     ranks: int
     chunks: int
     microbatches: int
 
 
 @dataclass(frozen=True)
-class Kind:
+class ScheduleKind:
     """A rule for one rank's row, and the stages per rank that it needs (None for any number)."""
 
-    row: Callable[[Shape, int], Iterator[Action]]
+    row: Callable[[ScheduleSize, int], Iterator[Action]]
     chunks: int | None
 
 
@@ -34,7 +34,7 @@ def build(kind: str, ranks: int, microbatches: int, chunks: int | None) -> Itera
             f"{kind!r} puts {rule.chunks} stage{'s' * (rule.chunks != 1)} on each rank, but chunks={chunks}. "
             f"Leave chunks out, or use one of: {', '.join(kinds_for(chunks))}."
         )
-    shape = Shape(count(ranks, "ranks"), chunks, count(microbatches, "microbatches"))
+    shape = ScheduleSize(count(ranks, "ranks"), chunks, count(microbatches, "microbatches"))
     check_size(shape.ranks * shape.chunks, shape.microbatches)
     return (tuple(rule.row(shape, rank)) for rank in range(shape.ranks))
 
@@ -43,7 +43,7 @@ def kinds_for(chunks: int) -> list[str]:
     return [name for name, kind in KINDS.items() if kind.chunks in (None, chunks)]
 
 
-def _look_up(kind: str) -> Kind:
+def _look_up(kind: str) -> ScheduleKind:
     if not isinstance(kind, str):
         raise TypeError(f"A schedule's kind is a string, not {kind!r}. The kinds are: {', '.join(KINDS)}.")
     if kind not in KINDS:
@@ -57,14 +57,14 @@ def _look_up(kind: str) -> Kind:
 # backwards, and in how far weight gradients trail them.
 
 
-def _breadth_first(shape: Shape, rank: int) -> Iterator[Action]:
+def _breadth_first(shape: ScheduleSize, rank: int) -> Iterator[Action]:
     return _looped(shape, rank, [range(shape.microbatches)], lead=shape.chunks * shape.microbatches)
 
 
-def _depth_first(slope: int, lag_slope: int | None = None) -> Callable[[Shape, int], Iterator[Action]]:
+def _depth_first(slope: int, lag_slope: int | None = None) -> Callable[[ScheduleSize, int], Iterator[Action]]:
     """Each rank runs `slope` more forwards ahead than the next, and puts off `lag_slope` fewer W's."""
 
-    def row(shape: Shape, rank: int) -> Iterator[Action]:
+    def row(shape: ScheduleSize, rank: int) -> Iterator[Action]:
         rounds = _rounds(shape)
         lead = (shape.chunks - 1) * len(rounds[0]) + slope * (shape.ranks - 1 - rank) + 1
         # A W is put off only while there is a forward to run in its place.
@@ -74,7 +74,7 @@ def _depth_first(slope: int, lag_slope: int | None = None) -> Callable[[Shape, i
     return row
 
 
-def _rounds(shape: Shape) -> list[range]:
+def _rounds(shape: ScheduleSize) -> list[range]:
     """Near-equal groups of microbatches, longest first, each long enough to keep every rank busy."""
     number = max(1, shape.microbatches // shape.ranks)
     size, longer = divmod(shape.microbatches, number)
@@ -83,7 +83,7 @@ def _rounds(shape: Shape) -> list[range]:
 
 
 def _looped(
-    shape: Shape, rank: int, rounds: Sequence[range], lead: int, lag: int | None = None
+    shape: ScheduleSize, rank: int, rounds: Sequence[range], lead: int, lag: int | None = None
 ) -> Iterator[Action]:
     """`lead` forwards, then backwards and forwards in turn. W's trail their I's by `lag`, if given."""
     stages = range(rank, shape.ranks * shape.chunks, shape.ranks)
@@ -107,7 +107,7 @@ def _looped(
 # the one on the way up, and "*" is the oldest weight gradient that either still owes.
 
 
-def _zero_bubble_v(shape: Shape, rank: int) -> Iterator[Action]:
+def _zero_bubble_v(shape: ScheduleSize, rank: int) -> Iterator[Action]:
     """Qi et al., "Zero Bubble Pipeline Parallelism", section 6."""
     below = shape.ranks - rank
     full = max(shape.microbatches, 2 * shape.ranks - 1)
@@ -117,7 +117,7 @@ def _zero_bubble_v(shape: Shape, rank: int) -> Iterator[Action]:
     return _unrolled(shape, rank, [*warm_up, *steady, *cool_down])
 
 
-def _dualpipe_v(shape: Shape, rank: int) -> Iterator[Action]:
+def _dualpipe_v(shape: ScheduleSize, rank: int) -> Iterator[Action]:
     """DeepSeek's DualPipe, folded in half. Its overlapped pairs run as a forward and then a backward."""
     below = shape.ranks - 1 - rank
     full = max(shape.microbatches, 2 * shape.ranks)
@@ -130,7 +130,7 @@ def _dualpipe_v(shape: Shape, rank: int) -> Iterator[Action]:
     return _unrolled(shape, rank, [*warm_up, *steady, *cool_down])
 
 
-def _unrolled(shape: Shape, rank: int, phases: Sequence[tuple[str, int]]) -> Iterator[Action]:
+def _unrolled(shape: ScheduleSize, rank: int, phases: Sequence[tuple[str, int]]) -> Iterator[Action]:
     """Number the phases' actions. With too few microbatches to fill them, the surplus ones drop out."""
     down, up = rank, 2 * shape.ranks - 1 - rank
     numbers = {(stage, is_forward): itertools.count() for stage in (down, up) for is_forward in (True, False)}
@@ -148,13 +148,13 @@ def _unrolled(shape: Shape, rank: int, phases: Sequence[tuple[str, int]]) -> Ite
 
 
 KINDS = {
-    "gpipe": Kind(_breadth_first, chunks=1),
-    "1f1b": Kind(_depth_first(slope=1), chunks=1),
-    "interleaved": Kind(_depth_first(slope=2), chunks=None),
-    "looped-bfs": Kind(_breadth_first, chunks=None),
-    "zb-h1": Kind(_depth_first(slope=1, lag_slope=1), chunks=1),
-    "zb-h2": Kind(_depth_first(slope=2, lag_slope=2), chunks=1),
-    "interleaved-zb": Kind(_depth_first(slope=1, lag_slope=1), chunks=None),
-    "zb-v": Kind(_zero_bubble_v, chunks=2),
-    "dualpipe-v": Kind(_dualpipe_v, chunks=2),
+    "gpipe": ScheduleKind(_breadth_first, chunks=1),
+    "1f1b": ScheduleKind(_depth_first(slope=1), chunks=1),
+    "interleaved": ScheduleKind(_depth_first(slope=2), chunks=None),
+    "looped-bfs": ScheduleKind(_breadth_first, chunks=None),
+    "zb-h1": ScheduleKind(_depth_first(slope=1, lag_slope=1), chunks=1),
+    "zb-h2": ScheduleKind(_depth_first(slope=2, lag_slope=2), chunks=1),
+    "interleaved-zb": ScheduleKind(_depth_first(slope=1, lag_slope=1), chunks=None),
+    "zb-v": ScheduleKind(_zero_bubble_v, chunks=2),
+    "dualpipe-v": ScheduleKind(_dualpipe_v, chunks=2),
 }

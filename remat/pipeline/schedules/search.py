@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from remat.pipeline.schedules import kinds
-from remat.pipeline.schedules.actions import Action, Rows, peak_held
-from remat.pipeline.schedules.greedy import Policy, Problem, greedy
-from remat.pipeline.schedules.simulation import Span, play
+from remat.pipeline.schedules.actions import Action, ActionRows, peak_held
+from remat.pipeline.schedules.greedy import Priorities, Problem, greedy
+from remat.pipeline.schedules.simulation import TimedAction, play
 
 # How many actions each phase may schedule or simulate in all: about half a second each.
 _GREEDY_EFFORT = 150_000
@@ -20,14 +20,14 @@ _POLISH_MOVES = 1500
 
 
 @dataclass(frozen=True)
-class Candidate:
+class FoundSchedule:
     name: str
-    rows: Rows
+    rows: ActionRows
     placement: Sequence[int]
     makespan: float
 
 
-def search(problem: Problem) -> Candidate:
+def search(problem: Problem) -> FoundSchedule:
     """The best of the built-in schedules that fit and of greedy ones, then improved by local moves."""
     placements = _placements_that_fit(problem)
     floor = min(_lower_bound(problem, placement) for placement in placements) * (1 + 1e-12)
@@ -72,7 +72,7 @@ def _lower_bound(problem: Problem, placement: Sequence[int]) -> float:
     return max(finish.values())
 
 
-def _built_in(problem: Problem) -> Iterator[Candidate]:
+def _built_in(problem: Problem) -> Iterator[FoundSchedule]:
     chunks = len(problem.sizes) // problem.ranks
     for kind in sorted(kinds.kinds_for(chunks), key=lambda kind: kinds.KINDS[kind].chunks is None):
         rows = []
@@ -85,22 +85,22 @@ def _built_in(problem: Problem) -> Iterator[Candidate]:
             yield _candidate(kind, problem, rows, [owners[stage] for stage in range(len(owners))])
 
 
-def _greedy(problem: Problem, placements: Sequence[Sequence[int]]) -> Iterator[Candidate]:
+def _greedy(problem: Problem, placements: Sequence[Sequence[int]]) -> Iterator[FoundSchedule]:
     runs = max(1, _GREEDY_EFFORT // (3 * len(problem.sizes) * problem.microbatches))
     # Large problems get few runs, so the settings that most often win come first.
     rations = (0.85, math.inf, 1.0, 0.7) if len(problem.sizes) > problem.ranks else (math.inf,)
-    policies = (
-        Policy(prefer, patience, ration)
+    settings = (
+        Priorities(prefer, patience, ration)
         for prefer in ("turns", "I", "F")
         for patience in (0.5, 0.0, 1.0)
         for ration in rations
     )
-    for policy, placement in itertools.islice(itertools.product(policies, placements), runs):
-        yield _candidate("searched", problem, greedy(problem, placement, policy), placement)
+    for priorities, placement in itertools.islice(itertools.product(settings, placements), runs):
+        yield _candidate("searched", problem, greedy(problem, placement, priorities), placement)
 
 
-def _candidate(name: str, problem: Problem, rows: Rows, placement: Sequence[int]) -> Candidate:
-    return Candidate(
+def _candidate(name: str, problem: Problem, rows: ActionRows, placement: Sequence[int]) -> FoundSchedule:
+    return FoundSchedule(
         name, rows, placement, play(rows, placement, problem.microbatches, problem.costs).makespan
     )
 
@@ -109,7 +109,7 @@ def _fits(problem: Problem, rank: int, row: Sequence[Action]) -> bool:
     return peak_held(row, problem.sizes) <= problem.room(rank)
 
 
-def _polished(problem: Problem, start: Candidate, floor: float) -> Candidate:
+def _polished(problem: Problem, start: FoundSchedule, floor: float) -> FoundSchedule:
     """Reorder neighbours on the critical path at random, keeping each change that is no slower."""
     best, rows = start, [list(row) for row in start.rows]
     size = sum(map(len, rows))
@@ -130,7 +130,7 @@ def _polished(problem: Problem, start: Candidate, floor: float) -> Candidate:
         if len(run.actions) == sum(map(len, trial)) and run.makespan <= best.makespan:
             rows, path = trial, _critical_pairs(run.spans())
             if run.makespan < best.makespan * (1 - 1e-12):
-                best = Candidate("searched", rows, best.placement, run.makespan)
+                best = FoundSchedule("searched", rows, best.placement, run.makespan)
     return best
 
 
@@ -141,18 +141,18 @@ def _reordered(row: Sequence[Action], first: Action, second: Action) -> list[Act
     return [*row[:index], *(halves if first.kind == "B" else [second, first]), *row[index + 2 :]]
 
 
-def _critical_pairs(spans: Sequence[Span]) -> list[tuple[Span, Span]]:
+def _critical_pairs(spans: Sequence[TimedAction]) -> list[tuple[TimedAction, TimedAction]]:
     """Neighbours in a row that lie on a longest path, and whose order is free."""
-    previous: dict[Action, Span | None] = {}
-    latest: dict[int, Span] = {}
-    senders: dict[tuple[int, bool, int], Span] = {}
+    previous: dict[Action, TimedAction | None] = {}
+    latest: dict[int, TimedAction] = {}
+    senders: dict[tuple[int, bool, int], TimedAction] = {}
     for span in spans:
         stage, kind, microbatch = span.action
         previous[span.action], latest[span.rank] = latest.get(span.rank), span
         if kind != "W":
             senders[stage + (1 if kind == "F" else -1), kind == "F", microbatch] = span
     pairs = []
-    step: Span | None = max(spans, key=lambda span: span.end)
+    step: TimedAction | None = max(spans, key=lambda span: span.end)
     while step is not None:
         stage, kind, microbatch = step.action
         before = previous[step.action]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from remat.pipeline.schedules.actions import Action, Rows, peak_held
+from remat.pipeline.schedules.actions import Action, ActionRows, peak_held
 from remat.pipeline.schedules.arguments import Amounts, amounts
 
 
@@ -45,7 +45,7 @@ class Costs:
         return [cost if placement[s] != placement[s + 1] else 0 for s, cost in enumerate(self.transfer)]
 
 
-class Span(NamedTuple):
+class TimedAction(NamedTuple):
     """An action's place in time."""
 
     start: float
@@ -55,7 +55,7 @@ class Span(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Run:
+class Playback:
     """The actions that ran, each after all that it waits for. Plain lists keep large schedules quick."""
 
     placement: Sequence[int]
@@ -67,9 +67,9 @@ class Run:
     def makespan(self) -> float:
         return max(self.ends, default=0)
 
-    def spans(self) -> tuple[Span, ...]:
+    def spans(self) -> tuple[TimedAction, ...]:
         ranks = (self.placement[action.stage] for action in self.actions)
-        return tuple(map(Span, self.starts, self.ends, ranks, self.actions))
+        return tuple(map(TimedAction, self.starts, self.ends, ranks, self.actions))
 
 
 @dataclass(frozen=True)
@@ -86,15 +86,15 @@ class Simulation:
     makespan: float
     bubble: float
     peak_live: tuple[int, ...]
-    _run: Run = field(repr=False, compare=False)
+    _run: Playback = field(repr=False, compare=False)
 
     @cached_property
-    def spans(self) -> tuple[Span, ...]:
+    def spans(self) -> tuple[TimedAction, ...]:
         """Every action's start and end, each listed after all that it waits for."""
         return self._run.spans()
 
 
-def simulate(rows: Rows, placement: Sequence[int], microbatches: int, costs: Costs) -> Simulation:
+def simulate(rows: ActionRows, placement: Sequence[int], microbatches: int, costs: Costs) -> Simulation:
     run = play(rows, placement, microbatches, costs)
     makespan = run.makespan
     busy = microbatches * (sum(costs.forward) + sum(costs.backward_input) + sum(costs.backward_weight))
@@ -103,7 +103,7 @@ def simulate(rows: Rows, placement: Sequence[int], microbatches: int, costs: Cos
     return Simulation(makespan, bubble, tuple(int(peak_held(row, ones)) for row in rows), run)
 
 
-def play(rows: Rows, placement: Sequence[int], microbatches: int, costs: Costs) -> Run:
+def play(rows: ActionRows, placement: Sequence[int], microbatches: int, costs: Costs) -> Playback:
     """Run each rank until it must wait, and resume it when a neighbour sends. Stops short on a deadlock."""
     last = len(placement) - 1
     durations, delays = costs.durations(), costs.delays(placement)
@@ -112,7 +112,7 @@ def play(rows: Rows, placement: Sequence[int], microbatches: int, costs: Costs) 
     gradients: list[list[float | None]] = [[0 if s == last else None] * microbatches for s in range(last + 1)]
     position = [0] * len(rows)
     clock: list[float] = [0] * len(rows)
-    run = Run(placement, [], [], [])
+    run = Playback(placement, [], [], [])
     awake = dict.fromkeys(range(len(rows)))  # a set with a fixed order
     while awake:
         rank, _ = awake.popitem()

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Any
 
-from remat.pipeline.schedules.actions import KINDS, Action, Rows
+from remat.pipeline.schedules.actions import KIND_NAMES, Action, ActionRows
 from remat.pipeline.schedules.arguments import check_size
 from remat.pipeline.schedules.simulation import Costs, play
 
@@ -14,10 +13,10 @@ from remat.pipeline.schedules.simulation import Costs, play
 _NEXT = {"": "F", "F": "BI", "I": "W", "B": "", "W": ""}
 
 
-def as_rows(rows: Iterable[Iterable[Any]]) -> tuple[tuple[Action, ...], ...]:
+def as_rows(rows: Iterable[Iterable[tuple[int, str, int]]]) -> tuple[tuple[Action, ...], ...]:
     """Rows of actions, from rows of `(stage, kind, microbatch)`."""
 
-    def action(cell: Any, rank: int) -> Action:
+    def action(cell: tuple[int, str, int], rank: int) -> Action:
         if not isinstance(cell, tuple | list) or len(cell) != 3:
             raise TypeError(
                 f"Rank {rank} has {cell!r}, but an action is (stage, kind, microbatch). "
@@ -31,7 +30,7 @@ def as_rows(rows: Iterable[Iterable[Any]]) -> tuple[tuple[Action, ...], ...]:
     )
 
 
-def validate(rows: Rows) -> tuple[tuple[int, ...], int]:
+def validate(rows: ActionRows) -> tuple[tuple[int, ...], int]:
     """The rank of each stage and the microbatch count, or a ValueError if `rows` cannot run."""
     placement, microbatches = _extent(rows)
     progress = [[""] * microbatches for _ in placement]
@@ -42,7 +41,7 @@ def validate(rows: Rows) -> tuple[tuple[int, ...], int]:
     return placement, microbatches
 
 
-def _extent(rows: Rows) -> tuple[tuple[int, ...], int]:
+def _extent(rows: ActionRows) -> tuple[tuple[int, ...], int]:
     if not rows:
         raise ValueError("The schedule has no rows. Give one row of actions per rank.")
     ranks: dict[int, int] = {}
@@ -54,8 +53,8 @@ def _extent(rows: Rows) -> tuple[tuple[int, ...], int]:
             stage, kind, microbatch = action
             if type(stage) is not int or type(microbatch) is not int or stage < 0 or microbatch < 0:
                 raise ValueError(f"Rank {rank} has {action!r}, but indices are whole numbers from 0 up.")
-            if kind not in KINDS:
-                raise ValueError(f"Rank {rank} has {action!r}, but the kinds are {', '.join(KINDS)}.")
+            if not isinstance(kind, str) or kind not in KIND_NAMES:
+                raise ValueError(f"Rank {rank} has {action!r}, but the kinds are {', '.join(KIND_NAMES)}.")
             if ranks.setdefault(stage, rank) != rank:
                 raise ValueError(
                     f"Rank {rank} runs {action}, but stage {stage} is on rank {ranks[stage]}. "
@@ -111,7 +110,7 @@ def _highest(placement: Sequence[int], progress: Sequence[Sequence[str]]) -> str
     return f"that of {Action(stage, 'F', len(progress[stage]) - 1)} on rank {placement[stage]}"
 
 
-def _check_no_deadlock(rows: Rows, placement: Sequence[int], microbatches: int) -> None:
+def _check_no_deadlock(rows: ActionRows, placement: Sequence[int], microbatches: int) -> None:
     ran = play(rows, placement, microbatches, Costs.of(len(placement))).actions
     if len(ran) == sum(map(len, rows)):
         return
@@ -129,7 +128,7 @@ def _check_no_deadlock(rows: Rows, placement: Sequence[int], microbatches: int) 
     )
 
 
-def _awaited(action: Action, rows: Rows, placement: Sequence[int]) -> Action:
+def _awaited(action: Action, rows: ActionRows, placement: Sequence[int]) -> Action:
     stage, kind, microbatch = action
     if kind == "F":
         return Action(stage - 1, "F", microbatch)

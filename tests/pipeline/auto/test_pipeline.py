@@ -1,3 +1,5 @@
+import functools
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -189,3 +191,12 @@ def test_parameters_that_were_not_placed_are_refused():
 def test_bad_input_is_explained(loss, batch, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         pipeline(loss, **options).place(mlp_params(), batch)
+
+
+def test_a_loss_of_too_many_ops_is_refused_before_it_is_flattened():
+    def doubled(f):
+        return jax.jit(lambda x: f(f(x)))
+
+    deep = functools.reduce(lambda f, _: doubled(f), range(18), jnp.sin)
+    with pytest.raises(ValueError, match="more than 250,000 ops"):
+        pipeline(lambda params, x: deep(mlp(params, x)).mean()).place(mlp_params(), normal(0, 4, WIDTH))

@@ -35,6 +35,8 @@ def test_round_trip(kind, tmp_path):
 VARIANTS = {
     "bom": CLEAN.encode("utf-8-sig"),
     "utf-16": CLEAN.replace(",", "\t").encode("utf-16"),
+    "unmarked utf-16": CLEAN.encode("utf-16-be"),
+    "utf-32": CLEAN.encode("utf-32"),
     "code page": f"Größe für 2\r\n{CLEAN}".encode("cp1252"),
     "old mac": CLEAN.replace("\r\n", "\r"),
     "semicolons": "sep=;\n" + CLEAN.replace(",", ";"),

@@ -6,7 +6,7 @@ import pytest
 
 from remat.pipeline.schedules import Action, Schedule
 from remat.pipeline.schedules.actions import peak_held
-from remat.pipeline.schedules.greedy import Policy, Problem, greedy
+from remat.pipeline.schedules.greedy import Priorities, Problem, greedy
 from remat.pipeline.schedules.kinds import kinds_for
 from remat.pipeline.schedules.simulation import Costs, play
 
@@ -64,7 +64,9 @@ def test_greedy_never_deadlocks_or_overfills():
         for rank, size in zip(placement, sizes, strict=True):
             limits[rank] += size
         costs = Costs.of(len(placement), **random_costs(chance, len(placement), lowest=0))
-        policy = Policy(chance.choice(["F", "I", "turns"]), chance.random(), chance.choice([0.7, math.inf]))
+        policy = Priorities(
+            chance.choice(["F", "I", "turns"]), chance.random(), chance.choice([0.7, math.inf])
+        )
         schedule = Schedule(greedy(Problem(ranks, 6, costs, sizes, limits), placement, policy))
         assert schedule.microbatches == 6
         assert fits(schedule, sizes, limits)

@@ -6,7 +6,7 @@ import pytest
 
 import remat
 from remat import Pipeline
-from remat.pipeline.runtime import spreading
+from remat.pipeline.runtime import mpmd
 from tests.helpers import assert_trees_close
 from tests.pipeline.models import layer, layer_params, squared_error
 
@@ -29,7 +29,7 @@ def test_updates_equal_those_on_one_device_and_only_scalars_move(name, monkeypat
             moved.append(array.size)
         return jax.device_put(array, sharding)
 
-    monkeypatch.setattr(spreading, "put", put)
+    monkeypatch.setattr(mpmd, "put", put)
     plain, spread = TRANSFORMATIONS[name], PIPE.optimizer(TRANSFORMATIONS[name])
     params, placed = layer_params(2), PIPE.place(layer_params(2))
     expected_state, state, update = jax.jit(plain.init)(params), spread.init(placed), jax.jit(plain.update)

@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import remat
-from remat.pipeline.runtime import spreading
+from remat.pipeline.runtime import mpmd
 from tests.helpers import assert_trees_close
 from tests.libraries import optional
 
@@ -78,7 +78,7 @@ def test_updates_and_state_are_those_of_the_own_tree_and_no_layer_moves(name, mo
             moved.append(array.size)
         return jax.device_put(array, sharding)
 
-    monkeypatch.setattr(spreading, "put", put)
+    monkeypatch.setattr(mpmd, "put", put)
     state = assert_steps_alike(pipeline(), TRANSFORMATIONS[name], PARAMS)
     assert sorted(len(own["layers"]) for own in pipeline().place(PARAMS, X)) == [2, 3]
     assert all(leaf.size < PARAMS["layers"].size for leaf in jax.tree.leaves(state))

@@ -85,3 +85,16 @@ def test_a_forward_pass_is_tiled_to_keep_the_budget():
     params, x = [[(normal(0, 4, 512), normal(1, 512, 4, scale=0.1))]], normal(2, 128, 4)
     pipe = Pipeline([mlp], loss, microbatches=1, budget=128 * 512 * 4 // 2)
     assert_trees_close(pipe.evaluate(params, x), loss(mlp(params[0], x), None))
+
+
+def test_a_share_holds_in_the_forward_pass_that_finds_the_sums(monkeypatch):
+    def loss(y, _):
+        return jnp.mean(y**2) * jnp.mean(jnp.cos(y))
+
+    params, x = [[(normal(0, 4, 512), normal(1, 512, 4, scale=0.1))]], normal(2, 256, 4)
+    budget = 0.2 * max(Pipeline([mlp], loss, microbatches=2).plan_for(params, x).peak_bytes)
+    pipe = Pipeline([mlp], loss, microbatches=2, budget=0.2)
+    placed, (rows,) = pipe.place(params), pipe.place([x])
+    assert_trees_close(pipe.value_and_grad(placed, rows), whole_batch([mlp], loss, params, x, None))
+    gradient_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(params))
+    assert peak_bytes(lambda: pipe.value_and_grad(placed, rows), monkeypatch)[0] <= budget + gradient_bytes

@@ -1,35 +1,34 @@
-"""Stacked parameters, which hold one layer per row, taken apart so that stages can own some rows each."""
+"""Stacked parameters, which hold one layer per row, taken apart so that stages can own some rows each.
+
+The graph gets an input for each part. An op that keeps the rows apart runs on each part, a scan becomes one
+scan per part, and any other op gets the parts concatenated:
+
+    before    y = scan(layer, x, cast(w));                          sum(w * w)
+    after     y = scan(layer, scan(layer, x, cast(w0)), cast(w1));  sum(w0 * w0) + sum(w1 * w1)
+"""
 
 from __future__ import annotations
 
 import functools
 import itertools
-import operator
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
+import jax.numpy as jnp
 from jax import lax
 
+from remat._types import Array
 from remat.compat.bodies import scan_arity
 from remat.graph.axes import Cut, Prover, Tile
 from remat.graph.axes.cuts import Split
 from remat.graph.ir import Graph, Op, Value
+from remat.graph.primitives import Derivative
 from remat.graph.primitives.axis_maps import SUMMED
-from remat.graph.toolkit import Builder, reached
+from remat.graph.toolkit import Builder, bodies_of, reached
 
 # A longer stack is more likely one of time steps than one of layers.
 MOST_LAYERS = 512
-
-# How the results of reducing each part make the result of reducing the stack. Sums have a lane.
-_MERGES = {
-    "reduce_and": lax.bitwise_and,
-    "reduce_max": lax.max,
-    "reduce_min": lax.min,
-    "reduce_or": lax.bitwise_or,
-    "reduce_prod": lax.mul,
-}
 
 
 @dataclass(frozen=True)
@@ -44,12 +43,17 @@ class Slicing:
 
 
 @dataclass(frozen=True)
-class _Stack:
+class _Parted:
     """A value that exists only as parts. `cut` says where the leaf's rows lie in it."""
 
     cut: Cut
     edges: tuple[int, ...]
     parts: tuple[Value, ...]
+
+
+def scanned_operands(op: Op) -> list[Value]:
+    """The `xs` of a scan. Other ops have none."""
+    return [value for body in bodies_of(op) for port, value in enumerate(op.inputs) if port in body.stacked]
 
 
 def find_stacks(graph: Graph, params: Sequence[Value], data: Collection[Value]) -> dict[int, Slicing]:
@@ -68,10 +72,9 @@ def find_stacks(graph: Graph, params: Sequence[Value], data: Collection[Value]) 
                     trace_back(operand, cut.axis, rows)
 
     for op in reversed(graph.ops):  # so that a slice is met after the scan that reads it
-        if op.name == "scan":
-            for value in op.inputs[sum(scan_arity(op.eqn)) :]:
-                trace_back(value, 0, range(min(2, op.params["length"])))
-        elif op.name == "unstack":
+        for value in scanned_operands(op):
+            trace_back(value, 0, range(min(2, op.params["length"])))
+        if op.name == "unstack":
             trace_back(op.inputs[0], op.params["axis"], range(len(op.outputs)))
         elif (taken := _rows_taken(op)) and (len(taken[1]) == 1 or rows_read[op.outputs[0], taken[0]]):
             trace_back(op.inputs[0], *taken)
@@ -93,25 +96,25 @@ def _rows_taken(op: Op) -> tuple[int, range] | None:
     return narrowed[0] if len(narrowed) == 1 and narrowed[0][1] else None
 
 
-def unstacked(graph: Graph, slicings: Mapping[int, Slicing], data: Collection[Value]) -> Graph:
-    """`graph` with one input for each part of the inputs in `slicings`, and its scans cut to match.
-
-    Casts and weight decay apply part by part. Any other op that reads a stack gets it concatenated.
-    """
-    return _Unstacker(graph, data).rewrite(slicings)
+def unstacked(
+    graph: Graph, slicings: Mapping[int, Slicing], data: Collection[Value], active: Collection[Value]
+) -> Graph:
+    """`graph` with an input for each part of the inputs in `slicings`. `active` values are differentiated."""
+    return _Unstacker(graph, data, active).rewrite(slicings)
 
 
 def in_parts(graph: Graph) -> Graph:
     """`graph`, with each concatenation of its inputs left as a stack for as long as its readers allow."""
-    return _Unstacker(graph, ()).rewrite({}, joins=graph.inputs)
+    return _Unstacker(graph, (), ()).rewrite({}, joins=graph.inputs)
 
 
 class _Unstacker:
-    def __init__(self, graph: Graph, data: Collection[Value]) -> None:
+    def __init__(self, graph: Graph, data: Collection[Value], active: Collection[Value]) -> None:
+        self.active = active
         self.graph, self.prover, self.varying = graph, Prover(graph), reached(graph.ops, data)
         self.builder = Builder()
         self.names = self.builder.adopt(graph)
-        self.stacks: dict[Value, _Stack] = {}
+        self.stacks: dict[Value, _Parted] = {}
 
     def rewrite(self, slicings: Mapping[int, Slicing], joins: Collection[Value] = ()) -> Graph:
         inputs = [
@@ -133,13 +136,13 @@ class _Unstacker:
         cut = Cut(slicing.axis)
         shapes = (cut.tile_shape(aval.shape, Tile(start, stop - start)) for start, stop in slicing.spans())
         parts = tuple(self.builder.fresh(aval.update(shape=shape)) for shape in shapes)
-        self.stacks[value] = _Stack(cut, slicing.edges, parts)
+        self.stacks[value] = _Parted(cut, slicing.edges, parts)
         return parts
 
     def _stack(self, op: Op) -> None:
         axis = op.params["dimension"]
         edges = itertools.accumulate((self.graph.avals[value].shape[axis] for value in op.inputs), initial=0)
-        self.stacks[op.outputs[0]] = _Stack(Cut(axis), (*edges,), tuple(self.names[v] for v in op.inputs))
+        self.stacks[op.outputs[0]] = _Parted(Cut(axis), (*edges,), tuple(self.names[v] for v in op.inputs))
 
     def _by_parts(self, op: Op) -> bool:
         """Apply `op` without joining its stacks, if there is a way."""
@@ -153,9 +156,14 @@ class _Unstacker:
             for row, value in enumerate(op.outputs):
                 part = self._rows(op.inputs[0], stack.cut, row, row + 1, op)
                 (self.names[value],) = self.builder.call(squeeze, part, beside=op)
-        elif op.name in _MERGES and stack.cut.axis in op.params["axes"] and op.inputs[0] not in self.varying:
-            parts = [self.builder.call(op.bind, part, beside=op)[0] for part in stack.parts]
-            self.names[op.outputs[0]] = self._merged(_MERGES[op.name], parts, op)
+        elif op.traits.merge and stack.cut.axis in op.params["axes"] and op.inputs[0] not in self.varying:
+            if op.traits.derivative is Derivative.COMPARES_RESULT and op.outputs[0] in self.active:
+                return False  # Equal maxima share the gradient evenly, whichever parts they are in.
+            (self.names[op.outputs[0]],) = self.builder.call(
+                lambda *parts: op.bind(jnp.stack([op.bind(part)[0] for part in parts]), axes=(0,)),
+                *stack.parts,
+                beside=op,
+            )
         elif (op.traits.axes or op.name == "reshape") and self.varying.isdisjoint(op.inputs):
             split = self.prover.split(op, port, stack.cut)
             if split is None or not all(
@@ -167,13 +175,13 @@ class _Unstacker:
             return False
         return True
 
-    def _narrow(self, op: Op, stack: _Stack, rows: range) -> None:
+    def _narrow(self, op: Op, stack: _Parted, rows: range) -> None:
         edges = sorted({rows.start, rows.stop, *(edge for edge in stack.edges if edge in rows)})
         parts = tuple(self._rows(op.inputs[0], stack.cut, *span, op) for span in itertools.pairwise(edges))
         if len(parts) == 1:
             self.names[op.outputs[0]] = parts[0]
         else:
-            self.stacks[op.outputs[0]] = _Stack(stack.cut, tuple(edge - rows.start for edge in edges), parts)
+            self.stacks[op.outputs[0]] = _Parted(stack.cut, tuple(edge - rows.start for edge in edges), parts)
 
     def _map(self, op: Op, split: Split, edges: tuple[int, ...]) -> None:
         def part(start: int, stop: int) -> list[Value]:
@@ -184,12 +192,9 @@ class _Unstacker:
         columns = zip(*itertools.starmap(part, itertools.pairwise(edges)), strict=True)
         for value, cut, parts in zip(op.outputs, split.outputs, columns, strict=True):
             if isinstance(cut, Cut):
-                self.stacks[value] = _Stack(cut, edges, parts)
+                self.stacks[value] = _Parted(cut, edges, parts)
             else:
-                self.names[value] = self._merged(operator.add, parts, op)
-
-    def _merged(self, merge: Callable[[Any, Any], Any], parts: Sequence[Value], op: Op) -> Value:
-        return self.builder.call(lambda *xs: functools.reduce(merge, xs), *parts, beside=op)[0]
+                (self.names[value],) = self.builder.call(lambda *xs: sum(xs[1:], xs[0]), *parts, beside=op)
 
     def _scan(self, op: Op) -> bool:
         consts, carries = scan_arity(op.eqn)
@@ -215,7 +220,7 @@ class _Unstacker:
         stack = self.stacks.get(value)
         if stack is None or stack.cut != cut:
             rows = cut.rows(self.graph.avals[value].shape)
-            stack = _Stack(cut, (0, len(rows)), (self._whole(value, op),))
+            stack = _Parted(cut, (0, len(rows)), (self._whole(value, op),))
         found = []
         for (low, high), part in zip(itertools.pairwise(stack.edges), stack.parts, strict=True):
             if start <= low and high <= stop:
@@ -232,7 +237,7 @@ class _Unstacker:
         return self.names[value]
 
     def _joined(self, parts: Sequence[Value], axis: int, op: Op | None) -> Value:
-        def join(*arrays: Any) -> Any:
+        def join(*arrays: Array) -> Array:
             return lax.concatenate(arrays, axis)
 
         return parts[0] if len(parts) == 1 else self.builder.call(join, *parts, beside=op)[0]

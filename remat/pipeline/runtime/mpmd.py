@@ -1,25 +1,34 @@
-"""Running one function on arrays that live on different meshes, each op where its operands are.
+"""One function over arrays on different meshes, as a program for each mesh (multiple program, multiple data).
 
-An op goes to the mesh of its largest operand. What crosses between meshes is then only what must, such as
-the partial sums of a global norm.
+`jax.jit` takes arrays from one set of devices only, but an optimizer reads those of every stage. So each op
+goes to the mesh of its largest operand, and the programs run in rounds with transfers between them. What
+crosses is then only what must. To clip the gradients `a` and `b` by their global norm:
+
+    round    mesh of a                  mesh of b
+    0        s = sum(a * a)             t = sum(b * b)
+    1        n = sqrt(s + t);  a / n
+    2                                   b / n
 """
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
-from jax import lax
+from jax import ShapeDtypeStruct, lax
 from jax.sharding import AxisType, Mesh
 
-from remat.compat.bodies import body_of
+from remat._types import Array, Aval, Function, PyTree
 from remat.graph.ir import Graph, Op, Value, flatten
+from remat.graph.primitives import Kind
+from remat.graph.toolkit import bodies_of
 from remat.pipeline.compile.executables import MeshProgram
-from remat.pipeline.compile.passes.cutting import program, rewritten
+from remat.pipeline.compile.passes import Subgraph
+from remat.pipeline.compile.passes.cutting import program
 from remat.pipeline.compile.stages import Tree
 from remat.pipeline.devices import is_local, put, stand_in, type_on
 from remat.trees.partition import Static, array_paths, partition
@@ -34,29 +43,29 @@ class _Home(NamedTuple):
 
 
 @dataclass(frozen=True)
-class View:
+class TreeView:
     """How a function sees the arrays of the stages. This one shows them as they are."""
 
-    def call(self, fun: Callable[..., Any], args: Sequence[Any]) -> Any:
+    def call(self, fun: Function, args: Sequence[PyTree]) -> PyTree:
         return fun(*args)
 
     def simplified(self, graph: Graph) -> Graph:
         """The graph of `call`, without the work that only the view added."""
         return graph
 
-    def owners(self, first: Any) -> dict[KeyPath, Any]:
+    def owners(self, first: PyTree) -> dict[KeyPath, ShapeDtypeStruct]:
         """The leaves of the first argument, under each path by which a result can belong to one."""
         return by_path(first)
 
 
-class Spread:
+class MpmdFunction:
     """`fun`, compiled for each round and mesh.
 
     A result goes where the leaf of the first argument is whose path ends its own path, as the moments of a
     parameter do. Any other result goes to `default`.
     """
 
-    def __init__(self, fun: Callable[..., Any], default: Mesh, view: View, arguments: Tree) -> None:
+    def __init__(self, fun: Function, default: Mesh, view: TreeView, arguments: Tree) -> None:
         graph, self._result = _traced(lambda *args: view.call(fun, args), arguments)
         graph = view.simplified(graph)
         self._inputs = graph.inputs
@@ -67,14 +76,14 @@ class Spread:
         last = 1 + max((home.round for home in homes.values()), default=0)
         pairs = zip(graph.outputs, self._targets, strict=True)
         self._outputs = [(v, homes.get(v) or _Home(last, _auto(target.sharding.mesh))) for v, target in pairs]
-        self._executables: list[tuple[_Home, dict[Value, Any], MeshProgram]] = []
+        self._executables: list[tuple[_Home, dict[Value, ShapeDtypeStruct], MeshProgram]] = []
         for home, part in _programs(graph, homes, self._outputs).items():
             reads = {value: type_on(types[value], home.mesh) for value in part.reads}
             executable = MeshProgram(part, home.mesh, reads, part.writes)
             types |= executable.types
             self._executables.append((home, reads, executable))
 
-    def run(self, arrays: Sequence[Any]) -> Any:
+    def run(self, arrays: Sequence[Array]) -> PyTree:
         made = {(value, self._homes[value]): x for value, x in zip(self._inputs, arrays, strict=True)}
         for home, reads, executable in self._executables:
             env = {v: put(made[v, self._homes[v]], shape.sharding) for v, shape in reads.items()}
@@ -87,33 +96,31 @@ class Spread:
         return self._result.fill(put(made[output], target.sharding) for output, target in pairs)
 
 
-def _traced(fun: Callable[..., Any], arguments: Tree) -> tuple[Graph, Static]:
+def _traced(fun: Function, arguments: Tree) -> tuple[Graph, Static]:
     results: list[Static] = []
 
-    def flat(*arrays: Any) -> list[Any]:
+    def flat(*arrays: Array) -> list[Array]:
         outputs, static = partition(fun(*arguments.static.fill(arrays)))
         results.append(static)
         return outputs
 
-    def unconditional(*arrays: Any) -> list[Any]:
-        return rewritten(jax.make_jaxpr(flat)(*arrays), arrays, _selected)
+    types = [_plain(shape) for shape in arguments.shapes]
+    graph = flatten(jax.make_jaxpr(flat)(*types))
+    return flatten(jax.make_jaxpr(lambda *arrays: graph(*arrays, apply=_selected))(*types)), results[-1]
 
-    return flatten(jax.make_jaxpr(unconditional)(*map(_plain, arguments.shapes))), results[-1]
 
-
-def _selected(op: Op, operands: Sequence[Any]) -> list[Any] | None:
-    """A conditional as all of its branches and a choice, since one op over all leaves could not be spread.
+def _selected(op: Op, operands: list[Array]) -> list[Array]:
+    """A conditional as all of its branches and a choice, since one op over all leaves could not be divided.
 
     No derivative is taken of the result, so what only steers derivatives goes too.
     """
     if op.name == "stop_gradient":
-        return list(operands)
-    if op.name in ("custom_jvp_call", "custom_vjp_call"):
-        return rewritten(body_of(op.eqn), operands, _selected)
-    if op.name != "cond" or op.has_side_effects or op.params.get("branches_platforms"):
-        return None
-    branches = [rewritten(branch, operands[1:], _selected) for branch in op.params["branches"]]
-    return [lax.select_n(operands[0], *cases) for cases in zip(*branches, strict=True)]
+        return operands
+    is_choice = op.name == "cond" and not op.has_side_effects and not op.params.get("branches_platforms")
+    if not is_choice and not op.is_a(Kind.CUSTOM_RULE):
+        return op.bind(*operands)
+    ran = [flatten(b.jaxpr)(*(operands[port] for port in b.inputs), apply=_selected) for b in bodies_of(op)]
+    return [lax.select_n(operands[0], *cases) for cases in zip(*ran, strict=True)] if is_choice else ran[0]
 
 
 def _homes(graph: Graph, inputs: Mapping[Value, Mesh]) -> dict[Value, _Home]:
@@ -139,7 +146,7 @@ def _homes(graph: Graph, inputs: Mapping[Value, Mesh]) -> dict[Value, _Home]:
 
 def _programs(
     graph: Graph, homes: Mapping[Value, _Home], outputs: Sequence[tuple[Value, _Home]]
-) -> dict[_Home, Any]:
+) -> dict[_Home, Subgraph]:
     """The program of each home, in an order in which they can run. Later ones say what earlier ones write."""
     writes: dict[_Home, list[Value]] = defaultdict(list)
     inputs = set(graph.inputs)
@@ -157,7 +164,7 @@ def _programs(
     return dict(reversed(programs.items()))
 
 
-def by_path(tree: Any) -> dict[KeyPath, Any]:
+def by_path(tree: PyTree) -> dict[KeyPath, PyTree]:
     return dict(zip(array_paths(tree), partition(tree)[0], strict=True))
 
 
@@ -166,19 +173,21 @@ def owner_of(path: KeyPath, owners: Collection[KeyPath]) -> KeyPath | None:
     return next((path[start:] for start in range(len(path) + 1) if path[start:] in owners), None)
 
 
-def _targets(results: Any, owners: Mapping[KeyPath, Any], default: Mesh) -> list[Any]:
-    def target(path: KeyPath, shape: Any) -> Any:
+def _targets(
+    results: PyTree, owners: Mapping[KeyPath, ShapeDtypeStruct], default: Mesh
+) -> list[ShapeDtypeStruct]:
+    def target(path: KeyPath, shape: ShapeDtypeStruct) -> ShapeDtypeStruct:
         if (found := owner_of(path, owners)) is None:
             return type_on(shape, default)
         owner = owners[found]
         same = owner.shape == shape.shape
         return shape.update(sharding=owner.sharding) if same else type_on(shape, owner.sharding.mesh)
 
-    return list(map(target, array_paths(results), partition(results)[0]))
+    return [target(path, shape) for path, shape in by_path(results).items()]
 
 
-def _plain(shape: Any) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(shape.shape, shape.dtype, weak_type=shape.weak_type)
+def _plain(shape: ShapeDtypeStruct | Aval) -> ShapeDtypeStruct:
+    return ShapeDtypeStruct(shape.shape, shape.dtype, weak_type=shape.weak_type)
 
 
 def _auto(mesh: Mesh) -> Mesh:

@@ -9,49 +9,47 @@ its own rows:
     run      n = sqrt(sum(w0 * w0) + sum(w1 * w1));  w0 / n, w1 / n
 
 In the results, a tree like the parameters is placed as they are. Any other array that holds a cut leaf's
-shape, such as a moment in a masked tree, becomes `Rows`.
+shape, such as a moment in a masked tree, becomes `RowParts`.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
 
 import jax
 import numpy as np
-from jax import lax
+from jax import ShapeDtypeStruct, lax
 
+from remat._types import Array, Function, PyTree, Shape
 from remat.graph.ir import Graph
-from remat.pipeline.auto.forms import from_plain
-from remat.pipeline.auto.layout import Ownership
-from remat.pipeline.auto.stacks import in_parts
-from remat.pipeline.runtime.spreading import View, by_path, owner_of
+from remat.pipeline.auto.parameters.abstract import from_plain
+from remat.pipeline.auto.parameters.ownership import Join, Ownership
+from remat.pipeline.auto.parameters.stacks import in_parts
+from remat.pipeline.runtime.mpmd import TreeView, by_path, owner_of
 from remat.trees.containers import reordered
 from remat.trees.marks import is_array, is_frozen
 from remat.trees.partition import partition
 from remat.trees.ties import KeyPath, hollowed, tied
 
-Join: TypeAlias = Callable[[Sequence[Any], int], Any]
-
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Rows:
+class RowParts:
     """One array, whose `parts` along `axis` are on the stages that own those layers."""
 
-    parts: tuple[Any, ...]
+    parts: tuple[PyTree, ...]
     axis: int = field(metadata={"static": True})
 
 
 @dataclass(frozen=True)
-class OwnTree(View):
+class OwnTree(TreeView):
     """Shows a function the user's tree wherever its arguments have one that `layout` placed."""
 
     layout: Ownership
 
-    def call(self, fun: Callable[..., Any], args: Sequence[Any]) -> Any:
+    def call(self, fun: Function, args: Sequence[PyTree]) -> PyTree:
         result = fun(*self._whole(args, lambda placed: _Joined(self.layout, placed, _concatenated).tree))
         placed = self._first_placed(args)
         return result if placed is None else _Joined(self.layout, placed, _concatenated).divided(result)
@@ -59,45 +57,51 @@ class OwnTree(View):
     def simplified(self, graph: Graph) -> Graph:
         return in_parts(graph)
 
-    def owners(self, first: Any) -> dict[KeyPath, Any]:
+    def owners(self, first: PyTree) -> dict[KeyPath, ShapeDtypeStruct]:
         if (placed := self._first_placed(first)) is None:
             return {}
         # Equal types are one object, and `_Joined` tells arrays apart by identity.
-        joined = _Joined(self.layout, placed, lambda parts, _: parts[0].update())
+        joined = _Joined(
+            self.layout,
+            placed,
+            lambda parts, _: ShapeDtypeStruct(parts[0].shape, parts[0].dtype, sharding=parts[0].sharding),
+        )
         owners = by_path(joined.tree) | by_path(placed)
         for path, rows in joined.cut.items():
             owners |= {(*path, *below): part for below, part in by_path(rows).items()}
         return owners
 
-    def gathered(self, tree: Any) -> Any:
+    def gathered(self, tree: PyTree) -> PyTree:
         """A tree of NumPy arrays, with all that was placed or cut in it put together."""
         return tied(
             self._whole(tree, lambda placed: _own(self.layout, self.layout.joined(placed, _concatenated)))
         )
 
-    def _whole(self, tree: Any, joined: Callable[[Any], Any]) -> Any:
-        def whole(node: Any) -> Any:
-            if isinstance(node, Rows):
+    def _whole(self, tree: PyTree, joined: Function) -> PyTree:
+        def whole(node: PyTree) -> PyTree:
+            if isinstance(node, RowParts):
                 return jax.tree.map(lambda *parts: _concatenated(parts, node.axis), *node.parts)
             return joined(node) if self._is_placed(node) else node
 
-        return jax.tree.map(whole, tree, is_leaf=lambda node: isinstance(node, Rows) or self._is_placed(node))
+        return jax.tree.map(
+            whole, tree, is_leaf=lambda node: isinstance(node, RowParts) or self._is_placed(node)
+        )
 
-    def _first_placed(self, tree: Any) -> Any | None:
+    def _first_placed(self, tree: PyTree) -> PyTree:
         return next(filter(self._is_placed, jax.tree.leaves(tree, self._is_placed)), None)
 
-    def _is_placed(self, node: Any) -> bool:
+    def _is_placed(self, node: PyTree) -> bool:
         return self.layout.read(node) is not None
 
 
 class _Joined:
     """One placed tree as the `tree` that an optimizer sees, with the parts of each `cut` leaf by its path."""
 
-    def __init__(self, layout: Ownership, placed: Any, join: Join) -> None:
-        made: dict[int, Rows] = {}
+    def __init__(self, layout: Ownership, placed: PyTree, join: Join) -> None:
+        made: dict[int, RowParts] = {}
 
-        def noted(parts: Sequence[Any], axis: int) -> Any:
-            made[id(whole := join(parts, axis))] = Rows(tuple(parts), axis)
+        def noted(parts: Sequence[Array], axis: int) -> Array | ShapeDtypeStruct | np.ndarray:
+            made[id(whole := join(parts, axis))] = RowParts(tuple(parts), axis)
             return whole
 
         self._layout, self._plain = layout, layout.joined(placed, noted)
@@ -106,18 +110,18 @@ class _Joined:
         self.tree = own if partition(own)[1].count == len(made) else self._plain
         self.cut = {path: made[id(x)] for path, x in by_path(self.tree).items() if len(made[id(x)].parts) > 1}
 
-    def divided(self, result: Any) -> Any:
+    def divided(self, result: PyTree) -> PyTree:
         """`result`, with each array that belongs to a cut leaf in parts again."""
         arrays, static = partition(self.tree)
         shapes, paths = [array.shape for array in arrays], by_path(self.tree)
 
-        def is_like(node: Any) -> bool:
+        def is_like(node: PyTree) -> bool:
             if type(node) is not type(self.tree):
                 return False
             found, form = partition(node)
             return form == static and [array.shape for array in found] == shapes
 
-        def divide(path: KeyPath, node: Any) -> Any:
+        def divide(path: KeyPath, node: PyTree) -> PyTree:
             if is_like(node):
                 new = dict(zip(map(id, arrays), partition(node)[0], strict=True))
                 old, plain = partition(self._plain)
@@ -130,24 +134,24 @@ class _Joined:
         return jax.tree.map_with_path(divide, result, is_leaf=lambda node: is_frozen(node) or is_like(node))
 
 
-def _cut_like(rows: Rows, shape: tuple[int, ...], leaf: Any) -> Any:
+def _cut_like(rows: RowParts, shape: Shape, leaf: PyTree) -> PyTree:
     """Leading axes are a history, as L-BFGS keeps. Other shapes, such as factored moments, stay whole."""
     if leaf.shape[-len(shape) :] != shape:
         return leaf
     axis = rows.axis + leaf.ndim - len(shape)
     edges = itertools.accumulate((part.shape[rows.axis] for part in rows.parts), initial=0)
 
-    def part(start: int, stop: int) -> Any:
+    def part(start: int, stop: int) -> PyTree:
         return jax.tree.map(lambda array: lax.slice_in_dim(array, start, stop, axis=axis), leaf)
 
-    return Rows(tuple(itertools.starmap(part, itertools.pairwise(edges))), axis)
+    return RowParts(tuple(itertools.starmap(part, itertools.pairwise(edges))), axis)
 
 
-def _own(layout: Ownership, plain: Any) -> Any:
+def _own(layout: Ownership, plain: PyTree) -> PyTree:
     return from_plain(reordered(plain, layout.form.orders))
 
 
-def _concatenated(parts: Sequence[Any], axis: int) -> Any:
+def _concatenated(parts: Sequence[Array], axis: int) -> Array | np.ndarray:
     if len(parts) == 1:
         return parts[0]
     return np.concatenate(parts, axis) if isinstance(parts[0], np.ndarray) else lax.concatenate(parts, axis)

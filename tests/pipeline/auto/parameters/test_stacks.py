@@ -106,3 +106,9 @@ def test_a_loop_that_cannot_be_cut_warns():
 
     with pytest.warns(remat.RematWarning, match=r"`scan` at .*test_stacks.py:\d+ holds much of the work"):
         pipeline(lm_loss(looped), ranks=3).place(lm_params(24), tokens())
+
+
+def test_equal_maxima_of_a_stack_share_their_gradient_evenly():
+    params = lm_params(5)
+    params["blocks"]["b"][:] = 0.5
+    check(lambda params, ids: lm_loss()(params, ids) + params["blocks"]["b"].max(), params, tokens())

@@ -1,0 +1,150 @@
+"""Which stage owns each parameter. Every value has one owner, so an optimizer sees it once.
+
+*Placed* parameters are the user's tree once per stage, with None for the arrays of other stages. Each array
+there is a *piece*: a whole leaf, or some rows of a stacked one.
+
+    the user's    {"embed": e, "layers": w}
+    placed        [{"embed": e, "layers": w[:3]}, {"embed": None, "layers": w[3:]}]
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, TypeAlias, TypeVar
+
+import jax
+import numpy as np
+from jax import ShapeDtypeStruct
+from jax.tree_util import PyTreeDef
+
+from remat._types import Array, PyTree, Shape
+from remat.pipeline.auto.parameters.abstract import AbstractTree
+from remat.pipeline.auto.parameters.stacks import Slicing
+from remat.trees.marks import is_array, is_frozen
+
+A = TypeVar("A", Array, ShapeDtypeStruct)
+Join: TypeAlias = Callable[[Sequence[Array], int], Array | ShapeDtypeStruct | np.ndarray]
+
+
+class Holding(NamedTuple):
+    """One of the user's arrays, or some `rows` of it along `axis`."""
+
+    leaf: int
+    axis: int = 0
+    rows: range | None = None
+
+    def of(self, array: A) -> A:
+        if self.rows is None:
+            return array
+        if isinstance(array, ShapeDtypeStruct):
+            shape = (*array.shape[: self.axis], len(self.rows), *array.shape[self.axis + 1 :])
+            return ShapeDtypeStruct(shape, array.dtype, sharding=array.sharding, weak_type=array.weak_type)
+        return array[(slice(None),) * self.axis + (slice(self.rows.start, self.rows.stop),)]
+
+
+@dataclass(frozen=True, eq=False)
+class Ownership:
+    """It is chosen for one batch and kept for all others, so that placed parameters stay valid.
+
+    Attributes:
+        slicings: How the stacked leaves are cut, by their position among the arrays of `form`.
+        owners: The stage of each of `pieces`.
+        marks: Where the stages meet. See `CutPoint`.
+        doubts: What the user should know about these cuts.
+    """
+
+    form: AbstractTree
+    slicings: Mapping[int, Slicing]
+    owners: tuple[int, ...]
+    marks: tuple[int, ...]
+    doubts: tuple[str, ...]
+
+    @cached_property
+    def pieces(self) -> list[Holding]:
+        return list(pieces_of(self.form, self.slicings))
+
+    @cached_property
+    def owned(self) -> list[list[int]]:
+        """For each stage, the positions of its pieces."""
+        stages = range(len(self.marks) + 1)
+        return [[i for i, owner in enumerate(self.owners) if owner == stage] for stage in stages]
+
+    def suits(self, form: AbstractTree) -> bool:
+        """Whether `form` has the same arrays as ours, whatever their dtypes and its other leaves."""
+        shapes = ([aval.shape for aval in each.avals] for each in (form, self.form))
+        return form.paths == self.form.paths and next(shapes) == next(shapes)
+
+    def name(self, position: int) -> str:
+        leaf, axis, rows = self.pieces[position]
+        index = f"[{':, ' * axis}{rows.start}:{rows.stop}]" if rows else ""
+        return f"params{self.form.paths[leaf]}{index}"
+
+    def apart(self, tree: PyTree) -> list[PyTree]:
+        """The inverse of `joined`."""
+        slots, treedef = _slots(tree)
+        trees = []
+        for owned in self.owned:
+            own = [None if _holds_array(slot) else slot for slot in slots]
+            for piece in (self.pieces[position] for position in owned):
+                index = self._slot_of[piece.leaf]
+                own[index] = jax.tree.map(piece.of, slots[index])
+            trees.append(treedef.unflatten(own))
+        return trees
+
+    def read(self, trees: PyTree) -> list[PyTree] | None:
+        """The pieces in placed `trees`, with their frozen marks. None if `trees` is something else."""
+        if type(trees) not in (list, tuple) or len(trees) != len(self.owned):
+            return None
+        stages = [_slots(tree)[0] for tree in trees]
+        if any(len(slots) != len(self._own_slots) for slots in stages):
+            return None
+        found = [
+            stages[stage][self._slot_of[p.leaf]] for p, stage in zip(self.pieces, self.owners, strict=True)
+        ]
+        shapes = (getattr(leaf, "shape", None) for leaf in found)
+        pairs = zip(found, shapes, self._shapes, strict=True)
+        is_right = all(leaf is None or shape == expected for leaf, shape, expected in pairs)
+        count = sum(_holds_array(slot) for slots in stages for slot in slots)
+        return found if is_right and count == sum(leaf is not None for leaf in found) else None
+
+    def joined(self, trees: Sequence[PyTree], join: Join) -> PyTree:
+        """The one tree of which `trees` are the stages. `join(parts, axis)` puts a leaf together."""
+        found = self.read(trees)
+        assert found is not None
+        slots, treedef = _slots(trees[0])
+        for leaf, group in itertools.groupby(zip(self.pieces, found, strict=True), lambda pair: pair[0].leaf):
+            pieces, parts = zip(*group, strict=True)
+            slots[self._slot_of[leaf]] = jax.tree.map(lambda *xs, axis=pieces[0].axis: join(xs, axis), *parts)
+        return treedef.unflatten(slots)
+
+    @cached_property
+    def _shapes(self) -> list[Shape]:
+        return [piece.of(self.form.avals[piece.leaf]).shape for piece in self.pieces]
+
+    @cached_property
+    def _slot_of(self) -> list[int]:
+        return [index for index, slot in enumerate(self._own_slots) if _holds_array(slot)]
+
+    @cached_property
+    def _own_slots(self) -> list[PyTree]:
+        return _slots(self.form.static.fill(self.form.avals))[0]
+
+
+def pieces_of(form: AbstractTree, slicings: Mapping[int, Slicing]) -> Iterator[Holding]:
+    for leaf in range(len(form.avals)):
+        if slicing := slicings.get(leaf):
+            yield from (Holding(leaf, slicing.axis, range(*span)) for span in slicing.spans())
+        else:
+            yield Holding(leaf)
+
+
+def _slots(tree: PyTree) -> tuple[list[PyTree], PyTreeDef]:
+    """Flatten with None as a leaf, so that every stage's tree has one structure."""
+    return jax.tree.flatten(tree, is_leaf=lambda node: node is None or is_frozen(node))
+
+
+def _holds_array(slot: PyTree) -> bool:
+    return is_array(slot.value if is_frozen(slot) else slot)

@@ -1,0 +1,66 @@
+"""Choosing the cuts, and the stage that owns each parameter: the first that reads it.
+
+The chain is balanced with every layer of a stack apart. The layers that fall to one stage are then joined:
+
+    rows of the stack     0  1  2  3  4
+    first read by stage   0  0  0  1  1      stage 0 owns w[:3], and stage 1 owns w[3:]
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+
+from remat.graph.derivatives import active_values
+from remat.graph.ir import Graph, Op
+from remat.pipeline.auto.balancing import balance
+from remat.pipeline.auto.chain import OpChain
+from remat.pipeline.auto.parameters.abstract import AbstractTree
+from remat.pipeline.auto.parameters.ownership import Ownership, pieces_of
+from remat.pipeline.auto.parameters.stacks import Slicing, find_stacks, unstacked
+
+# A loop that cannot be cut is worth a warning when it holds this many ranks' shares of the work.
+_OVERSIZED = 1.75
+
+
+def choose_cuts(graph: Graph, form: AbstractTree, terms: int, placement: Sequence[int]) -> Ownership:
+    """`graph` takes the arrays of `form` and then data. Its first `terms` outputs are differentiated."""
+    count = len(form.avals)
+    layers = find_stacks(graph, graph.inputs[:count], graph.inputs[count:])
+    chain = chain_of(graph, form, layers, terms)
+    cuts = balance(chain.work_before(), [place.width for place in chain.places], placement)
+    marks = tuple(chain.places[cut].mark for cut in cuts)
+    readers = zip(pieces_of(form, layers), chain.first_readers(chain.edges(marks)), strict=True)
+    slicings: dict[int, Slicing] = {}
+    owners: list[int] = []
+    for leaf, group in itertools.groupby(readers, lambda pair: pair[0].leaf):
+        runs = _runs([reader for _, reader in group])
+        owners += runs
+        if len(runs) > 1:
+            slicings[leaf] = Slicing(layers[leaf].axis, (0, *itertools.accumulate(runs.values())))
+    loop = chain.large_loop(_OVERSIZED / len(set(placement)))
+    return Ownership(form, slicings, tuple(owners), marks, (_uneven(loop),) if loop else ())
+
+
+def _uneven(loop: Op) -> str:
+    return (
+        f"The stages are uneven, because the `{loop.name}` at {loop.source} holds much of the work. A loop "
+        "is cut only if it is unrolled, or is a `lax.scan` with the layers' weights as `xs`."
+    )
+
+
+def _runs(readers: Sequence[int | None]) -> dict[int, int]:
+    """The stages that own a leaf's rows, in row order, and how many each. Unread rows join a neighbour."""
+    known = [reader for reader in readers if reader is not None] or [0]
+    filled = itertools.accumulate(readers, lambda last, new: last if new is None else new, initial=known[0])
+    runs = [(stage or 0, len(list(rows))) for stage, rows in itertools.groupby(list(filled)[1:])]
+    # A stage holds one array per leaf, so rows that are read out of order stay together.
+    return dict(runs) if len(dict(runs)) == len(runs) else {min(known): len(readers)}
+
+
+def chain_of(graph: Graph, form: AbstractTree, slicings: Mapping[int, Slicing], terms: int) -> OpChain:
+    """The graph of a microbatch, with the pieces that `slicings` make as its parameters."""
+    trained = [not mark for mark in form.static.frozen]
+    active = active_values(graph, itertools.compress(graph.inputs, trained), graph.outputs[:terms])
+    parted = unstacked(graph, slicings, graph.inputs[len(trained) :], active)
+    return OpChain(parted, [trained[piece.leaf] for piece in pieces_of(form, slicings)], terms)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jax
-from jax import lax
+from jax import ShapeDtypeStruct, lax
 from jax.sharding import NamedSharding
 from jax.tree_util import keystr
 
+from remat._types import Array, Function, PyTree
 from remat.pipeline.devices import ways
 from remat.trees.partition import array_paths, partition
 
@@ -25,7 +25,7 @@ def microbatch_sizes(rows: int, microbatches: int, unit: int = 1) -> tuple[int, 
     return tuple(unit * size for index in range(microbatches) if (size := each + (index < larger)))
 
 
-def named_arrays(batches: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+def named_arrays(batches: Sequence[Mapping[str, PyTree]]) -> dict[str, Array]:
     """The arrays of all stages' batches, by the names that their caller knows them by."""
     return {
         f"{path[0].key}{keystr(path[1:])}": array
@@ -34,7 +34,7 @@ def named_arrays(batches: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     }
 
 
-def count_rows(batches: Sequence[Mapping[str, Any]]) -> int:
+def count_rows(batches: Sequence[Mapping[str, PyTree]]) -> int:
     """The length of the leading axis, which every array with an axis must share."""
     lengths = {name: array.shape[0] for name, array in named_arrays(batches).items() if array.shape}
     if not lengths:
@@ -51,18 +51,18 @@ def count_rows(batches: Sequence[Mapping[str, Any]]) -> int:
     return int(expected)
 
 
-def row_unit(shapes: Sequence[Any]) -> int:
+def row_unit(shapes: Sequence[ShapeDtypeStruct]) -> int:
     """The fewest rows that divide evenly over the devices that these arrays' rows are split over."""
     return math.lcm(*(ways(shape.sharding.mesh, tuple(shape.sharding.spec)[:1]) for shape in shapes))
 
 
-def with_whole_rows(shape: Any) -> Any:
+def with_whole_rows(shape: ShapeDtypeStruct) -> ShapeDtypeStruct:
     """The type with its leading axis not split, so that any device can read any microbatch."""
     mesh, spec = shape.sharding.mesh, shape.sharding.spec
     return shape.update(sharding=NamedSharding(mesh, jax.P(None, *spec[1:]))) if any(spec[:1]) else shape
 
 
-def rows_of(array: Any, start: Any, rows: int, sharding: NamedSharding) -> Any:
+def rows_of(array: Array, start: Array | int, rows: int, sharding: NamedSharding) -> Array:
     """One microbatch of `array`, split over devices as the caller's batch was."""
     if not array.shape:
         return array
@@ -70,6 +70,6 @@ def rows_of(array: Any, start: Any, rows: int, sharding: NamedSharding) -> Any:
     if not any(sharding.spec[:1]):
         return part
     is_explicit = set(jax.tree.leaves(sharding.spec[0])) <= set(sharding.mesh.explicit_axes)
-    return (
-        jax.sharding.reshard(part, sharding) if is_explicit else lax.with_sharding_constraint(part, sharding)
-    )
+    place: Function = jax.sharding.reshard if is_explicit else lax.with_sharding_constraint
+    placed: Array = place(part, sharding)
+    return placed

@@ -5,21 +5,27 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding
+from jax import ShapeDtypeStruct
+from jax.sharding import Mesh, NamedSharding, Sharding
 
+from remat._types import Array, DType, PyTree, Shape
+from remat.compat.failures import top_level_without_mesh
 from remat.pipeline.schedules import Schedule
 from remat.pipeline.schedules.arguments import count
 from remat.pipeline.schedules.kinds import KINDS
 from remat.placement import ProcessMesh
 from remat.trees.marks import is_array
 
+Devices: TypeAlias = jax.Device | Mesh | ProcessMesh | Sequence[jax.Device | Mesh | ProcessMesh]
 
-def meshes_of(devices: Any) -> list[Mesh]:
+
+def meshes_of(devices: Devices) -> list[Mesh]:
     """A mesh for each entry of `devices`. One mesh stands for its slices along the first axis."""
     if isinstance(devices, Mesh | ProcessMesh):
         whole = _as_mesh(devices, 0)
@@ -33,7 +39,7 @@ def meshes_of(devices: Any) -> list[Mesh]:
     return [_as_mesh(entry, index) for index, entry in enumerate(entries)]
 
 
-def _as_mesh(entry: Any, index: int) -> Mesh:
+def _as_mesh(entry: jax.Device | Mesh | ProcessMesh, index: int) -> Mesh:
     mesh = entry.jax_mesh if isinstance(entry, ProcessMesh) else entry
     if isinstance(mesh, jax.Device):
         return Mesh(np.array(mesh), ())
@@ -43,7 +49,7 @@ def _as_mesh(entry: Any, index: int) -> Mesh:
 
 
 def arrange(
-    stages: int, schedule: str | Schedule, microbatches: int, devices: Any
+    stages: int, schedule: str | Schedule, microbatches: int, devices: Devices | None
 ) -> tuple[Schedule, list[Mesh]]:
     """The schedule for this many stages, and the mesh of each rank. Neighbours share if there are too few."""
     meshes = meshes_of(jax.devices() if devices is None else devices)
@@ -83,64 +89,66 @@ def is_local(mesh: Mesh) -> bool:
     return jax.process_index() in processes_of(mesh)
 
 
-def without_mesh(who: str) -> Any:
+def without_mesh(who: str) -> AbstractContextManager[None]:
     """A context in which the caller's mesh does not apply. Refuses to run under a transformation."""
-    try:
-        return jax.set_mesh(None)
-    except ValueError:
+    if (context := top_level_without_mesh()) is None:
         raise TypeError(
             f"{who} cannot run under jax.jit, jax.grad or another transformation: it compiles a program "
             "for each stage's devices itself. Call it from plain Python."
-        ) from None
+        )
+    return context
 
 
 def replicated(mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, jax.P())
 
 
-def type_on(array: Any, mesh: Mesh) -> jax.ShapeDtypeStruct:
+def type_on(array: Array | ShapeDtypeStruct, mesh: Mesh) -> ShapeDtypeStruct:
     """The type that `array` has on `mesh`. It stays split over those of its axes that the mesh has too."""
-    aval = jax.typeof(array) if not isinstance(array, jax.ShapeDtypeStruct) else array
+    aval = jax.typeof(array) if not isinstance(array, ShapeDtypeStruct) else array
     spec = getattr(getattr(array, "sharding", None), "spec", jax.P())
     return _type(aval.shape, aval.dtype, aval.weak_type, mesh, spec)
 
 
 @functools.lru_cache(maxsize=2**14)
-def _type(shape: tuple[int, ...], dtype: Any, weak: bool, mesh: Mesh, spec: Any) -> jax.ShapeDtypeStruct:
-    def kept(size: int, axes: Any) -> tuple[str, ...] | None:
+def _type(shape: Shape, dtype: DType, weak: bool, mesh: Mesh, spec: jax.P) -> ShapeDtypeStruct:
+    def kept(size: int, axes: PyTree) -> tuple[str, ...] | None:
         names = tuple(name for name in jax.tree.leaves(axes) if name in mesh.axis_names)
         return names if names and size % ways(mesh, names) == 0 else None
 
     parts = [kept(size, axes) for size, axes in zip(shape, spec, strict=False)]
     while parts and parts[-1] is None:
         parts.pop()
-    return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, jax.P(*parts)), weak_type=weak)
+    return ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, jax.P(*parts)), weak_type=weak)
 
 
-def ways(mesh: Mesh, axes: Any) -> int:
+def ways(mesh: Mesh, axes: PyTree) -> int:
     """Into how many parts one entry of a partition spec splits a dimension."""
     return math.prod(mesh.shape[name] for name in jax.tree.leaves(axes))
 
 
-def put(array: Any, sharding: Any) -> Any:
+def put(array: Array | np.ndarray, sharding: Sharding) -> Array:
     """`jax.device_put`, for random keys too. Every host must make these calls, in the same order."""
-    if getattr(array, "sharding", None) == sharding:
+    if isinstance(array, np.ndarray):
+        # On CPU, JAX may take over the buffer as it is, and its owner may refill it while a step runs.
+        array = array.copy()
+    elif getattr(array, "sharding", None) == sharding:
         return array
-    if jnp.issubdtype(array.dtype, jax.dtypes.prng_key) and jax.process_count() > 1:
+    elif jnp.issubdtype(array.dtype, jax.dtypes.prng_key) and jax.process_count() > 1:
         data = put(jax.random.key_data(array), sharding)  # JAX moves only plain arrays between hosts.
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
-    # On CPU, JAX may take over a NumPy buffer as it is, and its owner may refill it while a step runs.
-    return jax.device_put(array.copy() if isinstance(array, np.ndarray) else array, sharding)
+    placed: Array = jax.device_put(array, sharding)
+    return placed
 
 
-def moved(tree: Any, mesh: Mesh) -> Any:
+def moved(tree: PyTree, mesh: Mesh) -> PyTree:
     """`tree` with its arrays on `mesh`. Those that are there already are not copied."""
 
-    def move(leaf: Any) -> Any:
+    def move(leaf: PyTree) -> PyTree:
         if not is_array(leaf):
             return leaf
         shape = type_on(leaf, mesh)
-        return shape if isinstance(leaf, jax.ShapeDtypeStruct) else put(leaf, shape.sharding)
+        return shape if isinstance(leaf, ShapeDtypeStruct) else put(leaf, shape.sharding)
 
     return jax.tree.map(move, tree)
 
@@ -155,11 +163,11 @@ def keep_freed_memory(meshes: Sequence[Mesh]) -> None:
         np.empty(31 * 2**20, np.uint8)
 
 
-def stand_in(shape: Any) -> Any:
-    """An array that this process does not compute. Any shards that it has here are zero."""
+def stand_in(shape: ShapeDtypeStruct) -> Array:
+    """An array that this process does not compute. Array shards that it has here are zero."""
     if jnp.issubdtype(shape.dtype, jax.dtypes.prng_key):
         data = jax.eval_shape(jax.random.key_data, shape)
-        raw = stand_in(jax.ShapeDtypeStruct(data.shape, data.dtype, sharding=shape.sharding))
+        raw = stand_in(ShapeDtypeStruct(data.shape, data.dtype, sharding=shape.sharding))
         return jax.random.wrap_key_data(raw, dtype=shape.dtype)
     local = shape.sharding.addressable_devices
     part = shape.sharding.shard_shape(shape.shape)

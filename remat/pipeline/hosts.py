@@ -9,17 +9,21 @@ from __future__ import annotations
 import hashlib
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
+from numpy.typing import ArrayLike, NDArray
 
+from remat._types import Array, PyTree
+from remat.compat.transfers import ADDRESS_FLAG, CHANNELS_FLAG, serves_every_interface, transfer_address
 from remat.pipeline.devices import processes_of
 from remat.placement.hosts import all_gathered, several
 
 T = TypeVar("T")
+_Bytes: TypeAlias = NDArray[np.uint8]
 
 _TOPICS = (
     "the call",
@@ -29,8 +33,6 @@ _TOPICS = (
     "the shapes of the batch",
     "the shapes that the stages return",
 )
-_ADDRESS_FLAG = "jax_cross_host_transfer_socket_address"
-_CHANNELS_FLAG = "jax_cross_host_transport_addresses"
 _TEXT_BYTES = 320
 _DIGEST_CHARACTERS = 16
 
@@ -67,7 +69,7 @@ def _exchange(texts: Sequence[str], error: BaseException | None) -> list[list[st
     return [[_decoded(row) for row in report] for report in rows]
 
 
-def conclude(values: Sequence[Any], source: int, error: BaseException | None) -> list[Any]:
+def conclude(values: Sequence[Array], source: int, error: BaseException | None) -> list[Array]:
     """Give every process the small `values` of process `source`, or raise if any process has an error."""
     mine = error is None and source == jax.process_index()
     arrays = [_local_copy(value) if mine else np.zeros(value.shape, value.dtype) for value in values]
@@ -79,22 +81,23 @@ def conclude(values: Sequence[Any], source: int, error: BaseException | None) ->
     return [jnp.asarray(_from_bytes(part, like)) for part, like in zip(parts, arrays, strict=False)]
 
 
-def on_every_host(array: Any) -> Any:
+def on_every_host(array: Array) -> NDArray[np.generic]:
     """A NumPy copy of an array, wherever its devices are. Every process must make this call."""
     if not several() or not isinstance(array, jax.Array) or not array.committed:
         return np.array(array)
     from jax.experimental import multihost_utils
 
+    devices: set[jax.Device] = array.sharding.device_set
     if not array.is_fully_replicated:
         array = jax.device_put(array, NamedSharding(array.sharding.mesh, jax.P()))  # type: ignore[attr-defined]
-    mine = jax.process_index() == min(device.process_index for device in array.sharding.device_set)
+    mine = jax.process_index() == min(device.process_index for device in devices)
     local = _local_copy(array) if mine else np.zeros(array.shape, array.dtype)
     # As bytes, because the broadcast is a sum, which would change -0.0 and the payload of a NaN.
     return _from_bytes(multihost_utils.broadcast_one_to_all(_as_bytes(local), is_source=mine), local)
 
 
-def maximum(counts: Any) -> Any:
-    """The largest of each whole number over all processes."""
+def maximum(counts: PyTree) -> PyTree:
+    """The largest of each whole number over all processes. `counts` is a list, or a list of lists."""
     array = np.array(counts, np.int64)
     if several():  # As bytes, because JAX would narrow them to 32 bits.
         array = all_gathered(_as_bytes(array)).view(np.int64).max(axis=0).reshape(array.shape)
@@ -111,25 +114,25 @@ def check_transfers(meshes: Sequence[Mesh]) -> None:
                 f"Stages {index} and {index + 1} are on different hosts, so JAX needs their meshes to have "
                 f"the same axes, but they have {dict(mesh.shape)} and {dict(following.shape)}."
             )
-        address = jax.config.read(_ADDRESS_FLAG)
+        address = transfer_address()
         if address.endswith(":0") or (not address and mesh.devices.flat[0].platform == "cpu"):
             raise ValueError(
-                f"Stages {index} and {index + 1} are on different hosts, but {_ADDRESS_FLAG} is {address!r}, "
+                f"Stages {index} and {index + 1} are on different hosts, but {ADDRESS_FLAG} is {address!r}, "
                 'where no peer can connect. Set it to "HOST:PORT", with a free port other than 0, before '
                 "jax.distributed.initialize."
             )
-        if address and not all(map(str.strip, jax.config.read(_CHANNELS_FLAG).split(","))):
+        if serves_every_interface():
             raise ValueError(
-                f"{_ADDRESS_FLAG} is set but {_CHANNELS_FLAG} is not, so activations and gradients would be "
+                f"{ADDRESS_FLAG} is set but {CHANNELS_FLAG} is not, so activations and gradients would be "
                 "served on every network interface, to anyone. Set it to this host's private address, as in "
                 f'"{address.rpartition(":")[0]}:0", before jax.distributed.initialize.'
             )
 
 
-def describe(arrays: Mapping[str, Any]) -> str:
+def describe(arrays: Mapping[str, Array | jax.ShapeDtypeStruct]) -> str:
     """The types of named arrays, and the devices of those that would be sent from one host to another."""
 
-    def text(array: Any) -> str:
+    def text(array: Array | jax.ShapeDtypeStruct) -> str:
         aval = array if isinstance(array, jax.ShapeDtypeStruct) else jax.typeof(array)
         if not getattr(array, "committed", False):
             return f"{aval.dtype}{list(aval.shape)}"
@@ -149,21 +152,21 @@ def _summary(error: BaseException | None) -> str:
     return "" if error is None else f"{type(error).__name__}: {error}"
 
 
-def _local_copy(array: Any) -> Any:
+def _local_copy(array: Array) -> NDArray[np.generic]:
     return np.asarray(array.addressable_data(0))
 
 
-def _as_bytes(array: Any) -> Any:
+def _as_bytes(array: NDArray[np.generic]) -> _Bytes:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
-def _from_bytes(data: Any, like: Any) -> Any:
+def _from_bytes(data: ArrayLike, like: NDArray[np.generic]) -> NDArray[np.generic]:
     return np.array(data, np.uint8).view(like.dtype).reshape(like.shape)
 
 
-def _encoded(text: str) -> Any:
+def _encoded(text: str) -> _Bytes:
     return np.frombuffer(text.encode(errors="replace")[:_TEXT_BYTES].ljust(_TEXT_BYTES, b"\0"), np.uint8)
 
 
-def _decoded(row: Any) -> str:
+def _decoded(row: _Bytes) -> str:
     return str(row.tobytes().rstrip(b"\0").decode(errors="ignore"))

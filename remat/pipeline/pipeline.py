@@ -4,24 +4,31 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, TypeAlias
 
 import jax
 
+from remat._types import Array, Function, PyTree
 from remat._units import Size
 from remat.pipeline.compile.microbatches.composition import divide
 from remat.pipeline.compile.microbatches.keywords import key_for, required_positions
 from remat.pipeline.compile.microbatches.reductions import Reduction
 from remat.pipeline.compile.passes import call_stateless
-from remat.pipeline.devices import arrange
+from remat.pipeline.devices import Devices, arrange
 from remat.pipeline.memory.accounts import PipelinePlan
 from remat.pipeline.nodes.nodes import ScheduleChunk, ScheduleNode
+from remat.pipeline.runtime.cotangents import Scaler
 from remat.pipeline.runtime.executor import Executor, StageArguments, gather
 from remat.pipeline.runtime.gradients import added_over_ties
 from remat.pipeline.runtime.optimizer import across_stages
 from remat.pipeline.schedules import Schedule
 from remat.trees.ties import hollowed, tied
+
+if TYPE_CHECKING:
+    import optax
+
+StageLike: TypeAlias = Function | ScheduleNode | ScheduleChunk
 
 
 class Pipeline:
@@ -55,12 +62,12 @@ class Pipeline:
 
     def __init__(
         self,
-        stages: Sequence[Callable[..., Any] | ScheduleNode | ScheduleChunk],
-        loss_fn: Callable[..., Any],
+        stages: Sequence[StageLike],
+        loss_fn: Function,
         *,
         microbatches: int,
         schedule: str | Schedule = "1f1b",
-        devices: Any = None,
+        devices: Devices | None = None,
         budget: Size | None = None,
         reduction: str | None = None,
         has_aux: bool = False,
@@ -77,28 +84,28 @@ class Pipeline:
             names, functools.partial(divide, functions, loss), self.schedule, self.meshes, budget
         )
 
-    def place(self, params: Sequence[Any]) -> list[Any]:
+    def place(self, params: Sequence[PyTree]) -> list[PyTree]:
         """Each stage's tree on its devices. A sharded array stays split over the axes that its stage has."""
         return self._executor.place(hollowed(params))
 
-    def gather(self, tree: Any) -> Any:
+    def gather(self, tree: PyTree) -> PyTree:
         """Parameters, gradients or optimizer state as NumPy arrays, in every process."""
         return tied(gather(tree))
 
-    def optimizer(self, tx: Any) -> Any:
+    def optimizer(self, tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
         """The optax transformation `tx`, for parameters on different devices. Frozen ones do not move."""
         return across_stages(tx, self.meshes)
 
     def value_and_grad(
         self,
-        params: Sequence[Any],
-        inputs: Any,
-        labels: Any = None,
+        params: Sequence[PyTree],
+        inputs: PyTree,
+        labels: PyTree = None,
         *,
-        key: Any = None,
-        loss_scale: Any = None,
+        key: Array | None = None,
+        loss_scale: Scaler = None,
         trace: str | os.PathLike[str] | None = None,
-    ) -> tuple[Any, Any]:
+    ) -> tuple[PyTree, PyTree]:
         """`(loss, gradients)`, or `((loss, metrics), gradients)`, with each gradient on its stage's devices.
 
         Args:
@@ -114,30 +121,32 @@ class Pipeline:
 
     def evaluate(
         self,
-        params: Sequence[Any],
-        inputs: Any,
-        labels: Any = None,
+        params: Sequence[PyTree],
+        inputs: PyTree,
+        labels: PyTree = None,
         *,
-        key: Any = None,
+        key: Array | None = None,
         trace: str | os.PathLike[str] | None = None,
-    ) -> Any:
+    ) -> PyTree:
         """The loss, or `(loss, metrics)`, from forward passes that keep no activations."""
         loss, aux, _ = self._executor.evaluate(self._arguments(params, inputs, labels, key), trace=trace)
         return (loss, aux) if self.has_aux else loss
 
     def plan_for(
-        self, params: Sequence[Any], inputs: Any, labels: Any = None, *, key: Any = None
+        self, params: Sequence[PyTree], inputs: PyTree, labels: PyTree = None, *, key: Array | None = None
     ) -> PipelinePlan:
         """What each stage holds and recomputes in a step. It only compiles, so shapes will do."""
         return self._executor.plan_for(self._arguments(params, inputs, labels, key))
 
-    def _arguments(self, params: Sequence[Any], inputs: Any, labels: Any, key: Any) -> StageArguments:
-        batches: list[dict[str, Any]] = [{} for _ in self.stages]
+    def _arguments(
+        self, params: Sequence[PyTree], inputs: PyTree, labels: PyTree, key: Array | None
+    ) -> StageArguments:
+        batches: list[dict[str, PyTree]] = [{} for _ in self.stages]
         batches[0]["inputs"], batches[-1]["labels"] = inputs, labels
         return StageArguments(tied(params), batches, key=key)
 
 
-def _checked(stages: Sequence[Any]) -> tuple[Any, ...]:
+def _checked(stages: Sequence[StageLike]) -> tuple[StageLike, ...]:
     if not isinstance(stages, Sequence) or not stages:
         raise ValueError(f"stages must be a list of at least one stage, but it is {stages!r}.")
     for index, stage in enumerate(stages):
@@ -149,7 +158,7 @@ def _checked(stages: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(stages)
 
 
-def _apply(stage: Any, params: Any, x: Any, key: Any) -> Any:
+def _apply(stage: StageLike, params: PyTree, x: PyTree, key: Array | None) -> PyTree:
     if isinstance(stage, ScheduleChunk):
         each = [None] * len(stage.nodes) if params is None else params
         if not isinstance(each, list | tuple) or len(each) != len(stage.nodes):

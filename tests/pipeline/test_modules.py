@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import optax
 import pytest
 
-from remat import Pipeline, ScheduleNode
+from remat import Pipeline, ScheduleNode, frozen
 from tests.helpers import assert_trees_close
 from tests.libraries import optional
 from tests.pipeline.models import WIDTH, assert_matches_whole_batch, batch, squared_error
@@ -29,6 +29,18 @@ def test_equinox_modules_train_as_they_are():
     tx = pipe.optimizer(optax.sgd(0.1))
     params = eqx.apply_updates(params, tx.update(grads, tx.init(params), params)[0])
     assert pipe.value_and_grad(params, x, labels)[0] < loss
+
+
+def test_an_equinox_state_among_the_params_gets_what_filter_grad_gives_it_unless_frozen():
+    def stage(pair, x):
+        return x * pair[1].get(pair[0])
+
+    pair, (x, labels) = eqx.nn.make_with_state(eqx.nn.StateIndex)(jnp.ones(WIDTH)), batch()
+    pipe = Pipeline([stage], squared_error, microbatches=2)
+    expected = eqx.filter_grad(lambda pair: squared_error(stage(pair, x), labels))(pair)
+    assert_trees_close(*map(jax.tree.leaves, (pipe.value_and_grad([pair], x, labels)[1], expected)))
+    (gradient,) = jax.tree.leaves(pipe.value_and_grad([(pair[0], frozen(pair[1]))], x, labels)[1])
+    assert not gradient.any()
 
 
 def test_nnx_and_linen_modules_work_as_they_are():

@@ -27,7 +27,6 @@ from remat.pipeline.compile.microbatches.microbatching import (
     Roles,
     Traced,
     microbatched,
-    with_own_keys,
 )
 from remat.pipeline.compile.microbatches.reductions import Reduction
 from remat.pipeline.compile.objectives import Objective
@@ -136,7 +135,7 @@ def _run_stage(index: int, params: Mapping[int, Array], x: PyTree, microbatch: M
     split, fixed, whole, key = microbatch.extras
     leaves = range(len(split.shapes.batch.avals))
     data = [microbatch.batch["batch"].get(leaf) for leaf in leaves]
-    data = with_own_keys(data, microbatch.number) if split.loss.folds else data
+    data = split.loss.with_own_keys(data, microbatch.number)
     # Stages may repeat a draw, as of noise that the model adds and the loss predicts, so they share one key.
     if split.shapes.key:
         data.append(None if key is None else jax.random.fold_in(key, microbatch.batch["row"][0]))

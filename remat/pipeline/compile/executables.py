@@ -1,14 +1,20 @@
-"""A program, compiled for one mesh."""
+"""A program, compiled for one mesh.
+
+Programs pass values to each other by number, in an environment. One that makes gradients adds them to running
+totals in the same executable, so a microbatch's own gradients never outlive the call.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import ShapeDtypeStruct
+from jax.extend.core import Jaxpr
 from jax.sharding import Mesh, NamedSharding
 
+from remat._types import Array, PyTree
 from remat.graph.ir import Env, Value, flatten, is_call_or_checkpoint
 from remat.graph.partitions import partition_of, spec_of, splits
 from remat.pipeline.compile.passes import Subgraph
@@ -33,16 +39,16 @@ class MeshProgram:
         self,
         program: Subgraph,
         mesh: Mesh,
-        types: Mapping[Value, Any],
+        types: Mapping[Value, ShapeDtypeStruct],
         writes: Sequence[Value],
         *,
-        sends: Sequence[tuple[Value, Any]] = (),
+        sends: Sequence[tuple[Value, ShapeDtypeStruct]] = (),
         gradients: Mapping[Value, Value] | None = None,
     ) -> None:
         gradients = gradients or {}
         self.reads, self.writes, self._sources = program.reads, tuple(writes), tuple(gradients)
 
-        def run(reads: list[Any], totals: list[Any]) -> Any:
+        def run(reads: list[Array], totals: list[Array]) -> PyTree:
             env = program(dict(zip(program.reads, reads, strict=True)))
             added = zip(totals, gradients.values(), strict=True)
             sums = [total + jnp.asarray(env[value]).astype(total.dtype) for total, value in added]
@@ -59,7 +65,7 @@ class MeshProgram:
         self.measurement = Measurement(0)
         if (program.ops or writes or sends or gradients) and (is_local(mesh) or mesh.size > 1):
             self.measurement = measure(traced, [*read, *totals], Target.of([*mesh.devices.flat]), to_run=True)
-        self.compiled: Any = self.measurement.compiled
+        self.compiled = self.measurement.compiled
         if self.compiled is not None:
             shardings = self.compiled.output_shardings[0]
         elif mesh.size > 1:
@@ -67,7 +73,7 @@ class MeshProgram:
         placed = jax.tree.map(lambda shape, sharding: shape.update(sharding=sharding), shapes, shardings)
         self.types = dict(zip(writes, placed, strict=True))
 
-    def __call__(self, env: Env, totals: Env) -> tuple[list[Any], Any]:
+    def __call__(self, env: Env, totals: Env) -> tuple[list[Array], Array | None]:
         """Update `env` and `totals`. Returns what is sent, and a tiny array that is ready when all are."""
         if self.compiled is None:
             return [], None
@@ -78,7 +84,7 @@ class MeshProgram:
         return sent, done
 
 
-def _likely_shardings(jaxpr: Any, args: Sequence[Any], mesh: Mesh) -> list[NamedSharding]:
+def _likely_shardings(jaxpr: Jaxpr, args: Sequence[ShapeDtypeStruct], mesh: Mesh) -> list[NamedSharding]:
     """Those of the results of a program that could not be compiled, so that later ones can be traced."""
     graph = flatten(jaxpr, is_call_or_checkpoint)
     found = splits(
@@ -87,6 +93,6 @@ def _likely_shardings(jaxpr: Any, args: Sequence[Any], mesh: Mesh) -> list[Named
     return [NamedSharding(mesh, spec_of(found[value], graph.avals[value].shape)) for value in graph.outputs]
 
 
-def total_type(shape: Any) -> Any:
+def total_type(shape: ShapeDtypeStruct) -> ShapeDtypeStruct:
     """The type in which gradients of this type add up: never narrower than float32."""
     return shape.update(dtype=jnp.float32) if shape.dtype.itemsize < 4 else shape

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 
+from remat._types import Array
 from remat.pipeline.compile.stages import CompiledStage
 from remat.pipeline.devices import replicated
 from remat.trees.partition import Static
 
 # For each term, or each report, what every microbatch gave.
-Columns: TypeAlias = Sequence[Sequence[Any]]
+Columns: TypeAlias = Sequence[Sequence[Array]]
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,8 @@ class Objective:
 
     terms: int
     aux: Static
-    metrics: Callable[[Columns, Columns], list[Any]]
-    loss: Callable[[Sequence[Any], Columns], Any] | None = None
+    metrics: Callable[[Columns, Columns], list[Array]]
+    loss: Callable[[Sequence[Array], Columns], Array] | None = None
     rescales: bool = True
 
 
@@ -47,7 +48,7 @@ class Finish:
         self.run = jax.jit(self._summarise, out_shardings=replicated(lasts[0].job.mesh))
         self.shapes = self.run.eval_shape([list(last.result.shapes) for last in lasts])
 
-    def _summarise(self, outputs: list[list[Any]]) -> tuple[Any, list[Any], list[Any]]:
+    def _summarise(self, outputs: list[list[Array]]) -> tuple[Array, list[Array], list[Array]]:
         objective, columns = self._objective, list(zip(*outputs, strict=True))
         terms, reports = columns[: objective.terms], columns[objective.terms :]
         totals = [jnp.stack(column).sum(0) for column in terms]

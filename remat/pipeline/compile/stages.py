@@ -1,18 +1,26 @@
-"""One stage at one microbatch size: its function, traced, and its programs, compiled."""
+"""One stage at one microbatch size: its function, traced, and its programs, compiled.
+
+A stage's programs are given its whole batch once per step, and for each microbatch only a *ticket*: its
+number and its first row. They slice the rows and fold the key themselves, so an action is one call to one
+executable.
+"""
 
 from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
+from jax import ShapeDtypeStruct
 from jax.sharding import Mesh
 
+from remat._types import Array, PyTree
+from remat.compat.failures import may_fail_late, with_prefix
 from remat.compat.jaxprs import inner_eqns
 from remat.graph.ir import Value
 from remat.pipeline.batches import rows_of, with_whole_rows
@@ -35,17 +43,17 @@ class Microbatch:
         key: The step's key, folded with the stage and then the microbatch. None if the step has none.
     """
 
-    batch: Any
-    extras: Any
-    key: Any
+    batch: PyTree
+    extras: PyTree
+    key: Array | None
     rows: int
-    number: Any
-    whole: Callable[[], Any]
+    number: Array
+    whole: Callable[[], PyTree]
 
 
 # `fun(params, x, microbatch)`, where `x` is the result of the stage before, and None for the first. The last
 # stage returns `(terms, reports)`, which an `Objective` makes the loss and the metrics of.
-StageFunction = Callable[[Any, Any, Microbatch], Any]
+StageFunction: TypeAlias = Callable[[PyTree, PyTree, Microbatch], PyTree]
 
 
 @dataclass(frozen=True)
@@ -60,11 +68,11 @@ class Stage:
 class Tree:
     """A pytree, with the types of its arrays in place of them."""
 
-    shapes: tuple[Any, ...]
+    shapes: tuple[ShapeDtypeStruct, ...]
     static: Static
 
     @classmethod
-    def of(cls, tree: Any, type_of: Callable[[Any], Any]) -> Tree:
+    def of(cls, tree: PyTree, type_of: Callable[[PyTree], ShapeDtypeStruct]) -> Tree:
         arrays, static = partition(tree)
         return cls(tuple(map(type_of, arrays)), static)
 
@@ -82,7 +90,7 @@ class Inputs:
     extras: Tree
 
     @functools.cached_property
-    def shapes(self) -> tuple[Any, ...]:
+    def shapes(self) -> tuple[ShapeDtypeStruct, ...]:
         return (*self.params.shapes, *map(with_whole_rows, self.batch.shapes), *self.extras.shapes)
 
 
@@ -104,9 +112,9 @@ class Job:
     results: list[Static] = field(default_factory=list)  # Tracing `flat` leaves the result's structure here.
 
     @property
-    def varying(self) -> tuple[Any, ...]:
+    def varying(self) -> tuple[ShapeDtypeStruct, ...]:
         """The types of `x`, and of the ticket: the microbatch's index and its first row."""
-        return (*self.x.shapes, jax.ShapeDtypeStruct((2,), jnp.int32, sharding=replicated(self.mesh)))
+        return (*self.x.shapes, ShapeDtypeStruct((2,), jnp.int32, sharding=replicated(self.mesh)))
 
     @property
     def wanted(self) -> list[bool]:
@@ -115,14 +123,14 @@ class Job:
         flags = [*self.inputs.params.wanted, *[False] * others, *self.x_wanted, False]
         return [flag and self.kinds != "F" for flag in flags]
 
-    def flat(self, *arrays: Any) -> list[Any]:
+    def flat(self, *arrays: Array) -> list[Array]:
         """The stage as a function of the arrays of `inputs`, and then those of `varying`."""
         trees = (self.inputs.params, self.inputs.batch, self.inputs.extras, self.x)
         supply = iter(arrays)
         params, whole, shared, x = ([next(supply) for _ in tree.shapes] for tree in trees)
         number, start = next(supply)
 
-        def rows(start: Any, count: int) -> Any:
+        def rows(start: Array | int, count: int) -> PyTree:
             pairs = zip(whole, self.inputs.batch.shapes, strict=True)
             return self.inputs.batch.static.fill(rows_of(a, start, count, s.sharding) for a, s in pairs)
 
@@ -132,24 +140,27 @@ class Job:
             key = jax.random.fold_in(jax.random.fold_in(key, self.index), number)
         microbatch = Microbatch(batch, extras, key, self.rows, number, lambda: rows(0, self.total_rows))
         result = self.fun(self.inputs.params.static.fill(params), self.x.static.fill(x), microbatch)
-        outputs, static = partition(result, ordered=True)
-        self.results.append(static)
-        differentiable = len(partition(result[0])[0]) if self.is_last else len(outputs)
-        return [
-            output if index < differentiable and not mark else jax.lax.stop_gradient(output)
-            for index, (output, mark) in enumerate(zip(outputs, static.frozen, strict=True))
-        ]
+        return flattened(
+            (result[0], jax.lax.stop_gradient(result[1])) if self.is_last else result, self.results
+        )
+
+
+def flattened(result: PyTree, structures: list[Static]) -> list[Array]:
+    """The arrays of a stage's result, of which the frozen ones get no gradient. Appends its structure."""
+    arrays, static = partition(result, ordered=True)
+    structures.append(static)
+    return [jax.lax.stop_gradient(x) if mark else x for x, mark in zip(arrays, static.frozen, strict=True)]
 
 
 class CompiledStage:
     """The executables of a job, by kind of action."""
 
-    def __init__(self, job: Job, rung: StagePlan | None = None, seeded: Sequence[bool] | None = None) -> None:
+    def __init__(self, job: Job, plan: StagePlan | None = None, seeded: Sequence[bool] | None = None) -> None:
         self.job = job
-        self.extra_flops = rung.extra_flops if rung else 0
+        self.extra_flops = plan.extra_flops if plan else 0
         with jax.set_mesh(job.mesh):
             self.passes = differentiate(
-                rung.apply(job.flat) if rung else job.flat,
+                plan.apply(job.flat) if plan else job.flat,
                 job.inputs.shapes,
                 job.varying,
                 job.wanted,
@@ -176,9 +187,9 @@ class CompiledStage:
         """Why one of its programs does not fit the devices, or nothing if all do."""
         return max(each.measurement.refusal for each in (self.prepare, *self.actions.values()))
 
-    def planned(self, rung: StagePlan) -> CompiledStage:
-        """This stage, recomputing as `rung` says. Its neighbours see no difference."""
-        return CompiledStage(self.job, rung, self.seeded)
+    def planned(self, plan: StagePlan) -> CompiledStage:
+        """This stage, recomputing as `plan` says. Its neighbours see no difference."""
+        return CompiledStage(self.job, plan, self.seeded)
 
     def _compile(self) -> None:
         job, passes = self.job, self.passes
@@ -199,11 +210,17 @@ class CompiledStage:
         summed = {source: value for source, value in backward.gradients.items() if source in self.trained}
         sends = [(v, self.types[source]) for source, v in backward.gradients.items() if source not in summed]
         needed = self.passes.backward["W"].program.reads if kind == "I" else ()
-        return self._executable(backward.program, needed, sends=sends, gradients=summed)
+        return self._executable(backward.program, needed, sends, summed)
 
-    def _executable(self, program: Subgraph, writes: Sequence[Value], **options: Any) -> MeshProgram:
+    def _executable(
+        self,
+        program: Subgraph,
+        writes: Sequence[Value],
+        sends: Sequence[tuple[Value, ShapeDtypeStruct]] = (),
+        gradients: Mapping[Value, Value] | None = None,
+    ) -> MeshProgram:
         new = [value for value in writes if value not in self.types]
-        executable = MeshProgram(program, self.job.mesh, self.types, new, **options)
+        executable = MeshProgram(program, self.job.mesh, self.types, new, sends=sends, gradients=gradients)
         self.types |= executable.types
         return executable
 
@@ -211,11 +228,8 @@ class CompiledStage:
     def calls_back(self) -> bool:
         """Whether the stage runs Python, or checks of its own, and so may fail after it was dispatched."""
         programs = (self.passes.forward, self.passes.prepare, self.passes.backward["B"].program)
-        outer = [op.eqn for program in programs for op in program.ops]
-        inner = [eqn for each in outer for eqn in inner_eqns(each)]
-        return any(
-            "callback" in eqn.primitive.name or eqn.primitive.name == "ffi_call" for eqn in outer + inner
-        )
+        ops = (op for program in programs for op in program.ops)
+        return any(may_fail_late(eqn) for op in ops for eqn in (op.eqn, *inner_eqns(op.eqn)))
 
 
 @contextmanager
@@ -229,14 +243,4 @@ def blamed(stage: Stage, index: int, microbatch: int | None) -> Iterator[None]:
 def located(error: Exception, stage: Stage, index: int, microbatch: int | None) -> Exception:
     """`error`, with its type and traceback, saying where it arose."""
     part = "traced for the whole batch" if microbatch is None else f"microbatch {microbatch}"
-    where = f"In {stage.label(index)}, {part}"
-    if isinstance(error, jax.errors.JaxRuntimeError):  # Its text is not made from `args`.
-        renamed: Exception = type(error)(f"{where}: {error}")
-        return renamed
-    args = error.args
-    if len(args) <= 1:
-        error.args = (f"{where}: {args[0]}" if args else where,)
-    if where not in str(error):
-        error.args = args
-        error.add_note(f"{where}.")
-    return error
+    return with_prefix(error, f"In {stage.label(index)}, {part}")

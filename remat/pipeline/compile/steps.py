@@ -1,4 +1,8 @@
-"""All the programs of a step, compiled for one set of shapes."""
+"""All the programs of a step, compiled for one set of shapes.
+
+Stages are compiled first to last, each for the types that the one before returns. Microbatches differ by at
+most one unit of rows, so there are one or two such chains.
+"""
 
 from __future__ import annotations
 
@@ -6,19 +10,23 @@ import functools
 import itertools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import ShapeDtypeStruct
 from jax.sharding import Mesh
+from numpy.typing import NDArray
 
+from remat._types import Array
 from remat.pipeline import hosts
 from remat.pipeline.compile.executables import total_type
 from remat.pipeline.compile.objectives import Finish, Objective
 from remat.pipeline.compile.stages import CompiledStage, Inputs, Job, Stage, StageFunction, Tree, blamed
 from remat.pipeline.devices import is_local, replicated, type_on
 from remat.pipeline.schedules import Action, Schedule
+from remat.trees.partition import partition
 
 
 @dataclass(frozen=True)
@@ -45,7 +53,7 @@ class StepSignature:
 
 
 # What the stages run for these shapes, and how their outputs make the loss. It raises if they cannot.
-Divide = Callable[[PipelineSpec, StepSignature], tuple[Sequence[StageFunction], Objective]]
+Divide: TypeAlias = Callable[[PipelineSpec, StepSignature], tuple[Sequence[StageFunction], Objective]]
 
 
 class CompiledStep:
@@ -64,7 +72,7 @@ class CompiledStep:
         self.totals = [_Totals(stage) for stage in self.stages[0]]
 
     @functools.cached_property
-    def tickets(self) -> dict[Mesh, list[Any]]:
+    def tickets(self) -> dict[Mesh, list[Array]]:
         """Each microbatch's number and first row. Made on first use: compile-only devices hold no arrays."""
         starts = itertools.accumulate(self.signature.sizes[:-1], initial=0)
         tickets = np.array(list(enumerate(starts)), np.int32)
@@ -90,7 +98,7 @@ class CompiledStep:
 
     def _chain(self, rows: int) -> list[CompiledStage]:
         chain: list[CompiledStage] = []
-        x, wanted = Tree.of(None, id), list[bool]()
+        x, wanted = Tree((), partition(None)[1]), list[bool]()
         for index, stage in enumerate(self.layout.stages):
             with blamed(stage, index, self.signature.sizes.index(rows)):
                 chain.append(compiled := CompiledStage(self._job(index, rows, x, wanted)))
@@ -136,11 +144,13 @@ def _without_zero_cotangents(chain: list[CompiledStage]) -> list[CompiledStage]:
     return chain
 
 
-def _zeros(shapes: Sequence[Any]) -> list[Any]:
+def _zeros(shapes: Sequence[ShapeDtypeStruct]) -> list[Array]:
     return [jnp.zeros_like(total_type(shape)) for shape in shapes]
 
 
-def _finished(shapes: Sequence[Any], totals: Sequence[Any], factor: Any) -> list[Any]:
+def _finished(
+    shapes: Sequence[ShapeDtypeStruct], totals: Sequence[Array], factor: Array | None
+) -> list[Array]:
     scaled = (total if factor is None else total * factor for total in totals)
     return [total.astype(shape.dtype) for total, shape in zip(scaled, shapes, strict=True)]
 
@@ -154,5 +164,5 @@ def _order(schedule: Schedule, microbatches: int, trains: bool) -> list[Action]:
     return sorted(forwards, key=lambda action: action.stage + action.microbatch)
 
 
-def _on_each_device(array: Any, mesh: Mesh) -> Any:
+def _on_each_device(array: NDArray[np.int32], mesh: Mesh) -> Array:
     return jax.make_array_from_callback(array.shape, replicated(mesh), lambda _: array)

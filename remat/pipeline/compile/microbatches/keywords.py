@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
+
+from remat._types import Array, Function
 
 
-def key_for(fun: Callable[..., Any], key: Any) -> dict[str, Any]:
+def key_for(fun: Function, key: Array | None) -> dict[str, Array]:
     """The keyword that passes `key` to `fun`, if `fun` has a parameter of that name."""
     if (parameter := _parameters(fun).get("key")) is None:
         return {}
@@ -16,7 +17,7 @@ def key_for(fun: Callable[..., Any], key: Any) -> dict[str, Any]:
     return {} if key is None else {"key": key}
 
 
-def required_positions(fun: Callable[..., Any]) -> int:
+def required_positions(fun: Function) -> int:
     """How many positional arguments `fun` needs, not counting a `key`."""
     return sum(
         p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) and p.default is p.empty and p.name != "key"
@@ -24,7 +25,7 @@ def required_positions(fun: Callable[..., Any]) -> int:
     )
 
 
-def _parameters(fun: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+def _parameters(fun: Function) -> Mapping[str, inspect.Parameter]:
     try:
         return inspect.signature(fun).parameters
     except (TypeError, ValueError):

@@ -1,28 +1,30 @@
-"""A loss, made ready to run in microbatches: exactly, or on request with each of them standing alone."""
+"""A loss, made ready to run in microbatches: exactly, or on request with each of them standing alone.
+
+A caller gives a way to trace its loss for any number of rows. It gets back a graph for each size of
+microbatch, whose outputs add up to the whole batch's, and the `Objective` that does the adding.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 
-from remat.compat.bodies import body_of
-from remat.compat.jaxprs import all_eqns
-from remat.graph.ir import Graph, Op
+from remat._types import Array, Aval
+from remat.graph.ir import Graph
 from remat.graph.microbatches import Claim, Partial, Proof, Refusal, guess_partials, prove
-from remat.graph.microbatches.refusals import SIZE_INSIDE
+from remat.graph.microbatches.draws import keys_to_fold
 from remat.graph.sources import Source
 from remat.graph.toolkit import Builder, makers
-from remat.pipeline.compile.microbatches.contributions import Contribution, is_narrow
-from remat.pipeline.compile.microbatches.editing import can_take_numbers
+from remat.pipeline.compile.microbatches.contributions import Contribution
+from remat.pipeline.compile.microbatches.editing import is_worth_opening
+from remat.pipeline.compile.microbatches.ranges import is_narrow
 from remat.pipeline.compile.microbatches.reductions import Reduction, weighted_mean, widened
 from remat.pipeline.compile.objectives import Columns, Objective
-from remat.trees.partition import Static, partition
-
-_MOST_UNROLLED_OPS = 20_000
+from remat.trees.partition import Static
 
 
 class Roles(NamedTuple):
@@ -48,7 +50,7 @@ class Traced(NamedTuple):
 
 
 # From the number of rows, and the lines whose ops `opened` is to open.
-Tracer = Callable[[int, Collection[Source]], Traced]
+Tracer: TypeAlias = Callable[[int, Collection[Source]], Traced]
 
 
 @dataclass(frozen=True)
@@ -59,54 +61,59 @@ class Microbatched:
         graphs: For each size, its trace with more ops after it. It takes the totals as further inputs, and
             gives what `objective` reads.
         totals: From the whole batch's `known` arrays to the totals.
-        folds: Whether the keys in the batch must differ from one microbatch to the next.
+        folded: Which of the batch's arrays are keys that must differ from one microbatch to the next.
         unrolled: The lines whose scans, shard_maps and conds the traces have opened.
     """
 
     graphs: Mapping[int, Graph]
     totals: Graph
     objective: Objective
-    folds: bool
+    folded: Collection[int]
     unrolled: frozenset[Source] = frozenset()
+
+    def with_own_keys(
+        self, arrays: Iterable[Array | None], number: Array, start: int = 0
+    ) -> list[Array | None]:
+        """Microbatch `number`'s form of the batch's arrays from `start` on. None stands for an unread one."""
+        return [
+            jax.random.fold_in(array, number) if position in self.folded and array is not None else array
+            for position, array in enumerate(arrays, start)
+        ]
 
 
 def microbatched(trace: Tracer, sizes: Sequence[int], roles: Roles, reduction: Reduction) -> Microbatched:
+    """Raises if the microbatches would change the result, unless `reduction` allows that."""
     if len(sizes) == 1 or not reduction.exact:
         return _standing_alone(trace, sizes, roles, reduction)
     rows, unrolled = sum(sizes), frozenset[Source]()
     while True:
         parts = {size: trace(size, unrolled).graph for size in dict.fromkeys(sizes)}
         whole, aux = _trace_whole(trace, sizes, unrolled)
-        claim = _claim(whole, rows, roles, reduction)
-        if isinstance(proof := prove(whole, parts, claim), Proof):
+        if isinstance(proof := prove(whole, parts, _claim(whole, rows, roles, reduction)), Proof):
             break
-        # A scan may hide a sum, such as a penalty for each layer, and any body the divisor of a mean.
-        if not _can_unroll(proof) or proof.op.source in unrolled:
-            raise proof.error(part="microbatch", parts="microbatches", row="example")
+        if not is_worth_opening(proof) or proof.op.source in unrolled:
+            raise _error(proof)
         unrolled |= {proof.op.source}
     _check_kind(proof, reduction.kind)
+    batch = [whole.inputs[position] for position in roles.batch]
+    if isinstance(keys := keys_to_fold(proof, parts[sizes[0]], batch), Refusal):
+        raise _error(keys)
     contribution = Contribution(proof)
     known = tuple(whole.inputs[position] for position in roles.known)
     return Microbatched(
         graphs={size: contribution.graph(part, size, size / rows) for size, part in parts.items()},
-        totals=replace(
-            whole, inputs=known, outputs=proof.totals, ops=tuple(makers(proof.whole.ops, proof.totals))
-        ),
+        totals=replace(whole, inputs=known, outputs=proof.totals, ops=makers(proof.whole.ops, proof.totals)),
         objective=contribution.objective(aux),
-        folds=any(whole.inputs[position] in proof.drawn for position in roles.batch),
+        folded=set(map(batch.index, keys)),
         unrolled=unrolled,
     )
 
 
-def with_own_keys(batch: Any, number: Any) -> Any:
-    """`batch`, with each lone key in it folded with the microbatch's number."""
-    arrays, static = partition(batch)
-    return static.fill(
-        jax.random.fold_in(array, number) if _is_lone_key(array) else array for array in arrays
-    )
+def _error(refusal: Refusal) -> ValueError:
+    return refusal.error(part="microbatch", parts="microbatches", row="example")
 
 
-def _is_lone_key(aval: Any) -> bool:
+def _is_lone_key(aval: Aval) -> bool:
     return not aval.shape and bool(jnp.issubdtype(aval.dtype, jax.dtypes.prng_key))
 
 
@@ -135,21 +142,13 @@ def _claim(whole: Graph, rows: int, roles: Roles, reduction: Reduction) -> Claim
     )
 
 
-def _can_unroll(refusal: Refusal) -> bool:
-    if can_take_numbers(refusal.op):
-        return refusal.cause == SIZE_INSIDE
-    if (scan := refusal.op).name != "scan" or not refusal.may_hide_sum:
-        return False
-    return bool(0 < scan.params["length"] * sum(1 for _ in all_eqns(body_of(scan.eqn))) <= _MOST_UNROLLED_OPS)
-
-
 def _check_kind(proof: Proof, kind: str | None) -> None:
     whole = proof.whole
     if kind not in ("mean", "sum"):
         return
     sums = {report.value for report in proof.reports if report.merge == "add"}
     ops = makers(whole.ops, whole.outputs[:1])
-    last: Op | None = next((op for op in reversed(ops) if not sums.isdisjoint(op.outputs)), None)
+    last = next((op for op in reversed(ops) if not sums.isdisjoint(op.outputs)), None)
     if last and (is_sum := proof.grows_with_rows(whole.outputs[0])) != (kind == "sum"):
         raise ValueError(
             f'reduction="{kind}" contradicts the loss, which is {"a" if is_sum else "not a"} plain sum over '
@@ -180,27 +179,32 @@ def _standing_alone(trace: Tracer, sizes: Sequence[int], roles: Roles, reduction
         )
         return builder.graph(part.inputs, [*terms, *part.outputs[count:]])
 
-    def metrics(terms: Columns, columns: Columns) -> list[Any]:
+    def metrics(terms: Columns, columns: Columns) -> list[Array]:
         weights = jnp.stack(terms[1]) if count == 2 else jnp.array(sizes, float)
         return [
-            _averaged(column, weights) if report.merge == "average" else report.merged(column, column[0])
+            _averaged(column, weights)
+            if report.merge == "average"
+            else report.merged(column, jax.typeof(column[0]))
             for report, column in zip(reports, columns, strict=True)
         ]
 
-    def loss(totals: Sequence[Any], _: Columns) -> Any:
+    def loss(totals: Sequence[Array], _: Columns) -> Array:
         return totals[0] * (sizes[0] / sum(sizes)) if is_mean else weighted_mean(*totals)
 
-    rescales = count == 1 or not any(is_narrow(each.graph) for each in traces.values())
+    rescales = count == 1 or not any(
+        is_narrow(part, [part.inputs[k] for k in roles.trained], count) for part, _ in traces.values()
+    )
+    batch = [first.avals[first.inputs[position]] for position in roles.batch]
     known = tuple(first.inputs[position] for position in roles.known)
     return Microbatched(
         graphs={size: graph(each.graph, size) for size, each in traces.items()},
         totals=replace(first, inputs=known, outputs=(), ops=()),
         objective=Objective(count, aux, metrics, loss if is_mean or count == 2 else None, rescales),
-        folds=len(sizes) > 1,
+        folded={k for k, aval in enumerate(batch) if len(sizes) > 1 and _is_lone_key(aval)},
     )
 
 
-def _averaged(column: Sequence[Any], weights: Any) -> Any:
+def _averaged(column: Sequence[Array], weights: Array) -> Array:
     stacked = jnp.stack(column)
     shares = jnp.expand_dims(weighted_mean(weights, weights.sum()), range(1, stacked.ndim))
     # A microbatch with no weight may have divided by zero.

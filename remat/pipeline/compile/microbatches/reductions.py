@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from remat._types import Array, Function, PyTree
 from remat.trees.marks import is_array
 
 _KINDS = (None, "mean", "sum", "weighted")
@@ -19,7 +18,7 @@ _KINDS = (None, "mean", "sum", "weighted")
 class Reduction:
     """A loss and the options that go with it, as `Pipeline` describes them. `kind` is its `reduction`."""
 
-    loss_fn: Callable[..., Any]
+    loss_fn: Function
     kind: str | None
     has_aux: bool
     exact: bool
@@ -43,7 +42,7 @@ class Reduction:
         """Microbatches that stand alone keep a sum and its weight apart. Otherwise there is just the loss."""
         return 2 if self.kind == "weighted" and not self.exact else 1
 
-    def unpack(self, result: Any) -> tuple[list[Any], Any]:
+    def unpack(self, result: PyTree) -> tuple[list[Array], PyTree]:
         """The terms and the metrics in what the loss returned."""
         loss, aux = _pair(result, "has_aux=True", "(loss, metrics)") if self.has_aux else (result, None)
         aux = jax.tree.map(lambda leaf: jnp.asarray(leaf) if isinstance(leaf, numbers.Number) else leaf, aux)
@@ -54,21 +53,21 @@ class Reduction:
         return [weighted_mean(*terms)] if self.exact else terms, aux
 
 
-def weighted_mean(total: Any, weight: Any) -> Any:
+def weighted_mean(total: Array, weight: Array) -> Array:
     return total / jnp.where(weight == 0, 1, weight)
 
 
-def widened(term: Any) -> Any:
+def widened(term: Array) -> Array:
     return term.astype(jnp.promote_types(term.dtype, jnp.float32))
 
 
-def _pair(result: Any, option: str, form: str) -> tuple[Any, Any]:
+def _pair(result: PyTree, option: str, form: str) -> tuple[PyTree, PyTree]:
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise TypeError(f"With {option}, loss_fn must return {form}, but it gave {_outline(result)}.")
     return result[0], result[1]
 
 
-def _scalar(value: Any, what: str) -> Any:
+def _scalar(value: PyTree, what: str) -> Array:
     if not (is_array(value) or isinstance(value, numbers.Real)) or jnp.ndim(value):
         raise TypeError(
             f"The {what} that loss_fn returns must be a scalar, but it is {_outline(value)}. Reduce it over "
@@ -77,5 +76,5 @@ def _scalar(value: Any, what: str) -> Any:
     return widened(jnp.asarray(value))
 
 
-def _outline(tree: Any) -> Any:
+def _outline(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: f"{leaf.dtype}{list(leaf.shape)}" if is_array(leaf) else leaf, tree)

@@ -1,54 +1,41 @@
 """Cutting a graph into two programs, through its loops, conditionals and `shard_map`s.
 
-A value is *steady* if it is the same for every microbatch, as the weights and their casts are.
-Steady values never cross a cut: the second program makes them again.
+A value is *steady* if it is the same for every microbatch, as the weights and their casts are. Steady values
+never cross a cut, or each microbatch would hold a copy: the second program makes them again. With `w` steady:
+
+    whole    c = cast(w);  h = x @ c;  early = tanh(h);  late = h * sum(c)
+    first    c = cast(w);  h = x @ c;  early = tanh(h)                           writes early and h
+    second   c = cast(w);                                late = h * sum(c)       reads w and h
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+import itertools
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
-from jax.extend.core import JaxprEqn
+from jax.extend.core import Jaxpr
 
-from remat.compat.jaxprs import op_name
-from remat.graph.ir import Env, Graph, Op, Value, flatten, is_plain_call, run
-from remat.graph.toolkit import free_values
-from remat.pipeline.compile.passes.compounds import Piece, compound_of
+from remat._types import Array, PyTree
+from remat.graph.ir import Env, Graph, Op, Value, flatten, is_call_or_checkpoint, run
+from remat.graph.toolkit import free_values, makers
+from remat.pipeline.compile.passes.compounds import ByPosition, Cuttable, Half, cuttable
 
 
 @dataclass(frozen=True, eq=False)
 class Subgraph:
     """Ops that give `writes`, from `reads` and the constants."""
 
-    constants: Mapping[Value, Any]
+    constants: Mapping[Value, Array]
     ops: tuple[Op, ...]
     reads: tuple[Value, ...]
     writes: tuple[Value, ...]
 
-    def __call__(self, known: Mapping[Value, Any]) -> Env:
+    def __call__(self, known: Mapping[Value, Array]) -> Env:
         """`known`, with all that the ops make of it."""
         env = {**self.constants, **known}
         run(self.ops, env)
         return env
-
-
-@dataclass(frozen=True, eq=False)
-class _Part(Op):
-    """Some of what a compound op does. Given `whole`, it only leaves outputs out, and may be cut again."""
-
-    apply: Callable[..., Sequence[Any]] = field(kw_only=True)
-    effects: bool = field(kw_only=True)
-    whole: Op | None = field(kw_only=True)
-
-    @property
-    def has_side_effects(self) -> bool:
-        return self.effects
-
-    def bind(self, *operands: Any, **changed_params: Any) -> list[Any]:
-        with self.eqn.ctx.manager:
-            return list(self.apply(*operands))
 
 
 def program(
@@ -56,45 +43,18 @@ def program(
 ) -> Subgraph:
     """The least of `graph` that makes `writes` when `given` is known, with its side effects or without."""
     writes = tuple(dict.fromkeys(writes))
-    live = {value for value in writes if value not in given}
-    ops: list[Op] = []
-    for op in reversed(graph.ops):
-        if (effects and op.has_side_effects) or not live.isdisjoint(op.outputs):
-            ops.append(op)
-            live.update(value for value in op.inputs if value not in given)
-    ops.reverse()
-    made = {value for op in ops for value in op.outputs}
-    reads = (value for value in (*free_values(ops), *writes) if value not in made)
-    unknown = tuple(dict.fromkeys(value for value in reads if value not in graph.constants))
-    return Subgraph(graph.constants, tuple(ops), unknown, writes)
+    ops = makers(graph.ops, writes, given, also=lambda op: effects and op.has_side_effects)
+    present = {*graph.constants, *(value for op in ops for value in op.outputs)}
+    reads = dict.fromkeys(value for value in (*free_values(ops), *writes) if value not in present)
+    return Subgraph(graph.constants, ops, tuple(reads), writes)
 
 
-def rewritten(
-    jaxpr: Any, args: Sequence[Any], rule: Callable[[Op, Sequence[Any]], Sequence[Any] | None]
-) -> list[Any]:
-    """Evaluate `jaxpr`, with the results of `rule` in place of each op's unless it gives None."""
-    graph = flatten(jaxpr)
-    env = graph.environment(args)
-    for op in graph.ops:
-        operands = [env[value] for value in op.inputs]
-        results = rule(op, operands)
-        env.update(zip(op.outputs, op.bind(*operands) if results is None else results, strict=True))
-    return [env[value] for value in graph.outputs]
-
-
-def opens_for_cutting(eqn: JaxprEqn) -> bool:
-    return is_plain_call(eqn) or op_name(eqn) == "checkpoint"
-
-
-class Cutter:
+class SteadyGraph:
     """A graph whose compound ops each give only steady values or only unsteady ones."""
 
     def __init__(self, graph: Graph, steady_inputs: Iterable[Value]) -> None:
         self.steady = {*graph.constants, *steady_inputs}
-        ops: list[Op] = []
-        for op in graph.ops:
-            ops += self._peeled(op)
-        self.graph = replace(graph, ops=tuple(ops))
+        self.graph = replace(graph, ops=tuple(part for op in graph.ops for part in self._peeled(op)))
 
     def is_steady(self, op: Op) -> bool:
         return not op.has_side_effects and self.steady.issuperset(op.inputs)
@@ -127,7 +87,7 @@ class Cutter:
                 live.update(op.inputs)
             else:
                 deferred = useful.intersection(op.outputs) - live
-                now, *later = self._parts(op, live, deferred, effects=effects)
+                now, *later = self._halves(op, live, deferred, effects=effects)
                 first.append(now)
                 second += later
                 live.update(now.inputs)
@@ -141,25 +101,25 @@ class Cutter:
         if self.is_steady(op):
             self.steady.update(op.outputs)
             return [op]
-        compound = compound_of(op, self._flags(op), _body)
-        steady = {op.outputs[index] for index in compound.steady_outputs()} if compound else set()
+        compound = self._cuttable(op)
+        steady = {op.outputs[index] for index in compound.steady_results} if compound else set()
         if not steady:
             return [op]
         self.steady.update(steady)
         # Cut even if every output is steady, to shed the unsteady operands: only steady ops are run again.
-        (part,) = self._parts(op, steady, (), effects=False)
+        (part,) = self._halves(op, steady, (), effects=False)
         assert self.is_steady(part)
-        return [part, *self._parts(op, {*op.outputs} - steady, ())]
+        return [part, *self._halves(op, {*op.outputs} - steady, ())]
 
-    def _flags(self, op: Op) -> list[bool]:
-        return [value in self.steady for value in op.inputs]
+    def _cuttable(self, op: Op) -> Cuttable | None:
+        return cuttable(op, [value in self.steady for value in op.inputs], _OpenedBody)
 
-    def _parts(
+    def _halves(
         self, op: Op, early: Collection[Value], late: Collection[Value], *, effects: bool = True
     ) -> list[Op]:
-        """The part of `op` that makes its `early` outputs, and then the one for its `late` ones, if any."""
-        whole = op.whole if isinstance(op, _Part) else op
-        if whole is None or (compound := compound_of(whole, self._flags(whole), _body)) is None:
+        """The half of `op` that makes its `early` outputs, and then the one for its `late` ones, if any."""
+        whole = op.whole if isinstance(op, _HalfOp) else op
+        if whole is None or (compound := self._cuttable(whole)) is None:
             return [op]
         now, later = (
             {index for index, value in enumerate(whole.outputs) if value in values and value in op.outputs}
@@ -168,32 +128,66 @@ class Cutter:
         effects = effects and op.has_side_effects
         first, second = compound.cut(now, later, effects)
         if not later:
-            return [_part(whole, first, effects=effects, whole=whole)]
-        # What crosses between the parts is one value, a pytree, numbered where no other value is.
-        link = (~op.outputs[0],)
-        return [_part(whole, first, effects=effects, sends=link), _part(whole, second, takes=link)]
+            return [_HalfOp.of(whole, first, effects=effects)]
+        link = (~op.outputs[0],)  # It is one value, a pytree, numbered where no other value is.
+        return [_HalfOp.of(whole, first, sends=link, effects=effects), _HalfOp.of(whole, second, takes=link)]
 
 
-def _body(jaxpr: Any, steady: Sequence[bool]) -> Cutter:
-    graph = flatten(jaxpr, opens_for_cutting)
-    return Cutter(graph, (value for value, flag in zip(graph.inputs, steady, strict=True) if flag))
+class _OpenedBody:
+    """The body of a compound op, as its rule cuts it."""
+
+    def __init__(self, jaxpr: Jaxpr, steady: Sequence[bool]) -> None:
+        graph = flatten(jaxpr, is_call_or_checkpoint)
+        self._whole = SteadyGraph(graph, itertools.compress(graph.inputs, steady))
+        self._inputs, self._outputs = graph.inputs, graph.outputs
+        self.steady_results = {k for k, value in enumerate(graph.outputs) if value in self._whole.steady}
+
+    def cut(self, early: set[int], late: set[int], effects: bool) -> tuple[Half, Half]:
+        first, second = self._whole.cut(
+            [self._outputs[k] for k in early], [self._outputs[k] for k in late], effects=effects
+        )
+        crossing = [value for value in second.reads if value not in self._inputs]
+        return self._half(first, early, (), crossing), self._half(second, late, crossing, ())
+
+    def _half(self, part: Subgraph, writes: set[int], takes: Sequence[Value], sends: Sequence[Value]) -> Half:
+        def apply(operands: ByPosition, link: PyTree) -> tuple[ByPosition, PyTree]:
+            known = {self._inputs[k]: operand for k, operand in operands.items()}
+            env = part(known | dict(zip(takes, link, strict=True)))
+            return {k: env[self._outputs[k]] for k in writes}, [env[value] for value in sends]
+
+        reads = set(part.reads)
+        return Half({k for k, value in enumerate(self._inputs) if value in reads}, writes, apply)
 
 
-def _part(
-    op: Op,
-    piece: Piece,
-    *,
-    takes: tuple[Value, ...] = (),
-    sends: tuple[Value, ...] = (),
-    effects: bool = False,
-    whole: Op | None = None,
-) -> Op:
-    reads, writes = sorted(piece.reads), sorted(piece.writes)
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _HalfOp(Op):
+    """Half of a compound op, with any link at its last port. With no link, `whole` may be cut again."""
 
-    def apply(*operands: Any) -> list[Any]:
-        results, link = piece.run(dict(zip(reads, operands, strict=False)), operands[-1] if takes else None)
-        return [results[index] for index in writes] + [link] * len(sends)
+    half: Half
+    effects: bool
+    whole: Op | None
 
-    inputs = (*(op.inputs[index] for index in reads), *takes)
-    outputs = (*(op.outputs[index] for index in writes), *sends)
-    return _Part(op.eqn, inputs, outputs, op.callers, apply=apply, effects=effects, whole=whole)
+    @classmethod
+    def of(
+        cls,
+        op: Op,
+        half: Half,
+        takes: Sequence[Value] = (),
+        sends: Sequence[Value] = (),
+        effects: bool = False,
+    ) -> _HalfOp:
+        inputs = (*(op.inputs[k] for k in sorted(half.reads)), *takes)
+        outputs = (*(op.outputs[k] for k in sorted(half.writes)), *sends)
+        whole = None if takes or sends else op
+        return cls(op.eqn, inputs, outputs, op.callers, half=half, effects=effects, whole=whole)
+
+    @property
+    def has_side_effects(self) -> bool:
+        return self.effects
+
+    def bind(self, *operands: PyTree, **changed_params: object) -> list[Array]:
+        reads, writes, apply = self.half
+        link = operands[-1] if len(operands) > len(reads) else ()
+        with self.eqn.ctx.manager:
+            results, link = apply(dict(zip(sorted(reads), operands, strict=False)), link)
+        return [*(results[k] for k in sorted(writes)), link][: len(self.outputs)]

@@ -1,30 +1,37 @@
-"""From one function to its forward pass, its backward pass, and the two halves of that."""
+"""From one function to its forward pass, its backward pass, and the two halves of that.
+
+`jax.vjp` returns a pullback that holds the weights among its residuals, so each microbatch in flight would
+hold a copy. Here both passes are cut from one graph instead. For `y = tanh(x @ cast(w))`:
+
+    prepare    c = cast(w)                      once per step
+    forward    y = tanh(x @ c)                  keeps x and y
+    "I"        g = dy * (1 - y**2);  dx = g @ c.T
+    "W"        dw = x.T @ g
+
+"B" is the last two together. Zero-bubble schedules (Qi et al., "Zero Bubble Pipeline Parallelism") run them
+apart, since only `dx` keeps another stage waiting.
+"""
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import Jaxpr
 
-from remat.graph.cpu import unfenced
-from remat.graph.ir import Graph, Op, Value, flatten
-from remat.graph.primitives import Kind, names_of
-from remat.pipeline.compile.passes.cutting import Cutter, Subgraph, opens_for_cutting, program, rewritten
-from remat.trees.marks import is_inexact
+from remat._types import Array, FlatFunction, PyTree
+from remat.graph.ir import Graph, Op, Value, flatten, is_call_or_checkpoint, is_inexact
+from remat.graph.primitives import Kind
+from remat.graph.toolkit import Builder, of_some, reached
+from remat.pipeline.compile.passes.compounds import without_fences
+from remat.pipeline.compile.passes.cutting import SteadyGraph, Subgraph, program
 
-FlatFunction: TypeAlias = Callable[..., Sequence[Any]]
-
-_VIEWS = names_of(Kind.ALIAS | Kind.MOVE) - {"convert_element_type"}
-_CHEAP = names_of(Kind.ARITHMETIC | Kind.TRANSCENDENTAL) | {
-    "broadcast_in_dim",
-    "convert_element_type",
-    "reshape",
-}
-_LIGHT = names_of(Kind.FUSIBLE | Kind.REDUCTION)
+# Ops that take about one pass over memory, and that the compiler fuses with their neighbours.
+_LIGHT = Kind.FUSIBLE | Kind.REDUCTION
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,8 +68,8 @@ class Passes:
 
 def differentiate(
     fun: FlatFunction,
-    fixed: Sequence[Any],
-    varying: Sequence[Any],
+    fixed: Sequence[Array | jax.ShapeDtypeStruct],
+    varying: Sequence[Array | jax.ShapeDtypeStruct],
     wanted: Sequence[bool],
     *,
     seeded: Sequence[bool] | None = None,
@@ -77,25 +84,25 @@ def differentiate(
         halves: Whether to cut the backward pass in two as well.
         prepares: Whether `prepare` may hold values for all microbatches. If not, each pass makes its own.
     """
-    fun = _unfenced(fun) if halves else fun
+    fun = without_fences(fun) if halves else fun
     forward_jaxpr, backward_jaxpr, floating = _jaxprs(fun, [*fixed, *varying], wanted, seeded)
     graph = flatten(forward_jaxpr)
     inputs, outputs, residuals = graph.inputs, graph.outputs[: len(floating)], graph.outputs[len(floating) :]
-    forward = Cutter(graph, inputs[: len(fixed)])
+    forward = SteadyGraph(graph, inputs[: len(fixed)])
     prepared = _worth_preparing(forward, inputs[: len(fixed)]) if prepares else set()
 
     pullback = flatten(backward_jaxpr)
-    replay = replace(graph, ops=tuple(_replayed(forward, residuals, pullback)))
-    seeds = {index: len(graph.avals) + index for index, flag in enumerate(floating) if flag}
-    replay = replace(replay, avals=[*graph.avals, *(graph.avals[value] for value in outputs)])
+    builder = Builder.extending(replace(graph, ops=tuple(_replayed(forward, residuals, pullback))))
+    seeds = {k: builder.fresh(graph.avals[value]) for k, value in enumerate(outputs) if floating[k]}
+    replay = builder.graph(inputs, ())
     operands = (*residuals, *seeds.values())
-    sources = [value for value, flag in zip(inputs, wanted, strict=True) if flag]
+    sources = list(itertools.compress(inputs, wanted))
     whole = _followed_by(replay, pullback, operands)
     gradients = dict(zip(sources, whole.outputs, strict=True))
     backward = {"B": Backward(program(whole, whole.outputs, given=prepared), gradients)}
     if halves:
-        opened = _followed_by(replay, flatten(backward_jaxpr, opens_for_cutting), operands)
-        backward |= _halves(Cutter(opened, forward.steady), sources, inputs[len(fixed) :], prepared)
+        opened = _followed_by(replay, flatten(backward_jaxpr, is_call_or_checkpoint), operands)
+        backward |= _halves(SteadyGraph(opened, forward.steady), sources, inputs[len(fixed) :], prepared)
 
     read = {value for each in backward.values() for value in each.program.reads}
     kept = tuple(dict.fromkeys(v for v in residuals if v in read and v not in forward.steady))
@@ -115,88 +122,69 @@ def differentiate(
 
 
 def _jaxprs(
-    fun: FlatFunction, args: Sequence[Any], wanted: Sequence[bool], seeded: Sequence[bool] | None
-) -> tuple[Any, Any, list[bool]]:
+    fun: FlatFunction,
+    args: Sequence[Array | jax.ShapeDtypeStruct],
+    wanted: Sequence[bool],
+    seeded: Sequence[bool] | None,
+) -> tuple[Jaxpr, Jaxpr, list[bool]]:
     """The jaxprs of `args -> outputs, residuals` and of `residuals, cotangents -> gradients`.
 
     The third result says which outputs have cotangents: the `seeded` ones, or else the floating ones.
     """
     floating: list[bool] = []
+    positions = list(itertools.compress(range(len(args)), wanted))
 
-    def forward(*args: Any) -> Any:
-        def of_wanted(*chosen: Any) -> tuple[list[Any], list[Any]]:
-            supply = iter(chosen)
-            outputs = fun(*(next(supply) if flag else arg for arg, flag in zip(args, wanted, strict=True)))
-            outputs = [jnp.asarray(output) for output in outputs]
-            floating[:] = seeded or map(is_inexact, outputs)
-            return [output for output, flag in zip(outputs, floating, strict=True) if flag], outputs
+    def with_aux(*args: Array) -> tuple[list[Array], list[Array]]:
+        outputs = [jnp.asarray(output) for output in fun(*args)]
+        floating[:] = seeded or map(is_inexact, outputs)
+        return list(itertools.compress(outputs, floating)), outputs
 
-        if not any(wanted):
-            return of_wanted()[1], None
-        chosen = (arg for arg, flag in zip(args, wanted, strict=True) if flag)
-        _, pullback, outputs = jax.vjp(of_wanted, *chosen, has_aux=True)
+    def forward(*args: Array) -> tuple[list[Array], PyTree]:
+        if not positions:
+            return with_aux(*args)[1], None
+        chosen = itertools.compress(args, wanted)
+        _, pullback, outputs = jax.vjp(of_some(with_aux, args, positions), *chosen, has_aux=True)
         return outputs, pullback
 
     forward_jaxpr, (outputs, pullback) = jax.make_jaxpr(forward, return_shape=True)(*args)
-    cotangents = [output for output, flag in zip(outputs, floating, strict=True) if flag]
-    backward = jax.make_jaxpr(lambda pullback, cotangents: pullback(cotangents) if any(wanted) else ())
-    return forward_jaxpr, backward(pullback, cotangents), floating
+    backward = jax.make_jaxpr(lambda pullback, cotangents: pullback(cotangents) if positions else ())
+    return forward_jaxpr, backward(pullback, list(itertools.compress(outputs, floating))), floating
 
 
-def _unfenced(fun: FlatFunction) -> FlatFunction:
-    """`fun` without its outer fences, which save nothing when the weight half needs every replay kept."""
-
-    def opened(op: Op, operands: Sequence[Any]) -> Sequence[Any] | None:
-        body = unfenced(op.eqn)
-        return None if body is None else rewritten(body, operands[1:], opened)
-
-    return lambda *args: rewritten(jax.make_jaxpr(fun)(*args), args, opened)
-
-
-def _replayed(forward: Cutter, residuals: Sequence[Value], pullback: Graph) -> Iterator[Op]:
+def _replayed(forward: SteadyGraph, residuals: Sequence[Value], pullback: Graph) -> Iterator[Op]:
     """The forward ops that the backward pass may run again, so that their results need not be kept.
 
     They are the steady ones, and elementwise ones that fuse into their readers: to repeat those takes less
     time than to write their results to memory and read them back.
     """
-    unfused = {value for op in pullback.ops if op.name not in _LIGHT for value in op.inputs}
+    unfused = {value for op in pullback.ops if not op.is_a(_LIGHT) for value in op.inputs}
     stored = {value for value, read in zip(residuals, pullback.inputs, strict=False) if read in unfused}
     known = {*forward.steady, *residuals}
     for op in forward.graph.ops:
+        is_cheap = op.is_a(Kind.ARITHMETIC | Kind.TRANSCENDENTAL | Kind.LAYOUT) or _is_cast(op)
         if forward.is_steady(op):
             yield op
-        elif op.name in _CHEAP and known.issuperset(op.inputs) and stored.isdisjoint(op.outputs):
+        elif is_cheap and known.issuperset(op.inputs) and stored.isdisjoint(op.outputs):
             known.update(op.outputs)
             yield op
 
 
 def _followed_by(first: Graph, second: Graph, operands: Sequence[Value]) -> Graph:
     """One graph that runs `first`, and then `second` on `operands`."""
-    numbers = dict(zip(second.inputs, operands, strict=True))
-
-    def renumbered(values: Iterable[Value]) -> tuple[Value, ...]:
-        return tuple(numbers.get(value, value + len(first.avals)) for value in values)
-
-    ops = (replace(op, inputs=renumbered(op.inputs), outputs=renumbered(op.outputs)) for op in second.ops)
-    constants = dict(zip(renumbered(second.constants), second.constants.values(), strict=True))
-    return Graph(
-        avals=[*first.avals, *second.avals],
-        constants={**first.constants, **constants},
-        inputs=first.inputs,
-        outputs=renumbered(second.outputs),
-        ops=(*first.ops, *ops),
-    )
+    builder = Builder.extending(first)
+    builder.copy(second.ops, names := builder.adopt(second, operands))
+    return builder.graph(first.inputs, [names[value] for value in second.outputs])
 
 
 def _halves(
-    cutter: Cutter, sources: Sequence[Value], varying: Sequence[Value], prepared: set[Value]
+    whole: SteadyGraph, sources: Sequence[Value], varying: Sequence[Value], prepared: set[Value]
 ) -> dict[str, Backward]:
-    gradients = dict(zip(sources, cutter.graph.outputs, strict=True))
+    gradients = dict(zip(sources, whole.graph.outputs, strict=True))
 
     def cut(deferred: Sequence[Value]) -> dict[str, Backward]:
         late = {source: gradients[source] for source in deferred}
         early = {source: value for source, value in gradients.items() if source not in late}
-        first, second = cutter.cut([*early.values()], [*late.values()], given=prepared)
+        first, second = whole.cut([*early.values()], [*late.values()], given=prepared)
         return {"I": Backward(first, early), "W": Backward(second, late)}
 
     weights = [source for source in sources if source not in varying]
@@ -204,33 +192,31 @@ def _halves(
     if len(weights) == len(sources):
         return halves
     # To put off the gradient of a bias or a gain would hold a whole activation, to gain almost no time.
-    heavy = _after_heavy_work(op for op in halves["W"].program.ops if not cutter.is_steady(op))
+    ops = [op for op in halves["W"].program.ops if not whole.is_steady(op)]
+    heavy = reached(ops, (value for op in ops if not op.is_a(_LIGHT) for value in op.outputs))
     return cut([weight for weight in weights if gradients[weight] in heavy] or weights)
 
 
-def _after_heavy_work(ops: Iterable[Op]) -> set[Value]:
-    values: set[Value] = set()
-    for op in ops:
-        if op.name not in _LIGHT or not values.isdisjoint(op.inputs):
-            values.update(op.outputs)
-    return values
-
-
-def _worth_preparing(cutter: Cutter, fixed: Sequence[Value]) -> set[Value]:
+def _worth_preparing(whole: SteadyGraph, fixed: Sequence[Value]) -> set[Value]:
     """The steady values that take work to make, and are no larger than what they are made of.
 
     A view or a broadcast fuses into its reader, so to store one would only cost memory.
     """
 
     def elements(value: Value) -> int:
-        return math.prod(getattr(cutter.graph.avals[value], "shape", ()))
+        return math.prod(getattr(whole.graph.avals[value], "shape", ()))
 
     limits = {value: elements(value) for value in fixed}
     chosen: set[Value] = set()
-    for op in filter(cutter.is_steady, cutter.graph.ops):
+    for op in filter(whole.is_steady, whole.graph.ops):
         if sizes := [limits[value] for value in op.inputs if value in limits]:
             for value in op.outputs:
                 limits[value] = max(*sizes, elements(value) if op.is_a(Kind.MATMUL) else 0)
-            if op.name not in _VIEWS and all(elements(value) <= limits[value] for value in op.outputs):
+            takes_work = _is_cast(op) or not op.is_a(Kind.ALIAS | Kind.MOVE)
+            if takes_work and all(elements(value) <= limits[value] for value in op.outputs):
                 chosen.update(op.outputs)
     return chosen
+
+
+def _is_cast(op: Op) -> bool:
+    return op.name == "convert_element_type"

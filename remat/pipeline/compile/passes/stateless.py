@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
+from remat._types import Function, PyTree
 from remat.trees.calls import lift
 
 
-def call_stateless(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def call_stateless(fun: Function, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
     """`fun(*args, **kwargs)` with plain arrays in place of frozen ones. Raises if it changes module state."""
     call = lift(fun, args, kwargs)
     outputs = call.pure(*call.arrays)

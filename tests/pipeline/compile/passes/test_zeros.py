@@ -25,9 +25,11 @@ def pair(x):
         remat.checkpoint(pair),
         lambda x: lax.cond(x[0] < 1, pair, pair, x),
         lambda x: lax.map(pair, x),
+        lambda x: lax.optimization_barrier(pair(x)),
+        lambda x: (2 * x, jnp.sqrt(x)[jnp.array([1, 0])]),
         lambda x: (2 * x, lax.scan(lambda h, _: (jnp.sqrt(h), None), x, length=2)[0]),
     ],
-    ids=["region", "cond", "rows", "carry"],
+    ids=["region", "cond", "rows", "barrier", "gather", "carry"],
 )
 def test_a_missing_cotangent_meets_no_infinite_slope_inside_a_body(fun):
     node = remat.ScheduleNode(fun)

@@ -199,6 +199,24 @@ def test_float16_cotangents_have_their_true_size(exact):
     assert np.linalg.norm(got - expected) < 0.05 * np.linalg.norm(expected)
 
 
+@pytest.mark.parametrize("exact", [True, False])
+def test_float16_inside_a_backward_rule_sees_cotangents_of_their_true_size(exact):
+    half = jax.custom_vjp(lambda x: x)
+    half.defvjp(lambda x: (x, None), lambda _, g: (g.astype("float16").astype(g.dtype),))
+    stages, params, y = [lambda params, x: half(layer(params, x))], layer_params(1), 1e6 * Y
+
+    def root(z, y):
+        return jnp.sqrt(squared_error(z, y))
+
+    def weighted(z, y):
+        return (z * y).sum(), 1e6 * len(y)
+
+    options = {} if exact else {"exact": False, "reduction": "weighted"}
+    _, got = step(stages, root if exact else weighted, X, y, **options)
+    _, expected = whole_batch(stages, root if exact else lambda *a: jnp.divide(*weighted(*a)), params, X, y)
+    assert_trees_close(got, expected, rtol=1e-2)
+
+
 def test_metrics_of_a_batch_with_no_weight_are_finite():
     def loss_fn(y, mask):
         return ((y * mask).sum(), mask.sum()), y.mean(where=mask)
@@ -221,6 +239,37 @@ def test_a_key_in_the_batch_draws_anew_for_each_microbatch(automatic):
     assert_trees_close(
         (loss, gradients), whole_batch([layer], lambda y, m: y.mean(where=m), layer_params(1), x, mask)
     )
+
+
+def noisy_layers(params, batch):
+    """Every example meets the same noise. The mask is drawn for each, and keeps everything."""
+
+    def body(carry, _):
+        x, key = carry
+        noisy = params | {"w": params["w"] + jax.random.normal(batch["noise"], params["w"].shape)}
+        key, own = jax.random.split(key)
+        return (layer(noisy, x) * jax.random.bernoulli(own, 1.0, x.shape), key), None
+
+    return jax.lax.scan(body, (batch["x"], batch.get("mask", batch["noise"])), length=2)[0][0]
+
+
+@both
+def test_only_the_keys_that_draw_for_each_example_are_folded(automatic):
+    def loss_fn(y, labels):
+        return (y * jax.random.normal(labels["b"])).mean(
+            where=jax.random.bernoulli(labels["a"], 1.0, y.shape)
+        )
+
+    a, b, mask, noise = jax.random.split(jax.random.key(0), 4)
+    check(
+        [noisy_layers], loss_fn, {"x": X, "mask": mask, "noise": noise}, {"a": a, "b": b}, automatic=automatic
+    )
+
+
+@both
+def test_a_key_that_draws_both_for_each_example_and_for_all_is_refused(automatic):
+    with pytest.raises(ValueError, match=r"(?s)test_exactness\.py:\d+ draws .*random\.normal.*two keys"):
+        step([noisy_layers], squared_error, {"x": X, "noise": jax.random.key(0)}, Y, automatic=automatic)
 
 
 @pytest.mark.parametrize("scale", [0, np.inf, np.nan, 1e60, np.float16(0)])

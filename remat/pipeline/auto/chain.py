@@ -49,23 +49,18 @@ class CutPoint(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class StageGraph:
-    """A function of some parameters, the values that cross into it, and some data. Both are by position."""
+    """A function of some `inputs` of the graph, by position, and of the values that cross into it."""
 
     graph: Graph
     ops: Sequence[Op]
-    params: tuple[int, ...]
-    data: tuple[int, ...]
+    inputs: tuple[int, ...]
     incoming: tuple[Value, ...]
     outgoing: tuple[Value, ...]
     active: Collection[Value]
     first_op: Op | None
 
-    def __call__(
-        self, params: Mapping[int, Array], incoming: Sequence[Array], data: Mapping[int, Array]
-    ) -> list[Array]:
-        env = dict(self.graph.constants)
-        env.update((self.graph.inputs[position], params[position]) for position in self.params)
-        env.update((self.graph.inputs[position], data[position]) for position in self.data)
+    def __call__(self, inputs: Mapping[int, Array], incoming: Sequence[Array]) -> list[Array]:
+        env = {**self.graph.constants, **{self.graph.inputs[i]: inputs[i] for i in self.inputs}}
         for value, array in zip(self.incoming, incoming, strict=True):
             env[value] = array if value in self.active else lax.stop_gradient(array)
         return [jnp.asarray(array) for array in run_in_regions(self.ops, env, self.outgoing)]
@@ -76,10 +71,10 @@ class OpChain:
 
     def __init__(self, graph: Graph, trainable: Sequence[bool], terms: int) -> None:
         self.graph = graph
-        self.params, self.data = graph.inputs[: len(trainable)], graph.inputs[len(trainable) :]
+        self.params, data = graph.inputs[: len(trainable)], graph.inputs[len(trainable) :]
         self.active = active_values(graph, itertools.compress(self.params, trainable), graph.outputs[:terms])
         self.costs = {op: eqn_cost(op.eqn) for op in graph.ops}
-        self.on_params, on_data = reached(graph.ops, self.params), reached(graph.ops, self.data)
+        self.on_params, on_data = reached(graph.ops, self.params), reached(graph.ops, data)
         heavy = (op for op in graph.ops if self.costs[op].matmul_flops or _reads(op, self.on_params))
         starts = {op for op in heavy if _reads(op, on_data)} | {op for op in graph.ops if op.has_side_effects}
         inside = reached(graph.ops, (value for op in starts for value in op.outputs))
@@ -166,19 +161,9 @@ class OpChain:
             ops = [op for op in graph.ops if op in chosen]
             reads = dict.fromkeys((*free_values(ops), *outgoing))
             incoming = tuple(sorted(value for value in reads if born.get(value, stage) < stage))
-            positions = [position_of[value] for value in reads if value in position_of]
-            stages.append(
-                StageGraph(
-                    graph,
-                    ops,
-                    params=tuple(position for position in positions if position < len(self.params)),
-                    data=tuple(position for position in positions if position >= len(self.params)),
-                    incoming=incoming,
-                    outgoing=outgoing,
-                    active=self.active,
-                    first_op=self.ops[edges[stage]] if edges[stage] < edges[stage + 1] else None,
-                )
-            )
+            inputs = tuple(position_of[value] for value in reads if value in position_of)
+            first = self.ops[edges[stage]] if edges[stage] < edges[stage + 1] else None
+            stages.append(StageGraph(graph, ops, inputs, incoming, outgoing, self.active, first))
             outgoing = incoming
         return stages[::-1]
 

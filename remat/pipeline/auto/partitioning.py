@@ -12,7 +12,8 @@ import itertools
 from collections.abc import Mapping, Sequence
 
 from remat.graph.derivatives import active_values
-from remat.graph.ir import Graph, Op
+from remat.graph.ir import Graph
+from remat.graph.sources import warn
 from remat.pipeline.auto.balancing import balance
 from remat.pipeline.auto.chain import OpChain
 from remat.pipeline.auto.parameters.abstract import AbstractTree
@@ -38,15 +39,12 @@ def choose_cuts(graph: Graph, form: AbstractTree, terms: int, placement: Sequenc
         owners += runs
         if len(runs) > 1:
             slicings[leaf] = Slicing(layers[leaf].axis, (0, *itertools.accumulate(runs.values())))
-    loop = chain.large_loop(_OVERSIZED / len(set(placement)))
-    return Ownership(form, slicings, tuple(owners), marks, (_uneven(loop),) if loop else ())
-
-
-def _uneven(loop: Op) -> str:
-    return (
-        f"The stages are uneven, because the `{loop.name}` at {loop.source} holds much of the work. A loop "
-        "is cut only if it is unrolled, or is a `lax.scan` with the layers' weights as `xs`."
-    )
+    if loop := chain.large_loop(_OVERSIZED / len(set(placement))):
+        warn(
+            f"The stages are uneven, because the `{loop.name}` at {loop.source} holds much of the work. A "
+            "loop is cut only if it is unrolled, or is a `lax.scan` with the layers' weights as `xs`."
+        )
+    return Ownership(form, slicings, tuple(owners), marks)
 
 
 def _runs(readers: Sequence[int | None]) -> dict[int, int]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
@@ -16,7 +15,6 @@ from remat._types import Array, Function, PyTree
 from remat._units import Size
 from remat.display.progress import progress
 from remat.graph.microbatches import tracing_for_proof
-from remat.graph.sources import warn
 from remat.pipeline import hosts
 from remat.pipeline.auto.parameters.abstract import AbstractTree, abstract, as_plain
 from remat.pipeline.auto.parameters.joining import OwnTree
@@ -99,8 +97,7 @@ class AutoPipeline:
         self._loss, self._executor, self._replans = loss, executor, replans
         self.schedule, self._meshes = executor.layout.schedule, executor.layout.meshes
         self._layout: Ownership | None = None
-        self._splits: OrderedDict[tuple[LossSignature, Ownership], CutLoss] = OrderedDict()
-        self._warned: set[str] = set()
+        self._splits: dict[tuple[LossSignature, Ownership], CutLoss] = {}
 
     def place(self, params: PyTree, batch: PyTree, *, key: Array | None = None) -> list[PyTree]:
         """The tree of `params` once per stage, on that stage's devices, with None for others' arrays.
@@ -144,7 +141,7 @@ class AutoPipeline:
         loss, aux, found = self._executor.value_and_grad(arguments, loss_scale=loss_scale, trace=trace)
         assert found is not None
         gradients = list(map(as_gradients, params, self._at_owners(split, found)))
-        return self._result(loss, aux), gradients
+        return (loss, aux) if self._loss.has_aux else loss, gradients
 
     def evaluate(
         self,
@@ -157,7 +154,7 @@ class AutoPipeline:
         """The loss, or `(loss, aux)`, from forward passes that keep no activations."""
         _, arguments = _agreed(lambda: self._call(params, batch, key))
         loss, aux, _ = self._executor.evaluate(arguments, trace=trace)
-        return self._result(loss, aux)
+        return (loss, aux) if self._loss.has_aux else loss
 
     def plan_for(self, params: PyTree, batch: PyTree, *, key: Array | None = None) -> AutoPipelinePlan:
         """The cuts, each device's memory and the simulated bubble, to print.
@@ -226,11 +223,7 @@ class AutoPipeline:
                 split = make_split(self._loss, shapes, layout, self.schedule.placement)
         self._splits[shapes, split.layout] = split
         if len(self._splits) > _SPLITS_KEPT:
-            self._splits.popitem(last=False)
-        for doubt in split.layout.doubts:
-            if doubt not in self._warned:
-                warn(doubt)
-                self._warned.add(doubt)
+            del self._splits[next(iter(self._splits))]
         return split
 
     def _at_owners(self, split: CutLoss, found: Sequence[dict[int, Array]]) -> list[list[Array]]:
@@ -241,9 +234,6 @@ class AutoPipeline:
                     found[owner][position] = added(found[owner][position], gradient, self._meshes[owner])
         pairs = zip(found, split.layout.owned, strict=True)
         return [[totals[position] for position in owned if position in totals] for totals, owned in pairs]
-
-    def _result(self, loss: Array, aux: PyTree) -> PyTree:
-        return (loss, aux) if self._loss.has_aux else loss
 
 
 def _agreed(work: Callable[[], T]) -> T:

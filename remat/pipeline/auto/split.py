@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -17,7 +17,7 @@ from remat.graph.limits import check_op_count
 from remat.graph.sources import Source
 from remat.graph.toolkit import free_values, pruned
 from remat.pipeline.auto.chain import StageGraph
-from remat.pipeline.auto.parameters.abstract import AbstractTree
+from remat.pipeline.auto.parameters.abstract import AbstractTree, ArrayOrType
 from remat.pipeline.auto.parameters.ownership import Ownership
 from remat.pipeline.auto.partitioning import chain_of, choose_cuts
 from remat.pipeline.compile import steps
@@ -30,14 +30,11 @@ from remat.pipeline.compile.microbatches.microbatching import (
 )
 from remat.pipeline.compile.microbatches.reductions import Reduction
 from remat.pipeline.compile.objectives import Objective
+from remat.pipeline.compile.passes import call_stateless
 from remat.pipeline.compile.stages import Microbatch, StageFunction
 from remat.pipeline.runtime.executor import StageArguments
 from remat.pipeline.runtime.gradients import wants_gradient
-from remat.trees.calls import lift
 from remat.trees.partition import Static, partition
-
-# An array, or its type when a step is only compiled.
-ArrayOrType: TypeAlias = Array | ShapeDtypeStruct
 
 
 @dataclass(frozen=True)
@@ -78,13 +75,13 @@ class CutLoss:
     @functools.cached_property
     def held(self) -> list[list[int]]:
         """For each stage, the pieces that are on its devices during a step."""
-        read = ([p for stage in variants for p in stage.params] for variants in self._variants)
-        return [sorted({*owned, *more}) for owned, more in zip(self.layout.owned, read, strict=True)]
+        pairs = zip(self.layout.owned, self._inputs, strict=True)
+        return [sorted(read.intersection(range(len(self.layout.pieces))).union(own)) for own, read in pairs]
 
-    @property
-    def _variants(self) -> list[tuple[StageGraph, ...]]:
-        """For each stage, its graph for each size of microbatch."""
-        return list(zip(*self.stages.values(), strict=True))
+    @functools.cached_property
+    def _inputs(self) -> list[set[int]]:
+        """For each stage, the inputs that it reads at any size of microbatch."""
+        return [{i for s in sizes for i in s.inputs} for sizes in zip(*self.stages.values(), strict=True)]
 
     def arguments(
         self, pieces: Sequence[ArrayOrType], batch: Sequence[ArrayOrType], key: ArrayOrType | None
@@ -92,27 +89,20 @@ class CutLoss:
         """What each stage is sent. A stage that needs a total of the batch computes it, once per step."""
         params, batches, extras = [], [], []
         numbers = np.arange(sum(self.shapes.sizes), dtype=np.int32)
-        for index, (leaves, has_key, has_totals) in enumerate(self._reads):
-            params.append({position: pieces[position] for position in self.trained[index]})
+        # After the pieces, a graph takes the batch's leaves, then the key, and then the totals.
+        first = len(self.layout.pieces)
+        key_at = first + len(batch)
+        for index, inputs in enumerate(self._inputs):
+            leaves = [leaf for leaf in range(len(batch)) if first + leaf in inputs]
+            has_key = bool(self.shapes.key) and key_at in inputs
+            has_totals = max(inputs, default=-1) >= key_at + len(self.shapes.key)
+            params.append({i: pieces[i] for i in self.trained[index]})
             row = numbers if has_key or not index else None
             batches.append({"batch": {leaf: batch[leaf] for leaf in leaves}, "row": row})
-            fixed = {
-                position: pieces[position] for position in self.held[index] if position not in params[-1]
-            }
+            fixed = {i: pieces[i] for i in self.held[index] if i not in params[-1]}
             whole = {leaf: batch[leaf] for leaf in self._totalled} if has_totals else None
             extras.append(StageExtras(self, fixed, whole, key if has_key else None))
         return StageArguments(params, batches, extras)
-
-    @functools.cached_property
-    def _reads(self) -> list[tuple[list[int], bool, bool]]:
-        """For each stage: the batch's leaves that it reads, and whether it reads the key and the totals."""
-        first, leaves, keys = len(self.layout.pieces), len(self.shapes.batch.avals), len(self.shapes.key)
-        found = []
-        for variants in self._variants:
-            data = sorted({position - first for stage in variants for position in stage.data})
-            has_totals = max(data, default=0) >= leaves + keys
-            found.append(([leaf for leaf in data if leaf < leaves], keys > 0 and leaves in data, has_totals))
-        return found
 
     @functools.cached_property
     def _totalled(self) -> list[int]:
@@ -141,7 +131,7 @@ def _run_stage(index: int, params: Mapping[int, Array], x: PyTree, microbatch: M
         data.append(None if key is None else jax.random.fold_in(key, microbatch.batch["row"][0]))
     data += [] if whole is None else split.loss.totals(*map(whole.get, leaves))
     stages = split.stages[microbatch.rows]
-    outputs = stages[index]({**params, **fixed}, x or (), dict(enumerate(data, len(split.layout.pieces))))
+    outputs = stages[index]({**params, **fixed, **dict(enumerate(data, len(split.layout.pieces)))}, x or ())
     if index < len(stages) - 1:
         return outputs
     return outputs[: split.loss.objective.terms], outputs[split.loss.objective.terms :]
@@ -190,14 +180,8 @@ def _trace(loss: Reduction, shapes: LossSignature, rows: int) -> tuple[Jaxpr, St
     found: list[Static] = []
 
     def flat(weights: list[Array], data: list[Array], keys: list[Array]) -> list[Array]:
-        call = lift(loss.loss_fn, (params.fill(weights), batch.fill(data)), {"key": keys[0]} if keys else {})
-        result = call.result(call.pure(*call.arrays))
-        if call.mutates_state:
-            raise ValueError(
-                "The loss mutates module state, such as batch statistics or a random stream, which a "
-                "pipeline cannot update microbatch by microbatch. Put the model in evaluation mode, and "
-                "draw random numbers from a `key` keyword."
-            )
+        options = {"key": keys[0]} if keys else {}
+        result = call_stateless(loss.loss_fn, params.fill(weights), batch.fill(data), **options)
         terms, aux = loss.unpack(result)
         arrays, static = partition(aux)
         found.append(static)

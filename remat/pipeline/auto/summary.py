@@ -103,7 +103,7 @@ def _work(stage: CompiledStage) -> Work:
 def _stage(split: CutLoss, compiled: CompiledStage, flops: int) -> StageSummary:
     index, layout = compiled.job.index, split.layout
     stage = split.stages[compiled.job.rows][index]
-    held = dict.fromkeys((*stage.params, *layout.owned[index]))
+    held = dict.fromkeys((*(i for i in stage.inputs if i < len(layout.pieces)), *layout.owned[index]))
     return StageSummary(
         starts_at=str(stage.first_op.source) if stage.first_op else "(no work)",
         parameters=tuple(layout.name(position) for position in held if layout.owners[position] == index),

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import types
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -18,6 +16,7 @@ from remat.pipeline.nodes.sums import Sums
 from remat.pipeline.runtime.cotangents import Scaler, cotangents_for, is_entry, scale_of
 from remat.pipeline.runtime.gradients import wants_gradient
 from remat.placement.guard import CacheInfo
+from remat.trees.callables import as_tree
 from remat.trees.marks import is_inexact
 from remat.trees.partition import partition
 from remat.trees.ties import Ties, hollowed
@@ -75,10 +74,9 @@ class ScheduleNode:
         """`fwd_func(inputs, **kwargs)`, with any `params` first and `labels` last, over the loss factor."""
         self.inputs = self.outputs = self._pending = None
         params, given = hollowed(self._params.checked()), hollowed(inputs)
-        fixed, shared = partition((params, _as_pytree(self.fwd_func)))
+        fixed, shared = partition((params, as_tree(self.fwd_func)))
         varying, own = partition((given, self.labels, kwargs, self._divisor()), ordered=True)
-        trained, differentiated = wants_gradient(params), wants_gradient(given)
-        wanted = (*_padded(trained, len(fixed)), *_padded(differentiated, len(varying)))
+        wanted = (*_padded(wants_gradient(params), len(fixed)), *_padded(wants_gradient(given), len(varying)))
         # The caller may refill a NumPy buffer before the backward pass reads it.
         varying = [array.copy() if isinstance(array, np.ndarray) else array for array in varying]
         outputs, made, trace = self._compiled.forward(NodeSignature(shared, own, wanted), fixed, varying)
@@ -86,8 +84,7 @@ class ScheduleNode:
         known = dict(zip((*passes.fixed, *passes.varying), (*fixed, *varying), strict=True)) | made
         reads = {value: known[value] for value in passes.backward["B"].program.reads if value in known}
         self._pending = _Pending(trace, reads, self.params, _gradient_positions(inputs))
-        self.inputs = inputs
-        self.outputs = trace.result.fill(map(shape_of, outputs))
+        self.inputs, self.outputs = inputs, trace.result.fill(map(shape_of, outputs))
         return trace.result.fill(outputs)
 
     def backward(self, output_grad: PyTree = None, scaler: Scaler = None) -> tuple[Array | None, ...]:
@@ -105,9 +102,9 @@ class ScheduleNode:
         else:
             cotangents = cotangents_for(trace.result.fill(trace.shapes), output_grad, repr(self))
         totals = self._sums.behind(self.param_grads, pending.params, repr(self))
-        totals, rounded, gradients = self._compiled.backward(trace, pending.reads, cotangents, totals)
+        sums, gradients = self._compiled.backward(trace, pending.reads, cotangents, totals)
         if pending.params is not None:
-            self._sums = Sums(totals, rounded)
+            self._sums = Sums(sums)
             self.param_grads = self._sums.shown_as(pending.params)
         self.reset()
         return tuple(None if position is None else gradients[position] for position in pending.positions)
@@ -143,7 +140,9 @@ class ScheduleChunk:
         for index, node in enumerate(self.nodes):
             if not isinstance(node, ScheduleNode | ScheduleChunk):
                 raise TypeError(f"nodes[{index}] is a {type(node).__name__}. Wrap it in a ScheduleNode.")
-        members = self._members()
+        groups = (node._members if isinstance(node, ScheduleChunk) else [node] for node in self.nodes)
+        members = [node for group in groups for node in group]
+        self._members: list[ScheduleNode] = members
         if repeated := [node for index, node in enumerate(members) if node in members[:index]]:
             raise ValueError(
                 f"{repeated[0]!r} is in the chunk twice, but a node holds only one forward pass. "
@@ -170,10 +169,6 @@ class ScheduleChunk:
     def __repr__(self) -> str:
         return f"ScheduleChunk({self.nodes!r})"
 
-    def _members(self) -> list[ScheduleNode]:
-        groups = (node._members() if isinstance(node, ScheduleChunk) else [node] for node in self.nodes)
-        return [node for group in groups for node in group]
-
 
 @dataclass(frozen=True)
 class _Pending:
@@ -185,25 +180,11 @@ class _Pending:
     positions: list[int | None]
 
 
-def _as_pytree(fun: Function) -> Function:
-    """`fun` with its arrays as leaves, so that a module's weights are arguments rather than constants."""
-    if isinstance(fun, types.MethodType):
-        return jax.tree_util.Partial(fun.__func__, fun.__self__)
-    if type(fun) is functools.partial:
-        return jax.tree_util.Partial(_apply, _as_pytree(fun.func), *fun.args, **fun.keywords)
-    return fun
-
-
-def _apply(fun: Function, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
-    return fun(*args, **kwargs)
-
-
 def _gradient_positions(inputs: PyTree) -> list[int | None]:
     """For each entry of `inputs`, which of the gradients is its own. A shared variable's places have one."""
     ties, entries = Ties.of(inputs), jax.tree.leaves_with_path(inputs, is_entry)
     origins = [ties.origin(path) if is_inexact(leaf) else None for path, leaf in entries]
-    distinct = dict.fromkeys(origin for origin in origins if origin is not None)
-    positions = {origin: position for position, origin in enumerate(distinct)}
+    positions = {origin: i for i, origin in enumerate(dict.fromkeys(o for o in origins if o is not None))}
     return [None if origin is None else positions[origin] for origin in origins]
 
 

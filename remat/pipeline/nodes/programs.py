@@ -84,35 +84,28 @@ def _forward(
 
 def _backward(
     trace: NodeTrace, reads: Env, cotangents: list[Array | None], totals: list[Array]
-) -> tuple[list[Array], list[Array | None], list[Array]]:
+) -> tuple[list[tuple[Array, Array | None]], list[Array]]:
     passes = trace.passes
-    seeds = {
-        seed: _like(shape, 0 if cotangent is None else cotangent)
-        for seed, shape, cotangent in zip(passes.seeds, trace.shapes, cotangents, strict=True)
-        if seed is not None
-    }
-    backward = passes.backward["B"]
-    given = dict(zip(passes.seeds, cotangents, strict=True))
+    given, backward = dict(zip(passes.seeds, cotangents, strict=True)), passes.backward["B"]
+    shapes = zip(passes.seeds, trace.shapes, strict=True)
+    seeds = {seed: _like(shape, given[seed]) for seed, shape in shapes if seed is not None}
     env = run_with_zeros(backward.program, reads | seeds, [seed for seed in seeds if given[seed] is None])
     gradients = [jnp.asarray(env[value]) for value in backward.gradients.values()]
-    sums = [total + gradient.astype(total.dtype) for total, gradient in zip(totals, gradients, strict=False)]
-    rounded = [
-        None if s.dtype == g.dtype else s.astype(g.dtype) for s, g in zip(sums, gradients, strict=False)
-    ]
-    return sums, rounded, gradients[len(totals) :]
+    own, others = gradients[: len(totals)], gradients[len(totals) :]
+    sums = [total + gradient.astype(total.dtype) for total, gradient in zip(totals, own, strict=True)]
+    rounded = [None if s.dtype == g.dtype else s.astype(g.dtype) for s, g in zip(sums, own, strict=True)]
+    return list(zip(sums, rounded, strict=True)), others
 
 
-def _like(shape: ShapeDtypeStruct, value: Array | int) -> Array:
-    """`value`, broadcast and cast to the type of an output, explicit sharding included."""
+def _like(shape: ShapeDtypeStruct, value: Array | None) -> Array:
+    """`value` or zero, broadcast and cast to the type of an output, explicit sharding included."""
     explicit = shape.sharding if shape.sharding is not None and any(shape.sharding.spec) else None
-    return jnp.broadcast_to(jnp.asarray(value).astype(shape.dtype), shape.shape, out_sharding=explicit)
+    cast = jnp.asarray(0 if value is None else value).astype(shape.dtype)
+    return jnp.broadcast_to(cast, shape.shape, out_sharding=explicit)
 
 
 def _divided(result: PyTree, divisor: Array) -> PyTree:
-    def divide(leaf: PyTree) -> PyTree:
-        return (leaf / divisor).astype(leaf.dtype) if is_inexact(leaf) else leaf
-
-    return map_arrays(divide, result)
+    return map_arrays(lambda y: (y / divisor).astype(y.dtype) if is_inexact(y) else y, result)
 
 
 def shape_of(array: Array) -> ShapeDtypeStruct:

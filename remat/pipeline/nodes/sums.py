@@ -19,18 +19,17 @@ from remat.trees.ties import Ties
 
 @dataclass(frozen=True)
 class Sums:
-    """Running totals of gradients. Beside that of a parameter narrower than float32 is its `rounded` value.
+    """Running totals of gradients. That of a parameter narrower than float32 is paired with its rounding.
 
     The user sees only the rounded one, since in bfloat16 256 + 1 is 256.
     """
 
-    totals: Sequence[Array] = ()
-    rounded: Sequence[Array | None] = ()
+    pairs: Sequence[tuple[Array, Array | None]] = ()
 
     def shown_as(self, params: PyTree) -> PyTree:
         """The totals in the structure and dtypes of `params`. Each place of a shared variable has it all."""
         ties = Ties.of(params)
-        shown = (total if short is None else short for total, short in self._pairs())
+        shown = (total if short is None else short for total, short in self.pairs)
         return ties.restored(as_gradients(ties.hollowed(params), shown))
 
     def behind(self, gradients: PyTree, params: PyTree, owner: str) -> list[Array]:
@@ -43,11 +42,8 @@ class Sums:
         shown = [leaf for leaf in jax.tree.leaves(ties.hollowed(gradients), is_frozen) if is_inexact(leaf)]
         if [leaf.shape for leaf in shown] != [array.shape for array in trained]:
             raise ValueError(f"{owner} has param_grads that do not match its params. Call clear_grads().")
-        ours = {id(short): total for total, short in self._pairs()}
+        ours = {id(short): total for total, short in self.pairs}
         return [ours[id(leaf)] if id(leaf) in ours else jnp.asarray(leaf, _wide(leaf)) for leaf in shown]
-
-    def _pairs(self) -> list[tuple[Array, Array | None]]:
-        return list(zip(self.totals, self.rounded, strict=True))
 
 
 def _wide(array: Array) -> DTypeLike:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, ParamSpec, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,30 +23,16 @@ from remat.pipeline import hosts
 from remat.pipeline.batches import count_rows, microbatch_sizes, named_arrays, row_unit
 from remat.pipeline.compile.stages import Inputs, Stage, Tree
 from remat.pipeline.compile.steps import CompiledStep, Divide, PipelineSpec, StepSignature
-from remat.pipeline.devices import (
-    is_local,
-    keep_freed_memory,
-    moved,
-    processes_of,
-    put,
-    stand_in,
-    type_on,
-    without_mesh,
-)
+from remat.pipeline.devices import is_local, keep_freed_memory, moved, put, type_on, without_mesh
 from remat.pipeline.memory import budgets
 from remat.pipeline.memory.accounts import PipelinePlan
 from remat.pipeline.runtime.cotangents import Scaler, checked_scale
 from remat.pipeline.runtime.gradients import as_gradients
-from remat.pipeline.runtime.recording import Recorder
 from remat.pipeline.runtime.runs import StepRun
 from remat.pipeline.schedules import Schedule
-from remat.placement.hosts import several
 from remat.placement.signature import context
 from remat.trees.marks import is_array
 from remat.trees.partition import partition
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 _STEPS_KEPT = 32
 
@@ -74,20 +61,11 @@ class StepResult(NamedTuple):
     gradients: list[PyTree] | None
 
 
-class _BudgetedStep(NamedTuple):
-    step: CompiledStep
-    limit_bytes: int | None
-
-
-def _at_top_level(method: Callable[P, R]) -> Callable[P, R]:
-    """Run `method` outside the caller's mesh, since each stage has its own."""
-
-    @functools.wraps(method)
-    def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
-        with without_mesh("A pipeline"):
-            return method(*args, **kwargs)
-
-    return wrapper
+@contextlib.contextmanager
+def _at_top_level() -> Iterator[None]:
+    """Outside the caller's mesh, since each stage has its own."""
+    with without_mesh("A pipeline"):
+        yield
 
 
 class Executor:
@@ -106,8 +84,7 @@ class Executor:
         keep_freed_memory(meshes)
         self._budget = None if budget is None else parse_budget(budget)
         self.layout = PipelineSpec(tuple(map(Stage, names)), schedule, by_stage)
-        self._divide = divide
-        self._steps: dict[tuple[StepSignature, int | Share | None], _BudgetedStep] = {}
+        self._step_for = functools.lru_cache(_STEPS_KEPT)(functools.partial(_compile, self.layout, divide))
 
     def place(self, params: Sequence[PyTree]) -> list[PyTree]:
         """Each stage's tree on that stage's devices."""
@@ -116,24 +93,24 @@ class Executor:
         )
         return [moved(tree, mesh) for tree, mesh in zip(params, self.layout.meshes, strict=True)]
 
-    @_at_top_level
+    @_at_top_level()
     def compiled(self, arguments: StageArguments) -> CompiledStep:
         """The programs for these arguments, which may be abstract. They are compiled on first use."""
-        return self._compiled(arguments, True, self._budget, "compile").step
+        return self._compiled(arguments, True, self._budget, "compile")[0]
 
     def plan_for(self, arguments: StageArguments) -> PipelinePlan:
         return budgets.plan_of(self.compiled(arguments))
 
-    @_at_top_level
+    @_at_top_level()
     def evaluate(
         self, arguments: StageArguments, *, trace: str | os.PathLike[str] | None = None
     ) -> StepResult:
         budget = None if isinstance(self._budget, Share) else self._budget  # A share is of a training step.
         step, _ = self._compiled(arguments, False, budget, f"evaluate, traced: {trace is not None}")
-        _, (loss, metrics, _) = self._run(step, self._fixed(step, arguments), (), trace)
+        loss, metrics, _ = StepRun(step, _fixed(step, arguments), (), trace).finish()
         return StepResult(loss, step.objective.aux.fill(metrics), None)
 
-    @_at_top_level
+    @_at_top_level()
     def value_and_grad(
         self,
         arguments: StageArguments,
@@ -145,7 +122,7 @@ class Executor:
         call = f"value_and_grad, traced: {trace is not None}"
         step, limit = self._compiled(arguments, True, self._budget, call, read_scale)
         scale = read_scale() or 1.0
-        fixed = self._fixed(step, arguments)
+        fixed = _fixed(step, arguments)
         last = step.stages[0][-1]
         seeded = [index for index, seed in enumerate(last.passes.seeds) if seed is not None]
         # The loss's slope by a lone term is one number, which can scale the gradients afterwards.
@@ -153,14 +130,15 @@ class Executor:
         seeds: list[Array | int] = [1] * len(seeded)
         if seeded and step.objective.loss and not is_lone:
             forward, _ = self._compiled(arguments, False, limit, "find the sums")
-            _, (_, _, slopes) = self._run(forward, fixed, (), None)
+            _, _, slopes = StepRun(forward, fixed, (), None).finish()
             seeds = [slopes[index] for index in seeded]
-        run, (loss, metrics, slopes) = self._run(step, fixed, self._seeds(step, seeds, scale), trace)
-        factor = slopes[seeded[0]] if is_lone and step.objective.loss else None
+        run = StepRun(step, fixed, _seeds(step, seeds, scale), trace)
+        loss, metrics, slopes = run.finish()
+        factor: Array | float | None = slopes[seeded[0]] if is_lone and step.objective.loss else None
         if loss_scale is not None:
             factor = (1 if factor is None else factor) / scale
         gradients = [
-            as_gradients(_placed_params(inputs, fixed[index]), self._gradients(step, run, index, factor))
+            as_gradients(_placed_params(inputs, fixed[index]), run.gradients(index, factor))
             for index, inputs in enumerate(step.signature.inputs)
         ]
         return StepResult(loss, step.objective.aux.fill(metrics), gradients)
@@ -172,19 +150,13 @@ class Executor:
         budget: int | Share | None,
         call: str,
         scale: Callable[[], float | None] = lambda: None,
-    ) -> _BudgetedStep:
+    ) -> tuple[CompiledStep, int | None]:
         # The scale is read in here, since a process that refuses it must tell the others, or they would wait.
         signature, _ = hosts.agreed(
             lambda: (self._signature(arguments, trains), scale()),
             lambda found: self._describe(f"{call}, loss_scale: {found[1]}", arguments),
         )
-        if (known := self._steps.pop((signature, budget), None)) is None:
-            step = hosts.agreed(lambda: CompiledStep(self.layout, signature, self._divide), _describe_step)
-            known = _BudgetedStep(step, None if budget is None else budgets.fit(step, budget))
-        self._steps[signature, budget] = known  # The most recently used come last.
-        if len(self._steps) > _STEPS_KEPT:
-            del self._steps[next(iter(self._steps))]
-        return known
+        return self._step_for(signature, budget)
 
     def _signature(self, arguments: StageArguments, trains: bool) -> StepSignature:
         self._check_params(arguments.params)
@@ -197,11 +169,9 @@ class Executor:
         return StepSignature(inputs, sizes, trains, context())
 
     def _check_params(self, params: Sequence[PyTree]) -> None:
-        stages = len(self.layout.stages)
-        if not isinstance(params, list | tuple) or len(params) != stages:
-            found = (
-                f"has {len(params)}" if isinstance(params, list | tuple) else f"is a {type(params).__name__}"
-            )
+        stages, is_list = len(self.layout.stages), isinstance(params, list | tuple)
+        if not is_list or len(params) != stages:
+            found = f"has {len(params)}" if is_list else f"is a {type(params).__name__}"
             raise ValueError(
                 f"params must be a list with one pytree for each of the {stages} stages, but it {found}. "
                 "Give None for a stage that has no parameters."
@@ -215,58 +185,28 @@ class Executor:
         shapes = (hosts.describe(named_arrays(trees)) for trees in ([{"params": arguments.params}], batches))
         return [f"{call}, budget: {self._budget}", _schedule_text(schedule), devices, *shapes]
 
-    def _fixed(self, step: CompiledStep, arguments: StageArguments) -> list[list[Array]]:
-        return [
-            [
-                put(a, s.sharding)
-                for a, s in zip(partition(arguments.of_stage(i))[0], each.shapes, strict=True)
-            ]
-            for i, each in enumerate(step.signature.inputs)
-        ]
 
-    def _seeds(self, step: CompiledStep, slopes: Sequence[Array | int], scale: float) -> list[Array]:
-        shapes = step.stages[0][-1].seed_shapes
-        if not is_local(self.layout.meshes[-1]):
-            return []
-        return [
-            put(_filled(slope * scale, shape), shape.sharding)
-            for slope, shape in zip(slopes, shapes, strict=True)
-        ]
+def _compile(
+    spec: PipelineSpec, divide: Divide, signature: StepSignature, budget: int | Share | None
+) -> tuple[CompiledStep, int | None]:
+    """The step, and the bytes that it was fitted to."""
+    step = hosts.agreed(lambda: CompiledStep(spec, signature, divide), _describe_step)
+    return step, None if budget is None else budgets.fit(step, budget)
 
-    def _run(
-        self,
-        step: CompiledStep,
-        fixed: list[list[Array]],
-        seeds: Sequence[Array],
-        trace: str | os.PathLike[str] | None,
-    ) -> tuple[StepRun, PyTree]:
-        if step.refusal:
-            raise jax.errors.JaxRuntimeError(step.refusal)
-        recorder = None if trace is None else Recorder(step)
-        run = StepRun(step, fixed, seeds, recorder)
-        try:
-            run.issue_all()
-        finally:
-            if recorder:
-                recorder.close()
-        last = self.layout.meshes[-1]
-        summary = step.summary.run(run.outputs()) if is_local(last) and not run.error else step.summary.shapes
-        if several():
-            leaves, tree = jax.tree.flatten(summary)
-            summary = jax.tree.unflatten(tree, hosts.conclude(leaves, processes_of(last)[0], run.error))
-        if recorder and trace is not None:
-            recorder.save(trace)
-        return run, summary
 
-    def _gradients(
-        self, step: CompiledStep, run: StepRun, index: int, factor: Array | float | None
-    ) -> list[Array]:
-        totals, mesh = step.totals[index], self.layout.meshes[index]
-        if not is_local(mesh):
-            return [stand_in(shape) for shape in totals.shapes]
-        if not totals.shapes or (factor is None and not totals.is_narrow):
-            return run.totals(index)
-        return list(totals.finish(run.totals(index), moved(factor, mesh)))
+def _fixed(step: CompiledStep, arguments: StageArguments) -> list[list[Array]]:
+    def of_stage(index: int, inputs: Inputs) -> list[Array]:
+        pairs = zip(partition(arguments.of_stage(index))[0], inputs.shapes, strict=True)
+        return [put(array, shape.sharding) for array, shape in pairs]
+
+    return list(itertools.starmap(of_stage, enumerate(step.signature.inputs)))
+
+
+def _seeds(step: CompiledStep, slopes: Sequence[Array | int], scale: float) -> list[Array]:
+    if not is_local(step.layout.meshes[-1]):
+        return []
+    pairs = zip(slopes, step.stages[0][-1].seed_shapes, strict=True)
+    return [put(_filled(slope * scale, shape), shape.sharding) for slope, shape in pairs]
 
 
 def gather(tree: PyTree) -> PyTree:

@@ -46,21 +46,32 @@ def across_stages(
             f"tx is a {type(tx).__name__}. Give an optax transformation, such as optax.adamw(1e-3)."
         )
     tx = optax.with_extra_args_support(tx)
-    meshes = tuple(dict.fromkeys(meshes))
 
     def changed(gradients: PyTree, state: PyTree, params: PyTree, extras: PyTree) -> PyTree:
         updates, state = tx.update(gradients, state, params, **extras)
         return _Stepped(jax.tree.map(_still_if_frozen, updates, is_leaf=is_frozen), state)
 
-    run_init = _PerShape(tx.init, meshes, view, "init")
-    run_update = _PerShape(changed, meshes, view, "update")
+    by_devices = {frozenset(mesh.devices.flat): mesh for mesh in dict.fromkeys(meshes)}
+    divided = functools.lru_cache(maxsize=16)(MpmdFunction)
+
+    def type_of(array: Array) -> ShapeDtypeStruct:
+        devices = frozenset(array.sharding.device_set if getattr(array, "committed", False) else ())
+        return type_on(array, by_devices.get(devices, meshes[0]))
+
+    def run(name: str, fun: Function, *args: PyTree) -> PyTree:
+        with without_mesh("A pipeline's optimizer"):
+            programs = hosts.agreed(
+                lambda: divided(fun, meshes[0], view(), Tree.of(args, type_of)),
+                lambda _: [f"tx.{name}", "", "", hosts.describe(named_arrays([{"tree": args[:2]}]))],
+            )
+            return programs.run(partition(args)[0])
 
     def init(params: PyTree) -> PyTree:
-        return run_init(_floating(params))
+        return run("init", tx.init, _floating(params))
 
     def update(updates: PyTree, state: PyTree, params: PyTree = None, **extras: PyTree) -> PyTree:
         numbers = jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, float) else x, extras)
-        return tuple(run_update(updates, state, _floating(params), numbers))
+        return tuple(run("update", changed, updates, state, _floating(params), numbers))
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -76,27 +87,3 @@ def _floating(params: PyTree) -> PyTree:
 
 def _still_if_frozen(update: PyTree) -> PyTree:
     return Frozen(jnp.zeros_like(update.value)) if is_frozen(update) else update
-
-
-class _PerShape:
-    """A function that is divided among the meshes once per shape."""
-
-    def __init__(
-        self, fun: Function, meshes: Sequence[Mesh], view: Callable[[], TreeView], name: str
-    ) -> None:
-        self._meshes, self._view, self._name = meshes, view, name
-        self._by_devices = {frozenset(mesh.devices.flat): mesh for mesh in meshes}
-        self._plan = functools.lru_cache(maxsize=8)(functools.partial(MpmdFunction, fun, meshes[0]))
-
-    def __call__(self, *args: PyTree) -> PyTree:
-        def describe(_: MpmdFunction) -> list[str]:
-            shapes = hosts.describe(named_arrays([{"tree": args[:2]}]))
-            return [f"the optimizer's {self._name}", "", "", shapes]
-
-        with without_mesh("A pipeline's optimizer"):
-            plan = hosts.agreed(lambda: self._plan(self._view(), Tree.of(args, self._type_of)), describe)
-            return plan.run(partition(args)[0])
-
-    def _type_of(self, array: Array) -> ShapeDtypeStruct:
-        devices = frozenset(array.sharding.device_set if getattr(array, "committed", False) else ())
-        return type_on(array, self._by_devices.get(devices, self._meshes[0]))

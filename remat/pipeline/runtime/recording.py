@@ -6,14 +6,13 @@ import contextlib
 import json
 import os
 import time
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
 
 from remat._files import write_atomically
-from remat._types import Array, PyTree
+from remat._types import PyTree
 from remat.pipeline import hosts
 from remat.pipeline.compile.steps import CompiledStep
 from remat.pipeline.schedules import Action
@@ -26,24 +25,22 @@ class Recorder:
     An action starts when it has been issued, its inputs have arrived, and the one before it has ended.
     """
 
-    def __init__(self, step: CompiledStep) -> None:
-        self._step = step
+    def __init__(self, step: CompiledStep, path: str | os.PathLike[str]) -> None:
+        self._step, self._path = step, path
         self._watchers = {mesh: ThreadPoolExecutor(1, "remat-trace") for mesh in step.layout.meshes}
         self._rows = {action: row for row, action in enumerate(step.order)}
         self._microseconds = np.zeros((len(step.order), 2), np.int64)
         self._offset = time.time_ns() - time.perf_counter_ns()  # Hosts share only the wall clock.
 
-    def begin(self, action: Action, inputs: Sequence[Array]) -> None:
-        self._watchers[self._step.layout.meshes[action.stage]].submit(self._note, action, 0, inputs)
-
-    def end(self, action: Action, done: Array | None) -> None:
-        self._watchers[self._step.layout.meshes[action.stage]].submit(self._note, action, 1, done)
+    def watch(self, action: Action, awaited: PyTree, *, is_end: bool) -> None:
+        """Note the action's start or its end, once `awaited` is ready."""
+        self._watchers[self._step.layout.meshes[action.stage]].submit(self._note, action, is_end, awaited)
 
     def close(self) -> None:
         for watcher in self._watchers.values():
             watcher.shutdown()
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self) -> None:
         """Write the actions of all processes. Each must make this call."""
         times = np.array(hosts.maximum(self._microseconds))
         layout = self._step.layout
@@ -64,9 +61,9 @@ class Recorder:
             }
             for action, (start, end) in zip(self._step.order, (times - times.min()).tolist(), strict=True)
         ]
-        write_atomically(path, json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}))
+        write_atomically(self._path, json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}))
 
-    def _note(self, action: Action, column: int, awaited: PyTree) -> None:
+    def _note(self, action: Action, is_end: bool, awaited: PyTree) -> None:
         with contextlib.suppress(Exception):  # The step reports its own failures.
             jax.block_until_ready(awaited)
-        self._microseconds[self._rows[action], column] = (time.perf_counter_ns() + self._offset) // 1000
+        self._microseconds[self._rows[action], int(is_end)] = (time.perf_counter_ns() + self._offset) // 1000

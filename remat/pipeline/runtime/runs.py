@@ -11,6 +11,7 @@ transfers, which JAX matches by their order.
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 
 import jax
@@ -19,9 +20,10 @@ from jax.sharding import Mesh
 
 from remat._types import Array
 from remat.graph.ir import Env
+from remat.pipeline import hosts
 from remat.pipeline.compile.stages import CompiledStage, located
 from remat.pipeline.compile.steps import CompiledStep
-from remat.pipeline.devices import is_local, put, stand_in
+from remat.pipeline.devices import is_local, moved, processes_of, put, stand_in
 from remat.pipeline.runtime.recording import Recorder
 from remat.pipeline.schedules import Action
 from remat.placement.hosts import several
@@ -38,9 +40,12 @@ class StepRun:
         step: CompiledStep,
         fixed: Sequence[Sequence[Array]],
         seeds: Sequence[Array],
-        recorder: Recorder | None,
+        trace: str | os.PathLike[str] | None,
     ) -> None:
-        self._step, self._fixed, self._seeds, self._recorder = step, fixed, seeds, recorder
+        if step.refusal:
+            raise jax.errors.JaxRuntimeError(step.refusal)
+        self._step, self._fixed, self._seeds = step, fixed, seeds
+        self._recorder = None if trace is None else Recorder(step, trace)
         self._several = several()
         self._local = [is_local(mesh) for mesh in step.layout.meshes]
         self._watches = any(stage.calls_back for stage in step.stages[0])
@@ -50,34 +55,55 @@ class StepRun:
         self._issued: list[tuple[Action, Array | None]] = []
         self._totals: dict[int, list[Array]] = {}
         self._outputs: dict[int, list[Array]] = {}
-        self.error: Exception | None = None
+        self._error: Exception | None = None
 
-    def issue_all(self) -> None:
+    def finish(self) -> tuple[Array, list[Array], list[Array]]:
+        """Issue every action. Returns the loss, the metrics, and the loss's slope by each of its terms."""
+        try:
+            self._issue_all()
+        finally:
+            if self._recorder:
+                self._recorder.close()
+        step = self._step
+        summary = step.summary.shapes
+        if self._local[-1] and not self._error:
+            summary = step.summary.run([self._outputs[microbatch] for microbatch in range(len(step.stages))])
+        if self._several:
+            (leaves, tree), source = jax.tree.flatten(summary), processes_of(step.layout.meshes[-1])[0]
+            summary = jax.tree.unflatten(tree, hosts.conclude(leaves, source, self._error))
+        if self._recorder:
+            self._recorder.save()
+        loss, metrics, slopes = summary
+        return loss, metrics, slopes
+
+    def gradients(self, index: int, factor: Array | float | None) -> list[Array]:
+        """A stage's sums over the microbatches, times `factor`, in its parameters' dtypes."""
+        totals = self._step.totals[index]
+        if not self._local[index]:
+            return [stand_in(shape) for shape in totals.shapes]
+        if not totals.shapes or (factor is None and not totals.is_narrow):
+            return self._totals.pop(index)
+        return list(totals.finish(self._totals.pop(index), moved(factor, self._step.layout.meshes[index])))
+
+    def _issue_all(self) -> None:
         for action in self._step.order:
             index, kind, microbatch = action
             stage = self._step.stages[microbatch][index]
             received = self._inbox.pop((index, kind == "F", microbatch), ())
             results = None
-            if self._local[index] and self.error is None:
+            if self._local[index] and self._error is None:
                 results = self._attempt(stage, action, received)
             if kind != "W":
                 self._send(stage, action, results)
         self._raise_first_failure()
 
-    def outputs(self) -> list[list[Array]]:
-        """What the last stage gave for each microbatch."""
-        return [self._outputs[microbatch] for microbatch in range(len(self._step.stages))]
-
-    def totals(self, index: int) -> list[Array]:
-        return self._totals.pop(index)
-
     def _attempt(self, stage: CompiledStage, action: Action, received: Sequence[Array]) -> list[Array] | None:
         try:
             if self._recorder:
-                self._recorder.begin(action, received)
+                self._recorder.watch(action, received, is_end=False)
             results, done = (self._forward if action.kind == "F" else self._backward)(stage, action, received)
             if self._recorder:
-                self._recorder.end(action, done)
+                self._recorder.watch(action, done, is_end=True)
             if self._watches:
                 self._issued.append((action, done))
                 if self._several:  # A failed array must not be sent: its receiver would wait for ever.
@@ -86,7 +112,7 @@ class StepRun:
             if not self._several:
                 self._raise_first_failure()
                 raise self._located(error, action)  # noqa: B904
-            self.error = self._located(error, action)
+            self._error = self._located(error, action)
             return None
         return results
 
@@ -131,12 +157,12 @@ class StepRun:
             self._outputs[microbatch] = results or []
         elif kind == "F":
             receiver = chain[index + 1].job
-            moved = self._moved(results, stage.result.shapes, receiver.mesh, receiver.x.shapes)
-            self._inbox[index + 1, True, microbatch] = moved
+            sent = self._moved(results, stage.result.shapes, receiver.mesh, receiver.x.shapes)
+            self._inbox[index + 1, True, microbatch] = sent
         elif index:
             before = chain[index - 1]
-            moved = self._moved(results, stage.input_gradient_shapes, before.job.mesh, before.seed_shapes)
-            self._inbox[index - 1, False, microbatch] = moved
+            sent = self._moved(results, stage.input_gradient_shapes, before.job.mesh, before.seed_shapes)
+            self._inbox[index - 1, False, microbatch] = sent
 
     def _moved(
         self,
@@ -153,7 +179,7 @@ class StepRun:
 
     def _raise_first_failure(self) -> None:
         """A callback fails long after it was issued, and all that depends on it fails too. Find the first."""
-        for action, done in self._issued if self.error is None else ():
+        for action, done in self._issued if self._error is None else ():
             try:
                 jax.block_until_ready(done)
             except Exception as error:

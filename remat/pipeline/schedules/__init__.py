@@ -2,6 +2,5 @@
 
 from remat.pipeline.schedules.actions import Action as Action
 from remat.pipeline.schedules.schedule import Schedule
-from remat.pipeline.schedules.simulation import Simulation as Simulation
 
 __all__ = ["Schedule"]

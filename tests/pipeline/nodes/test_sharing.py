@@ -62,3 +62,11 @@ def test_nodes_may_start_from_one_model_in_turn_or_be_given_one_update():
     update(second, params, params)
     third.params = second.params
     assert [node.forward(X) for node in (first, second, third)] == [1.5, 1, 1]
+
+
+def test_a_node_sees_the_current_value_of_a_variable_that_it_closes_over():
+    w = nnx.Param(jnp.float32(2))
+    node = ScheduleNode(lambda x: w[...] * x)
+    assert node.forward(X) == 2
+    w[...] = jnp.float32(3)
+    assert (node.forward(X), node.backward()) == (3, (3,))

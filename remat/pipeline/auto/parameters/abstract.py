@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TypeAlias
 
 import jax
 from jax import ShapeDtypeStruct
@@ -19,6 +20,9 @@ from remat.trees import nnx
 from remat.trees.containers import KeyOrders, key_orders, reordered
 from remat.trees.partition import Static, array_paths, partition
 
+# An array, or its type when a step is only compiled.
+ArrayOrType: TypeAlias = Array | ShapeDtypeStruct
+
 
 @jax.tree_util.register_pytree_with_keys_class
 @dataclass(frozen=True)
@@ -26,14 +30,14 @@ class UnpackedModules:
     """A tree that had NNX objects in it. It holds each variable once, however many modules share it."""
 
     contents: PyTree
-    graph: tuple[int, Hashable, tuple[nnx.Path, ...]]
+    graph: tuple[int, Hashable, tuple[nnx.AttributePath, ...]]
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[str, PyTree]], Hashable]:
         return [("", self.contents)], self.graph
 
     @classmethod
     def tree_unflatten(
-        cls, graph: tuple[int, Hashable, tuple[nnx.Path, ...]], children: Sequence[PyTree]
+        cls, graph: tuple[int, Hashable, tuple[nnx.AttributePath, ...]], children: Sequence[PyTree]
     ) -> UnpackedModules:
         return cls(children[0], graph)
 
@@ -73,7 +77,7 @@ class AbstractTree:
         return from_plain(reordered(self.static.fill(arrays, marks=False), self.orders))
 
 
-def abstract(array: Array | ShapeDtypeStruct, mesh: Mesh) -> ShapeDtypeStruct:
+def abstract(array: ArrayOrType, mesh: Mesh) -> ShapeDtypeStruct:
     """The type of `array` on any stage whose mesh has the axes of `mesh`."""
     placed = type_on(array, mesh)
     sharding = NamedSharding(mesh.abstract_mesh, placed.sharding.spec) if mesh.axis_names else None

@@ -13,7 +13,7 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import NamedTuple, TypeAlias
 
 import jax
 import numpy as np
@@ -21,12 +21,11 @@ from jax import ShapeDtypeStruct
 from jax.tree_util import PyTreeDef
 
 from remat._types import Array, PyTree, Shape
-from remat.pipeline.auto.parameters.abstract import AbstractTree
+from remat.pipeline.auto.parameters.abstract import AbstractTree, ArrayOrType
 from remat.pipeline.auto.parameters.stacks import Slicing
 from remat.trees.marks import is_array, is_frozen
 
-A = TypeVar("A", Array, ShapeDtypeStruct)
-Join: TypeAlias = Callable[[Sequence[Array], int], Array | ShapeDtypeStruct | np.ndarray]
+Join: TypeAlias = Callable[[Sequence[Array], int], ArrayOrType | np.ndarray]
 
 
 class Holding(NamedTuple):
@@ -36,7 +35,7 @@ class Holding(NamedTuple):
     axis: int = 0
     rows: range | None = None
 
-    def of(self, array: A) -> A:
+    def of(self, array: ArrayOrType) -> ArrayOrType:
         if self.rows is None:
             return array
         if isinstance(array, ShapeDtypeStruct):
@@ -53,14 +52,12 @@ class Ownership:
         slicings: How the stacked leaves are cut, by their position among the arrays of `form`.
         owners: The stage of each of `pieces`.
         marks: Where the stages meet. See `CutPoint`.
-        doubts: What the user should know about these cuts.
     """
 
     form: AbstractTree
     slicings: Mapping[int, Slicing]
     owners: tuple[int, ...]
     marks: tuple[int, ...]
-    doubts: tuple[str, ...]
 
     @cached_property
     def pieces(self) -> list[Holding]:

@@ -18,7 +18,6 @@ from dataclasses import dataclass, replace
 import jax.numpy as jnp
 from jax import lax
 
-from remat._types import Array
 from remat.compat.bodies import scan_arity
 from remat.graph.axes import Cut, Prover, Tile
 from remat.graph.axes.cuts import Split
@@ -237,7 +236,6 @@ class _Unstacker:
         return self.names[value]
 
     def _joined(self, parts: Sequence[Value], axis: int, op: Op | None) -> Value:
-        def join(*arrays: Array) -> Array:
-            return lax.concatenate(arrays, axis)
-
-        return parts[0] if len(parts) == 1 else self.builder.call(join, *parts, beside=op)[0]
+        if len(parts) == 1:
+            return parts[0]
+        return self.builder.call(lambda *arrays: lax.concatenate(arrays, axis), *parts, beside=op)[0]

@@ -14,14 +14,14 @@ from meters import MIB
 from models import Gpt
 
 import remat
-from remat.planner.verify.measuring import Meter
+from remat.planner.verify.measuring import GradientStep
 
 SHARE = 0.25
 
 
 def plan_timed(blocks: int) -> float:
     model = Gpt(blocks=blocks, width=768, heads=12, vocab=50257, batch=4, tokens=1024)
-    compiles, measure = [], Meter.measure
+    compiles, measure = [], GradientStep.measure
 
     def timed(*args):
         start = time.perf_counter()
@@ -31,7 +31,7 @@ def plan_timed(blocks: int) -> float:
 
     args = jax.eval_shape(model.args)
     start = time.perf_counter()
-    with mock.patch.object(Meter, "measure", timed):
+    with mock.patch.object(GradientStep, "measure", timed):
         plan = remat.plan(model.loss(), *args, budget=SHARE)
     seconds = time.perf_counter() - start
     rss_mib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024

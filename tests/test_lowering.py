@@ -10,7 +10,7 @@ import pytest
 import remat
 from remat.planner.trace.program import Program
 from remat.planner.verify.hints import proved
-from remat.planner.verify.measuring import Meter
+from remat.planner.verify.measuring import GradientStep
 
 ARGS = [jax.ShapeDtypeStruct((16, 16), "f")] * 4, jax.ShapeDtypeStruct((1024, 16), "f")
 
@@ -60,7 +60,7 @@ def test_regions_lower_as_jax_checkpoint_does(policy):
 def test_a_plan_that_is_fenced_on_cpu_has_no_fence():
     plan = remat.plan(stack(layer), *ARGS, budget=0.8, tile=False)
     evaluate = proved(
-        Meter.of(Program(stack(layer), ARGS, None), 0), dataclasses.replace(plan.layout, fence=True)
+        GradientStep.of(Program(stack(layer), ARGS, None), 0), dataclasses.replace(plan.layout, fence=True)
     )
     on_cpu, on_gpu = (
         Lowering.of(lambda ws, x: evaluate(*ws, x)[0], platform) for platform in ("cpu", "cuda")

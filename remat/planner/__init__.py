@@ -1,4 +1,20 @@
-"""From a byte budget to a plan that the compiler confirms."""
+"""From a byte budget to a plan that the compiler confirms.
+
+A model of memory proposes plans and the compiler checks them. Neither is enough alone: the compiler fuses,
+reorders and packs buffers, so the model misjudges peaks, and a compilation takes seconds, so only a few plans
+can be tried. The folders follow the data, and each imports only those before it:
+
+    trace      a call           ->  Program      its graph, with calls and checkpoints opened
+    cost       Program          ->  Block        which values have gradients, their bytes, each op's time
+    tiling     a graph          ->  Groups       runs of ops that are proved safe to loop over in tiles
+    solver     Chain, a limit   ->  Steps        what to keep, recompute and tile; it imports no JAX
+    options    Block, Groups    ->  Chain        segments, each with its ways to trade bytes for time
+    emit       Steps            ->  a function   ordinary JAX, and rows that explain it
+    verify     that function    ->  Measurement  by compiling its gradient
+    storage    all of that     <->  a file
+
+`planning` runs these for one budget, `reuse` decides when a plan still holds, and `stages` serves pipelines.
+"""
 
 from remat.planner.automatic import auto
 from remat.planner.plans import Plan, plan

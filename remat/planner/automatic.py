@@ -6,10 +6,11 @@ import functools
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, Generic, ParamSpec, TypeVar, cast, overload
+from typing import Generic, ParamSpec, TypedDict, TypeVar, Unpack, cast, overload
 
 import jax
 
+from remat._types import Function, PyTree
 from remat._units import Size, parse_budget
 from remat.planner.planning import explained
 from remat.planner.plans import Plan
@@ -17,6 +18,7 @@ from remat.planner.reuse import AutoPlans
 from remat.planner.storage.records import Options
 from remat.planner.trace.operands import hidden_mesh
 from remat.planner.trace.program import Argnums, Program
+from remat.targets.target import CompilerOption
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -36,43 +38,36 @@ class AutoFunction(Generic[P, R]):
         program = Program(self._fun, args, kwargs, floats_of=None if hidden else self._plans.options.argnums)
         return cast(R, self._plans.run(program))
 
-    def plan_for(self, *args: Any, kwargs: Mapping[str, Any] | None = None, **more_kwargs: Any) -> Plan:
+    def plan_for(
+        self, *args: PyTree, kwargs: Mapping[str, PyTree] | None = None, **more_kwargs: PyTree
+    ) -> Plan:
         """The plan for a call with these arguments, made now if need be. `ShapeDtypeStruct`s will do."""
         program = Program(self._fun, args, {**(kwargs or {}), **more_kwargs})
         return Plan.of(explained(*self._plans.get(program)))
 
-    def __get__(self, instance: Any, owner: type | None = None) -> AutoFunction[..., R]:
+    def __get__(self, instance: PyTree, owner: type | None = None) -> AutoFunction[..., R]:
         """As a method, it leaves `self` out when counting `argnums`."""
         bind = getattr(self._fun, "__get__", None)
         return self if instance is None or bind is None else AutoFunction(bind(instance, owner), self._plans)
 
 
+class _Keywords(TypedDict, total=False):
+    argnums: Argnums
+    has_aux: bool
+    cache_dir: str | os.PathLike[str] | None
+    tile: bool
+    offload: bool
+    compiler_options: Mapping[str, CompilerOption] | None
+
+
+@overload
+def auto(fun: Callable[P, R], *, budget: Size, **options: Unpack[_Keywords]) -> AutoFunction[P, R]: ...
 @overload
 def auto(
-    fun: Callable[P, R],
-    *,
-    budget: Size,
-    argnums: Argnums = ...,
-    has_aux: bool = ...,
-    cache_dir: str | os.PathLike[str] | None = ...,
-    tile: bool = ...,
-    offload: bool = ...,
-    compiler_options: Mapping[str, Any] | None = ...,
-) -> AutoFunction[P, R]: ...
-@overload
-def auto(
-    fun: None = None,
-    *,
-    budget: Size,
-    argnums: Argnums = ...,
-    has_aux: bool = ...,
-    cache_dir: str | os.PathLike[str] | None = ...,
-    tile: bool = ...,
-    offload: bool = ...,
-    compiler_options: Mapping[str, Any] | None = ...,
+    fun: None = None, *, budget: Size, **options: Unpack[_Keywords]
 ) -> Callable[[Callable[P, R]], AutoFunction[P, R]]: ...
 def auto(
-    fun: Callable[..., Any] | None = None,
+    fun: Function | None = None,
     *,
     budget: Size,
     argnums: Argnums = 0,
@@ -80,8 +75,8 @@ def auto(
     cache_dir: str | os.PathLike[str] | None = None,
     tile: bool = True,
     offload: bool = False,
-    compiler_options: Mapping[str, Any] | None = None,
-) -> Any:
+    compiler_options: Mapping[str, CompilerOption] | None = None,
+) -> Function:
     """`fun`, with the same values and gradients, in a form whose gradient the compiler confirms will fit.
 
     The compiled temp memory of `jit(value_and_grad(auto(fun, ...)))` is at most `budget` on each device, at

@@ -1,4 +1,8 @@
-"""From a program and a budget to the record of a plan."""
+"""From a program and a budget to the record of a plan.
+
+The *floor* is the smallest of a few last resorts that do not depend on the budget. That is why a
+`BudgetError`'s `minimum_bytes` always succeeds.
+"""
 
 from __future__ import annotations
 
@@ -10,18 +14,16 @@ from functools import cached_property
 from remat._errors import BudgetError
 from remat._units import Share, show_bytes
 from remat.display.progress import progress
-from remat.graph.cpu import Workarounds
 from remat.planner.emit import explain
-from remat.planner.emit.evaluation import evaluator
-from remat.planner.options.chains import Menus
+from remat.planner.options.chains import ChainBuilder
 from remat.planner.solver.chain import Chain, Solution
 from remat.planner.solver.steps import Layout
 from remat.planner.solver.sweeps import solutions
 from remat.planner.storage.records import Options, Record
 from remat.planner.trace.identity import Identity
 from remat.planner.trace.operands import mesh_of
-from remat.planner.verify.hints import block_of, proved
-from remat.planner.verify.measuring import Meter
+from remat.planner.verify.hints import proved
+from remat.planner.verify.measuring import GradientStep
 from remat.planner.verify.proposals import chain_search
 from remat.planner.verify.search import Search, Trial
 from remat.planner.verify.setting import Setting
@@ -29,22 +31,22 @@ from remat.targets.measuring import Measurement
 
 
 class Planner:
-    """Makes plans for one program. It remembers its menus and measurements, so later budgets come cheaply."""
+    """Makes plans for one program. It remembers its chains and measurements, so later budgets are cheap."""
 
-    def __init__(self, meter: Meter, options: Options) -> None:
-        self._meter, self._program, self._options = meter, meter.program, options
-        self._hardware = meter.target.hardware
+    def __init__(self, step: GradientStep, options: Options) -> None:
+        self._step, self._program, self._options = step, step.program, options
+        self._hardware = step.target.hardware
         self._say: Callable[[str], None] = lambda text: None
         self._compiles = itertools.count(1)
         if options.offload and self._hardware.flops_per_host_byte is None:
             raise ValueError(
                 "offload=True needs a device with memory apart from the host's, but this is for "
-                f"{meter.target.kind}. Leave it out, place the arguments on a GPU or TPU, or give device=."
+                f"{step.target.kind}. Leave it out, place the arguments on a GPU or TPU, or give device=."
             )
 
     @cached_property
     def unplanned(self) -> Measurement:
-        return self._meter.measure(self._program.unplanned)
+        return self._step.measure(self._program.unplanned)
 
     def within(self, budget: int | Share, hint: Layout | None = None) -> Record:
         """The function as it is if that fits, or else `hint` if that does, or else a new plan."""
@@ -52,10 +54,10 @@ class Planner:
             self._say("compiling it as it is")
             whole = self.unplanned.temp_bytes
             budget_bytes = int(budget.fraction * whole) if isinstance(budget, Share) else budget
-            for limit in _limits(self._meter, budget_bytes):
+            for limit in _limits(self._step, budget_bytes):
                 if self.unplanned.fits(limit):
                     return self._record(None, self.unplanned, budget_bytes)
-                if hint and (measurement := confirmed(self._meter, hint, limit)):
+                if hint and (measurement := _confirmed(self._step, hint, limit)):
                     return self._record(hint, measurement, budget_bytes)
                 if trial := self._cheapest(limit):
                     return self._record_of(trial, budget_bytes)
@@ -66,13 +68,13 @@ class Planner:
         with progress(f"Surveying {self._program.name}") as self._say:
             trials, chain = [self._floor], self._chain
             found = solutions(chain, 4 * count)
-            limit = next(_limits(self._meter, max(self.unplanned.temp_bytes, chain.unplanned().peak_bytes)))
+            limit = next(_limits(self._step, max(self.unplanned.temp_bytes, chain.unplanned().peak_bytes)))
             if not self.unplanned.fits(limit) and (largest := self._cheapest(limit)):
                 top = largest.candidate
                 found = [top, *(s for s in solutions(chain, 16 * count) if s.peak_bytes < top.peak_bytes)]
                 trials.append(largest)
                 count -= 1
-            places = {round(step * (len(found) - 1) / (count - 1)) for step in range(1, count - 1)} - {0}
+            places = {round(n * (len(found) - 1) / (count - 1)) for n in range(1, count - 1)} - {0}
             trials += [self._searches[0].measured(found[place]) for place in sorted(places)]
             fitting = [trial for trial in trials if not trial.measurement.refusal]
             if self.unplanned.refusal and not fitting:
@@ -82,21 +84,23 @@ class Planner:
 
     @cached_property
     def _chain(self) -> Chain:
-        return self._chain_of(Menus(self._hardware, offload=self._options.offload))
+        return self._chain_with(self._options.offload)
 
-    def _chain_of(self, menus: Menus) -> Chain:
-        return menus.chain(block_of(self._meter, self._options.tile))
+    def _chain_with(self, offload: bool, keep_fused: bool = True) -> Chain:
+        builder = ChainBuilder(self._hardware, offload=offload, keep_fused=keep_fused)
+        return builder.chain(self._step.block(self._options.tile))
 
     @cached_property
     def _searches(self) -> list[Search[Solution]]:
         """The compiler may time transfers so that they cost memory, so a search without any runs too."""
-        staying = [self._chain_of(Menus(self._hardware))] if self._options.offload else []
+        staying = [self._chain_with(offload=False)] if self._options.offload else []
         return list(map(self._search, (self._chain, *staying), (self._options.offload, False)))
 
     def _search(self, chain: Chain, offload: bool) -> Search[Solution]:
-        fences = Workarounds.fences_to_try(is_cpu=self._meter.target.is_cpu)
-        matmuls_only = Menus(self._hardware, offload=offload, keep_fused=False)
-        return chain_search(chain, lambda: self._chain_of(matmuls_only), self._measure, fences)
+        variants = len(self._step.layouts((), self._options.tile))
+        return chain_search(
+            chain, lambda: self._chain_with(offload, keep_fused=False), self._measure, variants
+        )
 
     def _cheapest(self, limit_bytes: int) -> Trial[Solution] | None:
         trials = (trial for search in self._searches if (trial := search.within(limit_bytes)))
@@ -106,18 +110,17 @@ class Planner:
     def _floor(self) -> Trial[Solution]:
         return min((search.floor for search in self._searches), key=lambda trial: trial.size)
 
-    def _measure(self, solution: Solution, fence: bool) -> Measurement:
+    def _measure(self, solution: Solution, variant: int) -> Measurement:
         self._say(f"compiling candidate {next(self._compiles)}")
-        meter, layout = self._meter, Layout(solution.steps, fence, self._options.tile)
-        block = block_of(meter, layout.tile)
-        return meter.measure(evaluator(self._program, block, layout, meter))
+        layout = self._step.layouts(solution.steps, self._options.tile)[variant]
+        return self._step.measure(self._step.planned(layout))
 
     @cached_property
     def _unplanned_flops(self) -> int:
-        return self._meter.flops(self._program.unannotated)
+        return self._step.flops(self._program.unannotated)
 
     def _record_of(self, trial: Trial[Solution], budget_bytes: int) -> Record:
-        layout = Layout(trial.candidate.steps, trial.fence, self._options.tile)
+        layout = self._step.layouts(trial.candidate.steps, self._options.tile)[trial.variant]
         return self._record(layout, trial.measurement, budget_bytes)
 
     def _record(self, layout: Layout | None, measurement: Measurement, budget_bytes: int) -> Record:
@@ -125,7 +128,7 @@ class Planner:
             identity=Identity.of(self._program),
             budget_bytes=budget_bytes,
             options=self._options,
-            setting=Setting.of(self._meter),
+            setting=Setting.of(self._step),
             digest=measurement.digest,
             peak_bytes=measurement.temp_bytes,
             host_bytes=measurement.host_bytes,
@@ -136,15 +139,15 @@ class Planner:
             rows=(),
             notes=(),
             layout=layout,
-            examples=self._meter.target.devices,
-            examples_show=mesh_of(self._meter.structs) is not None,
+            examples=self._step.target.devices,
+            examples_show=mesh_of(self._step.structs) is not None,
         )
-        return explained(bare, self._meter)
+        return explained(bare, self._step)
 
     def _refusal(self, budget_bytes: int) -> BudgetError:
         least = min(self.unplanned, self._floor.measurement, key=lambda m: (bool(m.refusal), m.temp_bytes))
         floor = max(2, least.temp_bytes)  # a budget of 1 is refused
-        block = block_of(self._meter, self._options.tile)
+        block = self._step.block(self._options.tile)
         causes = explain.floor_causes(block, self._floor.candidate.steps, self._hardware)
         if least.refusal:
             problem = (
@@ -166,47 +169,40 @@ class Planner:
         )
 
 
-def measured_again(record: Record, meter: Meter) -> Record | None:
+def measured_again(record: Record, step: GradientStep) -> Record | None:
     """`record` with a new measurement, if its decisions are still sound and still fit."""
-    measurement = confirmed(meter, record.layout, next(_limits(meter, record.budget_bytes)))
-    if measurement is None:
+    if (found := _confirmed(step, record.layout, next(_limits(step, record.budget_bytes)))) is None:
         return None
     return dataclasses.replace(
-        record,
-        digest=measurement.digest,
-        peak_bytes=measurement.temp_bytes,
-        host_bytes=measurement.host_bytes,
+        record, digest=found.digest, peak_bytes=found.temp_bytes, host_bytes=found.host_bytes
     )
 
 
-def confirmed(meter: Meter, layout: Layout | None, limit_bytes: int) -> Measurement | None:
-    measurement = (evaluate := proved(meter, layout)) and meter.measure(evaluate)
+def _confirmed(step: GradientStep, layout: Layout | None, limit_bytes: int) -> Measurement | None:
+    measurement = (evaluate := proved(step, layout)) and step.measure(evaluate)
     return measurement if measurement and measurement.fits(limit_bytes) else None
 
 
-def explained(record: Record, meter: Meter) -> Record:
+def explained(record: Record, step: GradientStep) -> Record:
     """`record` with rows and notes at the program's own lines, which move when a cell is run again."""
     rows: tuple[explain.Decision, ...] = ()
     notes: tuple[str, ...] = ("The function fits as it is, so the plan changes nothing.",)
     if (layout := record.layout) is not None:
-        block = block_of(meter, layout.tile)
-        rows = explain.decisions(block, layout.steps, meter.target.hardware)
+        block = step.block(layout.tile)
+        rows = explain.decisions(block, layout.steps, step.target.hardware)
         notes = explain.notes(block, layout.steps)
     elif record.unplanned_is_estimate:
         notes = ("This is the function as it is, which does not fit the device.",)
-    if (room := meter.room_bytes) is not None and room < record.budget_bytes:
-        outcome = (
-            "the plan keeps within that" if record.peak_bytes <= room else "this step will not run on it"
-        )
-        notes += (
-            f"The arguments and gradients leave {show_bytes(max(room, 0))} of the device, so {outcome}.",
-        )
-    notes += explain.guesses(meter.program.normal_form[0])
+    if (room := step.room_bytes) is not None and room < record.budget_bytes:
+        left, fits = show_bytes(max(room, 0)), record.peak_bytes <= room
+        outcome = "the plan keeps within that" if fits else "this step will not run on it"
+        notes += (f"The arguments and gradients leave {left} of the device, so {outcome}.",)
+    notes += explain.guesses(step.program.normal_form[0])
     return dataclasses.replace(record, rows=rows, notes=notes, extra_flops=sum(row.flops for row in rows))
 
 
-def _limits(meter: Meter, budget_bytes: int) -> Iterator[int]:
+def _limits(step: GradientStep, budget_bytes: int) -> Iterator[int]:
     """What to aim at, in turn. A plan that also fits the device beats one that only meets a larger budget."""
-    if (room := meter.room_bytes) is not None and 0 < room < budget_bytes:
+    if (room := step.room_bytes) is not None and 0 < room < budget_bytes:
         yield room
     yield budget_bytes

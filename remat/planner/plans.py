@@ -10,6 +10,7 @@ from typing import Any, ParamSpec, TypeVar, cast
 
 import jax
 
+from remat._types import Function, PyTree
 from remat._units import Size, parse_budget, show_bytes, show_flops
 from remat.display.tables import Column, Displayed, Table, shortened
 from remat.graph.sources import Source
@@ -19,8 +20,8 @@ from remat.planner.reuse import AppliedPlans
 from remat.planner.storage import files
 from remat.planner.storage.records import Options, Record
 from remat.planner.trace.program import Argnums, Program
-from remat.planner.verify.measuring import Meter
-from remat.targets.target import parse_compiler_options
+from remat.planner.verify.measuring import GradientStep
+from remat.targets.target import CompilerOption, parse_compiler_options
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -61,7 +62,7 @@ class Plan(Displayed, Record):
         return self.layout is None and self.unplanned_is_estimate
 
     def apply(
-        self, fun: Callable[P, R], *, compiler_options: Mapping[str, Any] | None = None
+        self, fun: Callable[P, R], *, compiler_options: Mapping[str, CompilerOption] | None = None
     ) -> Callable[P, R]:
         """`fun`, evaluated as planned, and never over the plan's budget.
 
@@ -118,16 +119,16 @@ class Plan(Displayed, Record):
 
 
 def plan(
-    fun: Callable[..., Any],
-    *args: Any,
+    fun: Function,
+    *args: PyTree,
     budget: Size,
     argnums: Argnums = 0,
     has_aux: bool = False,
-    kwargs: Mapping[str, Any] | None = None,
+    kwargs: Mapping[str, PyTree] | None = None,
     tile: bool = True,
     offload: bool = False,
     device: str | jax.Device | None = None,
-    compiler_options: Mapping[str, Any] | None = None,
+    compiler_options: Mapping[str, CompilerOption] | None = None,
 ) -> Plan:
     """Find the cheapest way for the gradient of `fun(*args, **kwargs)` to fit in `budget`.
 
@@ -149,8 +150,8 @@ def plan(
     """
     wanted, options = parse_budget(budget), Options.parse(argnums, tile, offload, compiler_options)
     program = Program(fun, args, kwargs, device=device)
-    meter = Meter.checked(program, argnums, has_aux, options.compiler_options)
-    return Plan.of(Planner(meter, options).within(wanted))
+    step = GradientStep.checked(program, argnums, has_aux, options.compiler_options)
+    return Plan.of(Planner(step, options).within(wanted))
 
 
 def _cells(rows: tuple[Decision, ...]) -> Iterator[list[str]]:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 
+from remat._types import Function, PyTree
 from remat._units import show_bytes, show_flops
 from remat.display import plots
 from remat.display.tables import Column, Displayed, Table
@@ -15,7 +16,8 @@ from remat.planner.planning import Planner
 from remat.planner.plans import Plan
 from remat.planner.storage.records import Options
 from remat.planner.trace.program import Argnums, Program
-from remat.planner.verify.measuring import Meter
+from remat.planner.verify.measuring import GradientStep
+from remat.targets.target import CompilerOption
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -49,9 +51,8 @@ class Frontier(Displayed):
         )
 
     def tables(self) -> list[Table]:
-        columns = [
-            Column(heading, "right") for heading in ("Peak", "Of unannotated", "Extra FLOPs", "Of the step")
-        ]
+        headings = ("Peak", "Of unannotated", "Extra FLOPs", "Of the step")
+        columns = [Column(heading, "right") for heading in headings]
         rows = [
             [
                 show_bytes(plan.peak_bytes, estimated=plan.peak_is_estimate),
@@ -61,10 +62,9 @@ class Frontier(Displayed):
             ]
             for plan in self
         ]
-        note = (
+        notes = [
             "Peaks are measured by compiling; FLOPs are estimates. Each row is a Plan, which can be applied."
-        )
-        notes = [note]
+        ]
         if self[-1].peak_is_estimate:
             notes.append(
                 "The function as it is does not fit the device, so its peak and the shares are estimates."
@@ -73,16 +73,16 @@ class Frontier(Displayed):
 
 
 def frontier(
-    fun: Callable[..., Any],
-    *args: Any,
+    fun: Function,
+    *args: PyTree,
     argnums: Argnums = 0,
     has_aux: bool = False,
-    kwargs: Mapping[str, Any] | None = None,
+    kwargs: Mapping[str, PyTree] | None = None,
     points: int = 10,
     tile: bool = True,
     offload: bool = False,
     device: str | jax.Device | None = None,
-    compiler_options: Mapping[str, Any] | None = None,
+    compiler_options: Mapping[str, CompilerOption] | None = None,
 ) -> Frontier:
     """About `points` plans for the gradient of `fun(*args, **kwargs)`, from the floor to `fun` as it is.
 
@@ -101,8 +101,8 @@ def frontier(
         raise ValueError(f"points must be an integer of at least 2, for the two ends, not {points!r}.")
     options = Options.parse(argnums, tile, offload, compiler_options)
     program = Program(fun, args, kwargs, device=device)
-    meter = Meter.checked(program, argnums, has_aux, options.compiler_options)
-    plans = list(map(Plan.of, Planner(meter, options).survey(points)))
+    step = GradientStep.checked(program, argnums, has_aux, options.compiler_options)
+    plans = list(map(Plan.of, Planner(step, options).survey(points)))
     return Frontier(program.name, tuple(_efficient(plans)))
 
 

@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 
+from remat._types import Function, PyTree
 from remat._units import show_bytes, show_flops
 from remat.display.progress import progress
 from remat.display.tables import Column, Displayed, Table, shortened
 from remat.graph.sources import Source, modules_of, scope_of, source_of
 from remat.planner.emit.explain import guesses
 from remat.planner.trace.program import Argnums, Program
-from remat.planner.verify.measuring import Meter
+from remat.planner.verify.measuring import GradientStep
 from remat.reports.advice import advice
 from remat.reports.residuals import Residual, residuals
-from remat.targets.target import parse_compiler_options
+from remat.targets.target import CompilerOption, parse_compiler_options
 
 _ROWS_SHOWN = 20
 _NUMBER = re.compile(r"\d+")
@@ -89,20 +89,19 @@ class Report(Displayed):
             Column("Code", is_code=True): [shortened(row.code) for row in shown],
         }
         filled = {heading: cells for heading, cells in columns.items() if any(cells)}
-        more = (
-            [f"{len(rest)} more rows keep {show_bytes(sum(row.size_bytes for row in rest))}."] if rest else []
-        )
+        rest_bytes = show_bytes(sum(row.size_bytes for row in rest))
+        more = [f"{len(rest)} more rows keep {rest_bytes}."] if rest else []
         return [Table(title, list(filled), list(zip(*filled.values(), strict=True)), [*more, *self.notes])]
 
 
 def report(
-    fun: Callable[..., Any],
-    *args: Any,
+    fun: Function,
+    *args: PyTree,
     argnums: Argnums = 0,
     has_aux: bool = False,
-    kwargs: Mapping[str, Any] | None = None,
+    kwargs: Mapping[str, PyTree] | None = None,
     device: str | jax.Device | None = None,
-    compiler_options: Mapping[str, Any] | None = None,
+    compiler_options: Mapping[str, CompilerOption] | None = None,
 ) -> Report:
     """Where the memory of the gradient of `fun(*args, **kwargs)` goes.
 
@@ -115,29 +114,23 @@ def report(
     (32768, ('float32[128,64]',))
     """
     program = Program(fun, args, kwargs, device=device)
-    meter = Meter.checked(program, argnums, has_aux, parse_compiler_options(compiler_options))
+    step = GradientStep.checked(program, argnums, has_aux, parse_compiler_options(compiler_options))
     with progress(f"Measuring {program.name}"):
-        peak = meter.measure(program.unplanned)
-        rows = _rows(residuals(meter))
+        peak = step.measure(program.unplanned)
+        rows = _rows(residuals(step))
         saved = sum(row.size_bytes for row in rows)
-        refusal = [f"The step does not fit the device, so it was not measured. {peak.refusal}"]
-        notes = (
-            *(refusal if peak.refusal else ()),
-            *advice(meter, peak, saved),
-            *guesses(program.normal_form[0]),
-        )
-        flops = meter.flops(program.unplanned)
+        notes = (*advice(step, peak, saved), *guesses(program.normal_form[0]))
+        if peak.refusal:
+            notes = (f"The step does not fit the device, so it was not measured. {peak.refusal}", *notes)
+        flops = step.flops(program.unplanned)
         return Report(program.name, peak.temp_bytes, saved, flops, rows, notes, bool(peak.refusal))
 
 
 def _rows(kept: Iterable[Residual]) -> tuple[Row, ...]:
     groups: dict[tuple[Source, str, str], list[Residual]] = {}
-    for residual in kept:
-        if residual.size_bytes:
-            pattern = _NUMBER.sub("*", scope_of(residual.eqns))
-            groups.setdefault((source_of(residual.eqns), pattern, modules_of(residual.eqns)), []).append(
-                residual
-            )
+    for each in (residual for residual in kept if residual.size_bytes):
+        key = source_of(each.eqns), _NUMBER.sub("*", scope_of(each.eqns)), modules_of(each.eqns)
+        groups.setdefault(key, []).append(each)
     rows = (_row(source, module, group) for (source, _, module), group in groups.items())
     return tuple(sorted(rows, key=lambda row: -row.size_bytes))
 

@@ -17,7 +17,7 @@ import pytest
 
 import remat
 from remat.planner.trace import program
-from remat.planner.verify.measuring import Meter
+from remat.planner.verify.measuring import GradientStep
 from tests.helpers import assert_trees_close, temp_bytes
 from tests.planner.toys import assert_promises_kept, chain, chain_args, normal, structs, work
 
@@ -230,7 +230,7 @@ def test_a_cache_dir_that_cannot_be_written_only_warns(tmp_path):
 def test_threads_plan_once_and_an_interruption_leaves_it_usable():
     planned = auto(chain, budget=1.0)
     with (
-        mock.patch.object(Meter, "measure", side_effect=KeyboardInterrupt),
+        mock.patch.object(GradientStep, "measure", side_effect=KeyboardInterrupt),
         pytest.raises(KeyboardInterrupt),
     ):
         planned(WS[:1], X)

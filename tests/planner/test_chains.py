@@ -4,15 +4,16 @@ import jax
 import pytest
 
 from benchmarks.models import Gpt
-from remat.planner.options import chains as menus
+from remat.planner.options import chains
 from remat.planner.options.cuts import segment_bounds
 from remat.planner.trace.program import Program
+from remat.planner.verify.measuring import GradientStep
 from remat.targets.chips import hardware_of
 
 
 def block_of(model):
     program = Program(model.loss(), jax.eval_shape(model.args), None)
-    return program.block(program.varied(0), (), is_loss=True, tile=False)
+    return GradientStep.of(program, 0).block(tile=False)
 
 
 def test_a_transformer_is_cut_on_its_residual_stream():
@@ -23,9 +24,9 @@ def test_a_transformer_is_cut_on_its_residual_stream():
 
 
 def test_repeated_layers_are_solved_once(monkeypatch):
-    solved, solve = [], menus.segment_options
-    monkeypatch.setattr(menus, "segment_options", lambda *args, **kw: solved.append(1) or solve(*args, **kw))
-    chain = menus.Menus(hardware_of("cpu")).chain(block_of(Gpt(blocks=8)))
+    solved, solve = [], chains.segment_options
+    monkeypatch.setattr(chains, "segment_options", lambda *args, **kw: solved.append(1) or solve(*args, **kw))
+    chain = chains.ChainBuilder(hardware_of("cpu")).chain(block_of(Gpt(blocks=8)))
     assert len(chain.links) == 17
     assert len(solved) == 4  # the embedding with the first attention, attention, the MLP and the head
 

@@ -3,11 +3,12 @@ import jax.numpy as jnp
 import pytest
 from jax import lax
 
+from remat.graph.cpu import Workarounds
 from remat.planner.emit.evaluation import evaluator
-from remat.planner.options.chains import Menus
-from remat.planner.solver.steps import Layout
+from remat.planner.options.chains import ChainBuilder
 from remat.planner.solver.sweeps import solutions
 from remat.planner.trace.program import Program
+from remat.planner.verify.measuring import GradientStep
 from remat.targets.chips import hardware_of
 from tests.helpers import assert_trees_close
 from tests.planner.tiling.harness import compiled, normal
@@ -35,10 +36,10 @@ def scanned(x):
 def at_the_floor(loss):
     def planned(x):
         program = Program(loss, (x,), None)
-        block = program.block([0], [], is_loss=True, tile=True)
-        found = solutions(Menus(hardware_of("cpu")).chain(block), 4)
-        layout = Layout(min(found, key=lambda solution: solution.peak_bytes).steps, False, True)
-        return program.call.finish(evaluator(program, block, layout)(x))
+        block = GradientStep.of(program, 0).block(tile=True)
+        found = solutions(ChainBuilder(hardware_of("cpu")).chain(block), 4)
+        steps = min(found, key=lambda solution: solution.peak_bytes).steps
+        return program.call.finish(evaluator(program, block, steps, Workarounds())(x))
 
     return planned
 

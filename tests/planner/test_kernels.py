@@ -10,8 +10,8 @@ from jax.interpreters import ad, mlir
 import remat
 from benchmarks import meters
 from remat.graph.ir import flatten
-from remat.planner.cost.block import Block
-from remat.planner.options.segments import op_cost
+from remat.planner.cost.block import Block, Boundary
+from remat.planner.cost.times import op_cost
 from remat.targets.chips import hardware_of
 from tests.helpers import compiled_gradient
 
@@ -64,5 +64,5 @@ def test_only_matmuls_take_the_time_of_their_format(monkeypatch, dtype, slowdown
     hardware, rates = hardware_of("cpu"), {"half": 1, "float32": 2, "float8": 0.5}
     monkeypatch.setattr(type(hardware), "slowdown", lambda self, number_format: rates[number_format])
     graph = flatten(jax.make_jaxpr(lambda x: -(x @ x))(jax.ShapeDtypeStruct((8, 8), dtype)))
-    block = Block(graph, {}, varied=graph.inputs, free=(), given_splits={}, tile=False)
+    block = Block(graph, {}, Boundary(varied=graph.inputs))
     assert [op_cost(block, op, hardware) for op in graph.ops] == [slowdown * 2 * 8**3, 8**2]

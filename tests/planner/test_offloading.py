@@ -7,11 +7,10 @@ import jax.numpy as jnp
 import pytest
 
 import remat
-from remat.planner.emit.evaluation import evaluator
-from remat.planner.options.chains import Menus
+from remat.planner.options.chains import ChainBuilder
 from remat.planner.solver.steps import Layout, Span
 from remat.planner.trace.program import Program
-from remat.planner.verify.measuring import Meter
+from remat.planner.verify.measuring import GradientStep
 from remat.targets.chips import hardware_of
 from tests.helpers import assert_trees_close
 
@@ -34,13 +33,12 @@ def scanned(ws, x):
 
 @pytest.mark.parametrize("loss", [unrolled, scanned])
 def test_offloading_keeps_the_gradients(loss):
-    program = Program(loss, ARGS, None)
-    block = program.block([0], [((),) * x.ndim for x in ARGS], is_loss=True, tile=False)
+    whole = GradientStep.of(Program(loss, ARGS, None), 0)
     cheap_transfers = dataclasses.replace(hardware_of("cpu"), flops_per_host_byte=1)
-    chain = Menus(cheap_transfers, offload=True).chain(block)
+    chain = ChainBuilder(cheap_transfers, offload=True).chain(whole.block(tile=False))
     leanest = (min(link.options, key=lambda option: option.kept_bytes) for link in chain.links)
     steps = tuple(Span(link.start, link.stop, o.choice) for link, o in zip(chain.links, leanest, strict=True))
-    evaluate = evaluator(program, block, Layout(steps, fence=False), Meter.of(program, 0))
+    evaluate = whole.planned(Layout(steps, fence=False))
     step = jax.jit(jax.grad(lambda *args: evaluate(*args)[0]))
     assert "<host>" in str(step.trace(*ARGS).jaxpr)
     assert_trees_close(step(*ARGS), jax.jit(jax.grad(loss))(*ARGS))

@@ -96,7 +96,7 @@ def test_under_another_compiler_it_is_measured_again_once(path):
 def test_a_budget_that_can_no_longer_be_kept_says_why(path):
     planned = edited(path, (re.escape(jax.__version__), "0.9.0")).apply(chain)
     with (
-        mock.patch("remat.planner.verify.measuring.Meter.measure", return_value=Measurement(2**30)),
+        mock.patch("remat.planner.verify.measuring.GradientStep.measure", return_value=Measurement(2**30)),
         pytest.raises(remat.BudgetError, match=rf"0\.9\.0.*{jax.__version__}.*needs 1\.00 GiB"),
     ):
         planned(*ARGS)

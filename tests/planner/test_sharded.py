@@ -11,9 +11,9 @@ from jax import P
 from jax.sharding import AxisType
 
 import remat
-from remat.planner.options.segments import op_cost
+from remat.planner.cost.times import op_cost
 from remat.planner.trace.program import Program
-from remat.planner.verify.measuring import Meter
+from remat.planner.verify.measuring import GradientStep
 from remat.targets.chips import hardware_of
 from tests.helpers import assert_trees_close, compiled_gradient, temp_bytes
 from tests.planner.toys import chain, chain_args, normal
@@ -157,8 +157,7 @@ def test_a_weight_is_gathered_again_rather_than_kept(style):
 
 
 def block_of(loss, *args):
-    meter = Meter.of(Program(loss, args, None), 0)
-    return meter.program.block(meter.varied, meter.splits, is_loss=True, tile=True)
+    return GradientStep.of(Program(loss, args, None), 0).block(tile=True)
 
 
 def test_a_repeated_collective_has_a_price():

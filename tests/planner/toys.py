@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from remat.planner.planning import Planner
-from remat.planner.verify.measuring import Meter
+from remat.planner.verify.measuring import GradientStep
 from tests.helpers import assert_trees_close, compiled_gradient
 
 
@@ -49,6 +49,8 @@ def work():
     """Yields a function that gives how many plans have been made, and how many candidates compiled."""
     with (
         mock.patch.object(Planner, "within", autospec=True, side_effect=Planner.within) as plans,
-        mock.patch.object(Meter, "measure", autospec=True, side_effect=Meter.measure) as compiles,
+        mock.patch.object(
+            GradientStep, "measure", autospec=True, side_effect=GradientStep.measure
+        ) as compiles,
     ):
         yield lambda: (plans.call_count, compiles.call_count)

@@ -1,1 +1,1 @@
-"""What values and ops cost."""
+"""What each value of a program costs to keep, and each op to run."""

@@ -1,1 +1,1 @@
-"""A plan as JAX, and in words."""
+"""A plan's steps as ordinary JAX, and as rows for people to read."""

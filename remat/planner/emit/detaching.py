@@ -8,62 +8,58 @@ computes such results without derivatives, and gets those from a copy that is de
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from typing import Any
 
 import jax
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from remat.compat.bodies import scan_arity
+from remat._types import Array, PyTree
+from remat.compat.bodies import Body
 from remat.compat.versions import names_in_rules_are_saved
 from remat.graph.ir import Env, Graph, Op, Value, is_inexact, run
 from remat.graph.replays import edited_graph, silent
-from remat.graph.toolkit import needed_ops
-from remat.planner.cost.block import Block
+from remat.graph.toolkit import links, needed_ops
 
 
-def loss_ancestors(block: Block) -> frozenset[Value] | None:
+def loss_ancestors(graph: Graph, loss: Value | None) -> frozenset[Value] | None:
     """The values whose derivatives the loss needs, or None if nothing has to be detached."""
-    graph = block.graph
     has_metrics = any(is_inexact(graph.avals[value]) for value in graph.outputs[1:])
-    if names_in_rules_are_saved() or block.loss is None or not has_metrics:
+    if names_in_rules_are_saved() or loss is None or not has_metrics:
         return None
     repeats_effect = any(op.has_side_effects for op in _copy(graph, graph.outputs[1:]))
-    return None if repeats_effect else _ancestors(graph, [block.loss])
+    return None if repeats_effect else _ancestors(graph, [loss])
 
 
-def body_ancestors(op: Op, body: Graph, outer: Collection[Value]) -> frozenset[Value]:
-    """The same within a body. A carry counts if the loss needs it on any trip."""
-    wanted = {inner for inner, value in zip(body.outputs, op.outputs, strict=True) if value in outer}
-    consts, carries = scan_arity(op.eqn) if op.name == "scan" else (0, 0)
-    carried = list(zip(body.inputs[consts : consts + carries], body.outputs, strict=False))
+def body_ancestors(op: Op, body: Body, graph: Graph, outer: Collection[Value]) -> frozenset[Value]:
+    """The same within a body, whose graph this is. A carry counts if the loss needs it on any trip."""
+    inner, wanted = dict(links(body, graph)), {port for port in body.outputs if op.ports[port] in outer}
     while True:
-        found = _ancestors(body, wanted)
-        if not (more := {out for start, out in carried if start in found} - wanted):
+        found = _ancestors(graph, [inner[port] for port in wanted])
+        if not (more := {last for last, first in body.carries.items() if inner[first] in found} - wanted):
             return found
         wanted |= more
 
 
-def detached(env: Env, values: Sequence[Value], needed: Collection[Value] | None) -> list[Any]:
+def detached(env: Env, values: Sequence[Value], needed: Collection[Value] | None) -> list[Array]:
     return [env[v] if needed is None or v in needed else lax.stop_gradient(env[v]) for v in values]
 
 
-def reattached(graph: Graph, env: Env, results: list[Any]) -> list[Any]:
+def reattached(graph: Graph, env: Env, results: list[Array]) -> list[Array]:
     """`results`, with the derivatives of all but the first taken from `graph` as it is."""
     leaves = {value: env[value] for value in (*graph.inputs, *graph.constants)}
     ports = [port for port, value in enumerate(graph.outputs) if port and is_inexact(graph.avals[value])]
     wanted = [graph.outputs[port] for port in ports]
 
-    def metrics(arrays: Env) -> list[Any]:
+    def metrics(arrays: Env) -> list[Array]:
         run(_copy(graph, wanted), known := leaves | arrays)
         return [known[value] for value in wanted]
 
-    def rule(primals: Any, tangents: Any) -> tuple[Any, Any]:
+    def rule(primals: PyTree, tangents: PyTree) -> tuple[list[Array], list[Array]]:
         dots = {value: dot for value, dot in tangents[0].items() if type(dot) is not SymbolicZero}
         moving = {value: primals[0][value] for value in dots}
         return attach(*primals), jax.jvp(lambda moving: metrics(primals[0] | moving), (moving,), (dots,))[1]
 
-    attach: Any = jax.custom_jvp(lambda arrays, values: values)
+    attach: jax.custom_jvp[list[Array]] = jax.custom_jvp(lambda arrays, values: values)
     attach.defjvp(rule, symbolic_zeros=True)
     arrays = {value: x for value, x in leaves.items() if isinstance(x, jax.Array)}
     attached = dict(zip(ports, attach(arrays, [results[port] for port in ports]), strict=True))

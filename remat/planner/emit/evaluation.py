@@ -1,29 +1,36 @@
-"""Evaluating a block as a plan says, in ordinary JAX."""
+"""Evaluating a block as a plan says, in ordinary JAX, so that it composes with any transformation.
+
+A region's ops are applied again inside `jax.checkpoint`, with a name on each value that is kept. One that
+keeps `h` and recomputes the rest comes out as:
+
+    def region(x, w):
+        h = checkpoint_name(x @ w, "remat.plan.keep")
+        return gelu(h)
+
+    jax.checkpoint(region, policy=save_only_these_names("remat.plan.keep"))(x, w)
+"""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import jax
 from jax.ad_checkpoint import checkpoint_name
 
-from remat._types import FlatFunction
-from remat.compat.bodies import scan_arity
+from remat._types import Array, FlatFunction, Function
+from remat.compat.bodies import Body, scan_arity
 from remat.graph.cpu import Workarounds
-from remat.graph.ir import Env, Op, Value
+from remat.graph.ir import Env, Op, Value, run
 from remat.graph.replays import edited_op, keeping_jvp_rules, loops_keeping_jvp_rules, printing_once
-from remat.graph.toolkit import with_bodies
+from remat.graph.toolkit import bodies_of, with_bodies
 from remat.loops import scan
-from remat.planner.cost.block import Block
 from remat.planner.emit.detaching import body_ancestors, detached, loss_ancestors, reattached
-from remat.planner.options.segments import region_inputs, region_outputs
-from remat.planner.solver.steps import Choice, Layout, Nest, Span, Steps
+from remat.planner.options.tiled import TiledBlock
+from remat.planner.solver.steps import Choice, Nest, Span, Steps
 from remat.planner.tiling import run_group
-from remat.planner.trace.program import Evaluate, Program
-from remat.planner.verify.measuring import Meter
+from remat.planner.trace.program import Program
 from remat.regions.saving import bind_saved, kept
 
 _KEEP, _OFFLOAD = "remat.plan.keep", "remat.plan.offload"
@@ -37,14 +44,12 @@ _OFFLOADING = jax.checkpoint_policies.save_and_offload_only_these_names(
 POLICIES = (_KEEPING, _OFFLOADING)
 
 
-def evaluator(program: Program, block: Block, layout: Layout, meter: Meter) -> Evaluate:
-    """The planned program, as a function of its operands, for the meter's devices."""
-    is_sharded = any(map(any, meter.splits))
-    cpu = Workarounds.for_plan(is_cpu=meter.target.is_cpu, is_sharded=is_sharded, fence=layout.fence)
-    emitter = _Emitter(block, cpu, needed=loss_ancestors(block))
+def evaluator(program: Program, block: TiledBlock, steps: Steps, cpu: Workarounds) -> FlatFunction:
+    """The planned program, as a function of its operands."""
+    emitter = _Emitter(block, cpu, needed=loss_ancestors(block.graph, block.boundary.loss))
 
-    def evaluate(*operands: Any) -> list[Any]:
-        results = emitter.results(layout.steps, env := program.environment(block.graph, operands))
+    def evaluate(*operands: Array) -> list[Array]:
+        results = emitter.results(steps, env := program.environment(block.graph, operands))
         return results if emitter.needed is None else reattached(block.graph, env, results)
 
     return evaluate
@@ -57,13 +62,13 @@ class _Emitter:
     If `needed` is given, other values leave regions and bodies without their derivatives.
     """
 
-    block: Block
+    block: TiledBlock
     cpu: Workarounds
     apart: bool = False
     needed: frozenset[Value] | None = None
     in_loop: bool = False
 
-    def results(self, steps: Steps, env: Env) -> list[Any]:
+    def results(self, steps: Steps, env: Env) -> list[Array]:
         """The block's results, from `env`, which holds its inputs and constants."""
         self.steps(steps, env)
         return detached(env, self.block.graph.outputs, self.needed)
@@ -80,42 +85,39 @@ class _Emitter:
             else:
                 self._ops(step, env)
 
-    def _region(self, step: Span | Nest, evaluate: Callable[[Env], None], policy: Any, env: Env) -> None:
-        inputs = region_inputs(self.block, step.start, step.stop)
-        outputs = region_outputs(self.block, step.start, step.stop)
+    def _region(
+        self, step: Span | Nest, evaluate: Callable[[Env], None], policy: Function | None, env: Env
+    ) -> None:
+        inputs = self.block.inputs_of(step.start, step.stop)
+        outputs = self.block.outputs_of(step.start, step.stop)
         constants = {value: env[value] for value in self.block.graph.constants}
 
-        def body(*operands: Any) -> list[Any]:
+        def body(*operands: Array) -> list[Array]:
             inner = constants | dict(zip(inputs, operands, strict=True))
             evaluate(inner)
             return detached(inner, outputs, self.needed)
 
         # Its ops are in their fast forms already.
-        region = Workarounds(self.cpu.fence).checkpoint(body, policy, prevent_cse=not self.apart)
-        results = region(*(env[value] for value in inputs))
-        env.update(zip(outputs, results, strict=True))
+        region = replace(self.cpu, respelled=()).checkpoint(body, policy, prevent_cse=not self.apart)
+        env.update(zip(outputs, region(*(env[value] for value in inputs)), strict=True))
 
     def _ops(self, span: Span, env: Env) -> None:
         block, choice = self.block, span.choice
         labels = dict.fromkeys(choice.saved, _KEEP) | dict.fromkeys(choice.offloaded, _OFFLOAD)
-        tiled = {tiles.offset: tiles for tiles in choice.tiles}
         for position in choice.offloaded_inputs:
-            value = region_inputs(block, span.start, span.stop)[position]
+            value = block.inputs_of(span.start, span.stop)[position]
             env[value] = checkpoint_name(env[value], _OFFLOAD)
-        index = span.start
-        while index < span.stop:
+        for index, tiles in block.pieces(span.start, span.stop, choice.tiles):
             op, label = block.graph.ops[index], labels.get(index - span.start)
-            if tiles := tiled.get(index - span.start):
+            if tiles:
                 group = block.groups[index]
                 run_group(block.graph, group, group.ways[tiles.way], tiles.count, env, self.cpu)
-                for value in region_outputs(block, group.start, group.stop) if label else ():
+                for value in block.outputs_of(group.start, group.stop) if label else ():
                     env[value] = checkpoint_name(env[value], label)
-                index = group.stop
-                continue
-            env.update(zip(op.outputs, self._bind(op, [env[v] for v in op.inputs], label), strict=True))
-            index += 1
+            else:
+                run([op], env, functools.partial(self._bind, label))
 
-    def _bind(self, op: Op, operands: list[Any], label: str | None) -> list[Any]:
+    def _bind(self, label: str | None, op: Op, operands: list[Array]) -> list[Array]:
         op = edited_op(op, keeping_jvp_rules if self.in_loop else loops_keeping_jvp_rules)
         if not op.has_side_effects:  # so it may be replayed, and yet its derivative rule may print
             op = edited_op(op, printing_once)
@@ -126,16 +128,19 @@ class _Emitter:
     def _bodies(self, index: int, choice: Choice, env: Env) -> None:
         op = self.block.graph.ops[index]
 
-        def planned(body: Block, steps: Steps) -> FlatFunction:
-            apart = body.trips > 1 and choice.checkpoints is None
-            needed = None if self.needed is None else body_ancestors(op, body.graph, self.needed)
-            in_loop = self.in_loop or op.name == "scan"
+        def planned(body: Body, block: TiledBlock, steps: Steps) -> FlatFunction:
+            repeats = block.boundary.trips > 1
             emitter = _Emitter(
-                body, replace(self.cpu, fence=self.cpu.fence and body.trips == 1), apart, needed, in_loop
+                block,
+                # Within a loop, only respelling helps.
+                cpu=Workarounds(respelled=self.cpu.respelled) if repeats else self.cpu,
+                apart=repeats and choice.checkpoints is None,
+                needed=None if self.needed is None else body_ancestors(op, body, block.graph, self.needed),
+                in_loop=self.in_loop or op.name == "scan",
             )
-            return lambda *operands: emitter.results(steps, body.graph.environment(operands))
+            return lambda *operands: emitter.results(steps, block.graph.environment(operands))
 
-        bodies = list(map(planned, self.block.bodies(index), choice.bodies))
+        bodies = list(map(planned, bodies_of(op), self.block.bodies(index), choice.bodies))
         operands = [env[value] for value in op.inputs]
         if choice.checkpoints is None:
             results = with_bodies(op, bodies, operands)
@@ -144,10 +149,10 @@ class _Emitter:
         env.update(zip(op.outputs, results, strict=True))
 
 
-def _nested_scan(op: Op, body: FlatFunction, operands: list[Any], checkpoints: int) -> list[Any]:
+def _nested_scan(op: Op, body: FlatFunction, operands: list[Array], checkpoints: int) -> list[Array]:
     consts, carries = scan_arity(op.eqn)
 
-    def step(carry: list[Any], x: list[Any]) -> tuple[list[Any], list[Any]]:
+    def step(carry: list[Array], x: list[Array]) -> tuple[list[Array], list[Array]]:
         results = body(*operands[:consts], *carry, *x)
         return results[:carries], results[carries:]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from remat._units import show_bytes
@@ -15,9 +15,10 @@ from remat.graph.ir import Graph, Op, Value
 from remat.graph.primitives import Kind, names_of
 from remat.graph.sources import Source, short_name
 from remat.loops.arithmetic import loop_options
-from remat.planner.cost.block import Block
-from remat.planner.options.segments import Model, model_of
+from remat.planner.options.segments import Translation
+from remat.planner.options.tiled import TiledBlock
 from remat.planner.solver.options import plain_kept
+from remat.planner.solver.segment import Segment
 from remat.planner.solver.steps import Nest, Span, Steps, spans_of
 from remat.targets.chips import Hardware
 
@@ -39,7 +40,7 @@ class Decision:
     flops: int
 
 
-def decisions(block: Block, steps: Steps, hardware: Hardware) -> tuple[Decision, ...]:
+def decisions(block: TiledBlock, steps: Steps, hardware: Hardware) -> tuple[Decision, ...]:
     """One row for each action and source line, the largest first within each action."""
     grouped: dict[tuple[str, str, int], list[Decision]] = {}
     for row in _Walk(block, hardware).steps(steps):
@@ -56,7 +57,7 @@ def decisions(block: Block, steps: Steps, hardware: Hardware) -> tuple[Decision,
     return tuple(sorted(shown, key=lambda row: (_ORDER.index(row.action), -row.flops, -row.size_bytes)))
 
 
-def notes(block: Block, steps: Steps) -> tuple[str, ...]:
+def notes(block: TiledBlock, steps: Steps) -> tuple[str, ...]:
     """Why the largest whole value was not tiled."""
     whole = [value for value in _values(block, steps) if value.tiles == 1]
     largest = max(whole, key=lambda value: value.size_bytes, default=None)
@@ -72,17 +73,11 @@ def guesses(graph: Graph) -> tuple[str, ...]:
     )
 
 
-def floor_causes(block: Block, steps: Steps, hardware: Hardware) -> list[str]:
+def floor_causes(block: TiledBlock, steps: Steps, hardware: Hardware) -> list[str]:
     """The lines with the largest working values and the most kept bytes."""
     by_line = {value.op.source: value for value in sorted(_values(block, steps), key=lambda v: v.size_bytes)}
-    working = [
-        (
-            v.size_bytes,
-            f"{source}: works on {v.type}" + (f" in {v.tiles} tiles" if v.tiles > 1 else ""),
-            source.code,
-        )
-        for source, v in by_line.items()
-    ]
+    tiles = {source: f" in {v.tiles} tiles" if v.tiles > 1 else "" for source, v in by_line.items()}
+    working = [(v.size_bytes, f"{at}: works on {v.type}{tiles[at]}", at.code) for at, v in by_line.items()]
     rows = [row for row in decisions(block, steps, hardware) if row.action in (KEEP, NEST_LOOP)]
     kept = [(row.size_bytes, f"{Source(row.file, row.line)}: keeps {row.detail}", row.code) for row in rows]
     worst = sorted(working + kept, reverse=True)[:4]
@@ -100,7 +95,7 @@ class _Made:
     why_whole: str
 
 
-def _values(block: Block, steps: Steps) -> Iterator[_Made]:
+def _values(block: TiledBlock, steps: Steps) -> Iterator[_Made]:
     for span in (s for step in steps for s in spans_of(step)):
         for number, inner in enumerate(span.choice.bodies):
             yield from _values(block.bodies(span.start)[number], inner)
@@ -115,9 +110,10 @@ def _values(block: Block, steps: Steps) -> Iterator[_Made]:
 
 
 class _Walk:
-    def __init__(self, block: Block, hardware: Hardware) -> None:
+    """The rows of some steps, before they are merged by line. A kept value counts once."""
+
+    def __init__(self, block: TiledBlock, hardware: Hardware) -> None:
         self._block, self._hardware = block, hardware
-        self._makers = {value: op for op in block.graph.ops for value in op.outputs}
         self._counted: set[Value] = set()
 
     def steps(self, steps: Steps) -> Iterator[Decision]:
@@ -125,33 +121,32 @@ class _Walk:
             yield from self._nest(step) if isinstance(step, Nest) else self._span(step)
 
     def _nest(self, nest: Nest) -> Iterator[Decision]:
-        whole = model_of(self._block, nest.start, nest.stop, self._hardware)
+        whole = Translation(self._block, nest.start, nest.stop, self._hardware)
         inputs = [slot for slot in range(len(whole.values)) if slot not in whole.segment.producers]
         yield from self._kept(KEEP, nest.start, whole, inputs)
         for span in nest.spans:
             yield from (row for row in self._span(span) if row.action != KEEP)
         last = nest.spans[-1]
         yield from self._recomputed(self._block.graph.ops[nest.start : last.start])
-        model, replayed = self._replay(last)
-        yield from self._recomputed(
-            self._ops(last, model, model.segment.ancestors(model.segment.kept(replayed)))
-        )
+        segment = self._translated(last).segment
+        refilled = segment.ancestors(segment.kept(segment.replayed(last.choice)))
+        yield from self._recomputed(self._ops(last, segment, refilled))
 
     def _span(self, span: Span) -> Iterator[Decision]:
         if span.choice.bodies:
             yield from self._bodies(span)
             return
-        choice = span.choice
-        model, replayed = self._replay(span)
-        segment = model.segment
+        choice, translated = span.choice, self._translated(span)
+        segment, replayed = translated.segment, translated.segment.replayed(choice)
         kept = segment.kept(replayed) if choice.region else plain_kept(segment)
         away = {v for node in segment.nodes if node.offset in choice.offloaded for v in node.outputs}
         away.update(choice.offloaded_inputs)
-        yield from self._kept(OFFLOAD, span.start, model, kept & away)
-        yield from self._kept(KEEP, span.start, model, kept - away)
+        yield from self._kept(OFFLOAD, span.start, translated, kept & away)
+        yield from self._kept(KEEP, span.start, translated, kept - away)
         for node in () if choice.region else segment.nodes:
-            yield self._row(KEEP, self._block.graph.ops[span.start + node.offset], node.derived_bytes)
-        yield from self._recomputed(self._ops(span, model, replayed))
+            op = self._block.graph.ops[span.start + node.offset]
+            yield _row(KEEP, op, self._type(op), node.derived_bytes)
+        yield from self._recomputed(self._ops(span, segment, replayed))
         for tiles in choice.tiles:
             yield from self._tiled(span.start + tiles.offset, tiles.way, tiles.count)
 
@@ -160,74 +155,61 @@ class _Walk:
         ops = block.graph.ops[start : group.stop]
         largest = max(ops, key=lambda op: (self._result_bytes(op), eqn_cost(op.eqn).flops))
         fused = ", with its gradient" if group.ends_in_loss else ""
-        row = self._row(TILE, largest, self._result_bytes(largest))
-        yield dataclasses.replace(
-            row, detail=f"{row.detail} in {count} tiles along {group.ways[way].description}{fused}"
-        )
+        detail = f"{self._type(largest)} in {count} tiles along {group.ways[way].description}{fused}"
+        yield _row(TILE, largest, detail, self._result_bytes(largest))
         if not group.ends_in_loss:
-            segment = model_of(block, start, group.stop, self._hardware).segment
+            segment = Translation(block, start, group.stop, self._hardware).segment
             yield from self._recomputed(ops[index] for index in sorted(segment.ancestors(segment.needs)))
 
     def _bodies(self, span: Span) -> Iterator[Decision]:
         block, op, checkpoints = self._block, self._block.graph.ops[span.start], span.choice.checkpoints
         for body, steps in zip(block.bodies(span.start), span.choice.bodies, strict=True):
+            trips = body.boundary.trips
             for row in _Walk(body, self._hardware).steps(steps):
                 if not (checkpoints and row.action == KEEP):
-                    yield dataclasses.replace(
-                        row, size_bytes=row.size_bytes * body.trips, flops=row.flops * body.trips
-                    )
+                    yield dataclasses.replace(row, size_bytes=row.size_bytes * trips, flops=row.flops * trips)
         if checkpoints:
-            loop = next(
-                option for option in loop_options(op.params["length"]) if option.checkpoints == checkpoints
-            )
-            consts, carries = scan_arity(op.eqn)
+            length, (consts, carries) = op.params["length"], scan_arity(op.eqn)
+            loop = next(option for option in loop_options(length) if option.checkpoints == checkpoints)
             held = loop.carries_held * sum(map(block.size_bytes, op.inputs[consts : consts + carries]))
-            row = self._row(NEST_LOOP, op, held, round(loop.replays * self._flops(op)))
-            yield dataclasses.replace(
-                row, detail=f"{loop.carries_held} carries for {op.params['length']} steps"
-            )
+            detail = f"{loop.carries_held} carries for {length} steps"
+            yield _row(NEST_LOOP, op, detail, held, round(loop.replays * self._flops(op)))
 
-    def _replay(self, span: Span) -> tuple[Model, frozenset[int]]:
-        choice = span.choice
-        model = model_of(self._block, span.start, span.stop, self._hardware, tiles=choice.tiles)
-        saved = {
-            i for i, node in enumerate(model.segment.nodes) if node.offset in choice.saved + choice.offloaded
-        }
-        return model, model.segment.ancestors(model.segment.needs, saved) if choice.region else frozenset()
+    def _translated(self, span: Span) -> Translation:
+        return Translation(self._block, span.start, span.stop, self._hardware, span.choice.tiles)
 
-    def _ops(self, span: Span, model: Model, nodes: Iterable[int]) -> Iterator[Op]:
-        starts = [*(span.start + node.offset for node in model.segment.nodes), span.stop]
+    def _ops(self, span: Span, segment: Segment, nodes: Iterable[int]) -> Iterator[Op]:
+        starts = [*(span.start + node.offset for node in segment.nodes), span.stop]
         for index in sorted(nodes):
             yield from self._block.graph.ops[starts[index] : starts[index + 1]]
 
-    def _kept(self, action: str, start: int, model: Model, slots: Iterable[int]) -> Iterator[Decision]:
-        segment, ops = model.segment, self._block.graph.ops
+    def _kept(
+        self, action: str, start: int, translated: Translation, slots: Iterable[int]
+    ) -> Iterator[Decision]:
+        segment, graph = translated.segment, self._block.graph
         for slot in sorted(slots):
-            value, size = model.values[slot], segment.slots[slot].price_bytes
+            value, size = translated.values[slot], segment.slots[slot].price_bytes
             if value is None:
-                index = start + segment.nodes[segment.producers[slot]].offset
-                yield dataclasses.replace(
-                    self._row(action, ops[index], size), detail="its derivative's own values"
-                )
+                op = graph.ops[start + segment.nodes[segment.producers[slot]].offset]
+                yield _row(action, op, "its derivative's own values", size)
             elif size and value not in self._counted:
                 self._counted.add(value)
-                op = self._makers.get(value) or next(op for op in ops[start:] if value in op.inputs)
-                row = self._row(action, op, size)
-                yield dataclasses.replace(row, detail=type_text(self._block.graph.avals[value]))
+                op = graph.producers.get(value) or next(op for op in graph.ops[start:] if value in op.inputs)
+                yield _row(action, op, type_text(graph.avals[value]), size)
 
     def _recomputed(self, ops: Iterable[Op]) -> Iterator[Decision]:
-        for op in ops:
-            if flops := self._flops(op):
-                yield dataclasses.replace(self._row(RECOMPUTE, op, 0, flops), detail="")
+        return (_row(RECOMPUTE, op, "", 0, flops) for op in ops if (flops := self._flops(op)))
 
-    def _row(self, action: str, op: Op, size_bytes: int, flops: int = 0) -> Decision:
-        source = op.source
-        shapes: Sequence[str] = [type_text(self._block.graph.avals[value]) for value in op.outputs[:1]]
-        file = short_name(source.file)
-        return Decision(action, file, source.line, source.code, "".join(shapes), size_bytes, flops)
+    def _type(self, op: Op) -> str:
+        return "".join(type_text(self._block.graph.avals[value]) for value in op.outputs[:1])
 
     def _flops(self, op: Op) -> int:
         return eqn_cost(op.eqn).flops // self._block.shards(op)
 
     def _result_bytes(self, op: Op) -> int:
         return sum(map(self._block.size_bytes, op.outputs))
+
+
+def _row(action: str, op: Op, detail: str, size_bytes: int, flops: int = 0) -> Decision:
+    source = op.source
+    return Decision(action, short_name(source.file), source.line, source.code, detail, size_bytes, flops)

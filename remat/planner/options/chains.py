@@ -1,47 +1,55 @@
-"""A block as a chain of segments, each with its menu of options."""
+"""A block as a chain of segments, each with its options.
+
+A segment's options come from minimum cuts, for each of a few ever finer tilings. A scan, cond, shard_map or
+call that keeps much is a segment by itself. Its options are the solutions of its body's own chain, and for a
+scan, each of those again under every way of nesting the loop.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections import Counter
 from collections.abc import Collection, Iterator
 
 from remat.compat.bodies import scan_arity
 from remat.graph.ir import Value
+from remat.graph.toolkit import REBUILDABLE
 from remat.loops.arithmetic import loop_options
-from remat.planner.cost.block import HAS_BODIES, Block, inner_musts
+from remat.planner.cost.times import op_cost
 from remat.planner.options.cuts import segment_bounds, stands_alone
-from remat.planner.options.segments import model_of, op_cost, region_inputs, region_outputs
+from remat.planner.options.segments import Translation
+from remat.planner.options.tiled import TiledBlock
 from remat.planner.solver.chain import Chain, Link
 from remat.planner.solver.options import Option, plain_option, segment_options, undominated
-from remat.planner.solver.segment import Must, Segment
+from remat.planner.solver.segment import Segment
 from remat.planner.solver.steps import Choice, Tiles
 from remat.planner.solver.sweeps import body_solutions
 from remat.planner.tiling import Group
+from remat.planner.trace.musts import RUN_ONCE
+from remat.planner.trace.normalise import inner_musts
 from remat.targets.chips import Hardware
 
 _FINEST_TILING = 256
 
 
-class Menus:
-    """Builds chains. Segments that are alike, such as repeated layers, are solved once."""
+class ChainBuilder:
+    """Segments that are alike, such as repeated layers, are solved once."""
 
     def __init__(self, hardware: Hardware, *, offload: bool = False, keep_fused: bool = True) -> None:
         self._hardware = hardware
         host = hardware.flops_per_host_byte
         price = 2 * host if offload and host else None
-        self._menu = functools.partial(segment_options, offload_price=price, keep_fused=keep_fused)
+        self._solve = functools.partial(segment_options, offload_price=price, keep_fused=keep_fused)
         self._solved: dict[tuple[Segment, tuple[tuple[Tiles, ...], ...]], tuple[Option, ...]] = {}
 
-    def chain(self, block: Block) -> Chain:
+    def chain(self, block: TiledBlock) -> Chain:
         bounds = segment_bounds(block)
-        inputs = [[v for v in region_inputs(block, *bound) if v not in block.free] for bound in bounds]
-        shared = shared_values(block, bounds)
-        makers = {
-            value: index for index, bound in enumerate(bounds) for value in region_outputs(block, *bound)
-        }
+        inputs = [[v for v in block.inputs_of(*bound) if v not in block.free] for bound in bounds]
+        shared = {value for value, readers in Counter(itertools.chain(*inputs)).items() if readers > 1}
+        makers = {value: index for index, bound in enumerate(bounds) for value in block.outputs_of(*bound)}
         live = {value for value in block.graph.inputs if value not in block.free}
         seen: set[Value] = set()
         links = []
@@ -63,67 +71,63 @@ class Menus:
                     ),
                 )
             )
-            live.update(region_outputs(block, start, stop))
-        return Chain(tuple(links), block.trips)
+            live.update(block.outputs_of(start, stop))
+        return Chain(tuple(links), block.boundary.trips)
 
-    def _options(self, block: Block, start: int, stop: int, shared: Collection[Value]) -> tuple[Option, ...]:
+    def _options(
+        self, block: TiledBlock, start: int, stop: int, shared: Collection[Value]
+    ) -> tuple[Option, ...]:
         def segment(tiles: tuple[Tiles, ...]) -> Segment:
-            return model_of(block, start, stop, self._hardware, tiles=tiles, prepaid=shared).segment
+            return Translation(block, start, stop, self._hardware, tiles, prepaid=shared).segment
 
-        op = block.graph.ops[start]
+        def run_once(tiles: tuple[Tiles, ...]) -> Option:
+            return dataclasses.replace(plain_option(segment(tiles), tiles), forward_cost=None)
+
         if stands_alone(block, start):
-            if op.name in HAS_BODIES:
+            if block.graph.ops[start].name in REBUILDABLE:
                 return tuple(undominated(self._body_options(block, start, shared)))
-            return (dataclasses.replace(plain_option(segment(())), forward_cost=None),)
+            return (run_once(()),)
 
-        tilings = tuple(_tilings(block, start, stop))
+        tilings = tuple(dict.fromkeys(_tilings(block, start, stop)))
         if (key := (segment(()), tilings)) not in self._solved:
-            options = self._menu(key[0], ())
+            options = self._solve(key[0], ())
             for tiles in tilings:
-                if any(block.groups[start + entry.offset].ends_in_loss for entry in tiles):
-                    options.append(
-                        dataclasses.replace(plain_option(segment(tiles), tiles), forward_cost=None)
-                    )
-                else:
-                    options += self._menu(segment(tiles), tiles)
+                has_loss = any(block.groups[start + each.offset].ends_in_loss for each in tiles)
+                options += [run_once(tiles)] if has_loss else self._solve(segment(tiles), tiles)
             self._solved[key] = tuple(undominated(options))
         return self._solved[key]
 
-    def _body_options(self, block: Block, index: int, shared: Collection[Value]) -> Iterator[Option]:
+    def _body_options(self, block: TiledBlock, index: int, shared: Collection[Value]) -> Iterator[Option]:
         """Options for a scan, cond, shard_map or call, from plans for its bodies."""
         op, bodies = block.graph.ops[index], block.bodies(index)
-        ladders = [body_solutions(self.chain(body)) for body in bodies]
-        once = op.has_side_effects or bool(inner_musts(op) - {Must.RECOMPUTE})
+        sweeps = [body_solutions(self.chain(body)) for body in bodies]
+        once = op.has_side_effects or bool(inner_musts(op) & RUN_ONCE)
         forward = op_cost(block, op, self._hardware)
-        cotangents = sum(map(block.gradient_bytes, {*op.inputs, *op.outputs}))
+        cotangents = sum(map(block.gradient_bytes, set(op.ports)))
 
         def option(kept: int, working: int, cost: int, choice: Choice) -> Option:
             return Option(kept, working + cotangents, cost, None if once else forward, forward, choice)
 
         if op.name != "scan":
             # Only one branch runs, but the residuals of all have a place.
-            for rung in range(max(map(len, ladders))):
-                picked = [ladder[min(rung, len(ladder) - 1)] for ladder in ladders]
-                kept, working = (
-                    sum(s.kept_bytes for s in picked),
-                    max(s.peak_bytes - s.kept_bytes for s in picked),
-                )
-                yield option(
-                    kept, working, max(s.cost for s in picked), Choice(bodies=tuple(s.steps for s in picked))
-                )
+            for rank in range(max(map(len, sweeps))):
+                picked = [sweep[min(rank, len(sweep) - 1)] for sweep in sweeps]
+                working = max(s.peak_bytes - s.kept_bytes for s in picked)
+                choice = Choice(bodies=tuple(s.steps for s in picked))
+                yield option(sum(s.kept_bytes for s in picked), working, max(s.cost for s in picked), choice)
             return
 
-        (body,), (ladder,) = bodies, ladders
+        (body,), (sweep,), trips = bodies, sweeps, bodies[0].boundary.trips
         consts, carries = scan_arity(op.eqn)
         read = {*op.inputs[:consts], *op.inputs[consts + carries :]}.difference(shared)
         held = sum(map(block.price_bytes, read))
         carry = sum(map(body.size_bytes, body.graph.inputs[consts : consts + carries]))
-        for solution in ladder:
-            cost, choice = body.trips * solution.cost, Choice(bodies=(solution.steps,))
+        for solution in sweep:
+            cost, choice = trips * solution.cost, Choice(bodies=(solution.steps,))
             # Each backward trip starts by copying its slice out of what was kept.
-            one_trip = solution.kept_bytes // body.trips
+            one_trip = solution.kept_bytes // trips
             yield option(held + solution.kept_bytes, one_trip + solution.working_bytes, cost, choice)
-            for loop in () if once else loop_options(body.trips):
+            for loop in () if once else loop_options(trips):
                 if loop.replays:
                     inside = loop.bodies_held * one_trip + solution.working_bytes
                     yield option(
@@ -134,27 +138,17 @@ class Menus:
                     )
 
 
-def shared_values(block: Block, bounds: Collection[tuple[int, int]]) -> frozenset[Value]:
-    """The values that more than one segment takes as input."""
-    readers = Counter(value for bound in bounds for value in region_inputs(block, *bound))
-    return frozenset(value for value, count in readers.items() if count > 1)
-
-
-def _tilings(block: Block, start: int, stop: int) -> Iterator[tuple[Tiles, ...]]:
+def _tilings(block: TiledBlock, start: int, stop: int) -> Iterator[tuple[Tiles, ...]]:
     """Ever finer tilings of a segment. Each brings every group's largest value under one size."""
     groups = [block.groups[index] for index in range(start, stop) if index in block.groups]
     sizes = [_largest_bytes(block, group) for group in groups]
-    found: dict[tuple[Tiles, ...], None] = {}
     for halvings in range(1, _FINEST_TILING.bit_length() if groups else 0):
         limit = max(sizes) / 2**halvings
         wanted = [(g, math.ceil(size / limit)) for g, size in zip(groups, sizes, strict=True) if size > limit]
-        found[tuple(Tiles(group.start - start, *_way_and_count(group, count)) for group, count in wanted)] = (
-            None
-        )
-    return iter(found)
+        yield tuple(Tiles(group.start - start, *_way_and_count(group, count)) for group, count in wanted)
 
 
-def _largest_bytes(block: Block, group: Group) -> int:
+def _largest_bytes(block: TiledBlock, group: Group) -> int:
     return max(block.size_bytes(v) for op in block.graph.ops[group.start : group.stop] for v in op.outputs)
 
 

@@ -1,4 +1,12 @@
-"""Where to cut a block into segments: between its matmuls, where few bytes cross."""
+"""Where to cut a block into segments: between its matmuls, where few bytes cross.
+
+What crosses a cut is kept, and within a segment the solver is free. No architecture is recognised by pattern.
+Between each two *anchors*, which are matmuls if there are any, the narrowest place is a candidate. It is
+dropped if it lies in a *hump*, with narrower places close by on both sides. So a transformer is cut on its
+residual stream:
+
+    | qkv . scores . values . out | up . down | qkv ...          | is a cut, and . a place in a hump
+"""
 
 from __future__ import annotations
 
@@ -9,9 +17,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from remat.graph.costs import eqn_cost
-from remat.graph.ir import Op, Value
-from remat.planner.cost.block import HAS_BODIES, Block, inner_musts
-from remat.planner.solver.segment import Must
+from remat.graph.ir import Value
+from remat.graph.toolkit import REBUILDABLE
+from remat.planner.options.tiled import TiledBlock
+from remat.planner.trace.musts import Must
+from remat.planner.trace.normalise import inner_musts
 
 _WIDEST_HUMP = 12  # in anchors; attention with separate projections, or a gated MLP, stays whole
 _MARGIN = 1.25
@@ -27,10 +37,10 @@ class _Gap:
     live: frozenset[Value]
 
 
-def segment_bounds(block: Block) -> list[tuple[int, int]]:
+def segment_bounds(block: TiledBlock) -> list[tuple[int, int]]:
     """The (start, stop) of each segment."""
     ops = block.graph.ops
-    cutter = _Cutter(block)
+    liveness = _Liveness(block)
     forced = {0, len(ops)}
     forced.update(p for index in range(len(ops)) if stands_alone(block, index) for p in (index, index + 1))
     forced.update(
@@ -39,21 +49,21 @@ def segment_bounds(block: Block) -> list[tuple[int, int]]:
     matmuls = [index for index, op in enumerate(ops) if eqn_cost(op.eqn).matmul_flops]
     cuts: list[int] = []
     for start, stop in itertools.pairwise(sorted(forced)):
-        coarse = [start, *cutter.cuts(start, stop, matmuls), stop]
+        coarse = [start, *liveness.cuts(start, stop, matmuls), stop]
         for first, last in itertools.pairwise(coarse):
             # A long stretch with no matmuls, as in a simulation, is cut at its nonlinear ops instead.
-            fine = cutter.cuts(first, last, _keeping_much(block, first, last))
+            fine = liveness.cuts(first, last, _keeping_much(block, first, last))
             cuts += [first, *(fine if len(fine) >= _LEAST_FINE_CUTS else ())]
     stride = -(-len(cuts) // _MOST_SEGMENTS) or 1
     return list(itertools.pairwise(sorted(forced.union(cuts[::stride]))))
 
 
-def stands_alone(block: Block, index: int) -> bool:
+def stands_alone(block: TiledBlock, index: int) -> bool:
     """Whether an op is a segment by itself: it must run only once, or has much to plan inside it."""
     op = block.graph.ops[index]
     if op.has_side_effects:
         return True
-    if op.name not in HAS_BODIES or any(g.start <= index < g.stop for g in block.groups.values()):
+    if op.name not in REBUILDABLE or any(g.start <= index < g.stop for g in block.groups.values()):
         return False
     residuals = block.residuals(op)
     own_bytes = sum(block.graph.size_bytes(value) for value in op.outputs)
@@ -64,25 +74,22 @@ def stands_alone(block: Block, index: int) -> bool:
     )
 
 
-def _keeping_much(block: Block, start: int, stop: int) -> list[int]:
+def _keeping_much(block: TiledBlock, start: int, stop: int) -> list[int]:
     """The ops whose derivatives read a value of about the largest size that any of them reads."""
-
-    def largest_read(op: Op) -> int:
-        residuals = block.residuals(op)
-        read = [*(op.inputs[i] for i in residuals.operands), *(op.outputs[i] for i in residuals.results)]
-        return max(map(block.price_bytes, read), default=0)
-
-    sizes = list(map(largest_read, block.graph.ops[start:stop]))
+    sizes = [
+        max(map(block.price_bytes, block.read_backward(op)), default=0) for op in block.graph.ops[start:stop]
+    ]
     least = max(sizes) / 4
     return [index for index, size in enumerate(sizes, start) if size > least]
 
 
-class _Cutter:
-    def __init__(self, block: Block) -> None:
-        self._block = block
-        graph = block.graph
+class _Liveness:
+    """Which values are live before each op."""
+
+    def __init__(self, block: TiledBlock) -> None:
+        self._block, graph = block, block.graph
         born = dict.fromkeys(graph.inputs, 0) | {
-            v: i + 1 for i, op in enumerate(graph.ops) for v in op.outputs
+            v: i for i, op in enumerate(graph.ops, 1) for v in op.outputs
         }
         lives = [(v, first, block.last_use.get(v, -1)) for v, first in born.items() if v not in block.free]
         self._values, self._first, self._last = np.array(lives, np.int64).reshape(-1, 3).T

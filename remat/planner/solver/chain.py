@@ -1,7 +1,11 @@
-"""One option per segment, by dynamic programming along the chain of segments.
+"""One option for each segment of a chain, by dynamic programming over levels of memory (as Rotor does).
 
-While a segment runs backward, memory holds what it and every earlier segment kept, its working set,
-and the cotangents that pass it by. A nest keeps only its inputs, and later pays to run forward again.
+While a segment runs backward, memory holds what it and every earlier segment kept, its working set, and the
+cotangents that pass it by. A *nest* of segments keeps only its inputs, and later pays to run forward again.
+Nesting segments 0 to 2 of four gives this order, where ' marks a backward pass:
+
+    forward    0 1 2 3
+    backward           3' 0 1 2 2' 1' 0'
 """
 
 from __future__ import annotations
@@ -17,7 +21,7 @@ from numpy.typing import NDArray
 from remat.planner.solver.options import Option
 from remat.planner.solver.steps import Nest, Span, Steps
 
-Costs: TypeAlias = NDArray[np.float64]
+CostByLevel: TypeAlias = NDArray[np.float64]
 
 _LEVELS = 4096
 
@@ -166,7 +170,7 @@ class Solver:
 
     def _inside(self, first: int, length: int, level: int) -> Iterator[Option]:
         """The options within one nest. Its tables are built again, as keeping all would take gigabytes."""
-        tables: list[tuple[list[Option], Costs]] = []
+        tables: list[tuple[list[Option], CostByLevel]] = []
         after = np.zeros(self._width)
         for link in reversed(self.chain.links[first : first + length]):
             options = [option for option in link.options if option.forward_cost is not None]
@@ -178,12 +182,12 @@ class Solver:
             yield (option := options[int(table[:, level].argmin())])
             level -= self._levels(option.kept_bytes)
 
-    def _flat(self, first: int) -> Costs:
+    def _flat(self, first: int) -> CostByLevel:
         """By option and level, the cost from `first` to the end if that link starts no nest."""
         link = self.chain.links[first]
         return np.stack([self._then(link, o, self.chain.trips, self._rest[first + 1]) for o in link.options])
 
-    def _nested(self, first: int, nests: Costs) -> Iterator[Costs]:
+    def _nested(self, first: int, nests: CostByLevel) -> Iterator[CostByLevel]:
         """For each length and by level, the cost from `first` to the end if a nest starts there."""
         trips = self.chain.trips
         for length, inside in enumerate(nests[1:], start=2):
@@ -191,7 +195,7 @@ class Solver:
             later = self._shifted(self._rest[first + length], trips * kept)
             yield self._shifted(inside, (trips - 1) * kept) + later
 
-    def _nests(self, first: int, shorter: Costs) -> Costs:
+    def _nests(self, first: int, shorter: CostByLevel) -> CostByLevel:
         """By length and level, the cost inside a nest that starts at `first`."""
         link = self.chain.links[first]
         after = np.concatenate([np.zeros((1, self._width)), shorter])
@@ -207,13 +211,13 @@ class Solver:
                 )
         return best
 
-    def _then(self, link: Link, option: Option, trips: int, after: Costs) -> Costs:
+    def _then(self, link: Link, option: Option, trips: int, after: CostByLevel) -> CostByLevel:
         kept = trips * option.kept_bytes
         costs = self._shifted(after, kept) + option.cost
         costs[: self._levels(kept + option.working_bytes + link.passing_bytes)] = np.inf
         return costs
 
-    def _shifted(self, costs: Costs, held_bytes: int) -> Costs:
+    def _shifted(self, costs: CostByLevel, held_bytes: int) -> CostByLevel:
         held = min(self._levels(held_bytes), self._width)
         return np.concatenate([np.full(held, np.inf), costs[: self._width - held]])
 

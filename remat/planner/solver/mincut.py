@@ -1,4 +1,9 @@
-"""Which ops of a segment to replay: minimum cuts over a sweep of prices for memory."""
+"""Which ops of a segment to replay: minimum cuts over a sweep of prices for memory.
+
+At a given price per byte, the best trade of bytes kept against work replayed is a minimum cut, as in
+PyTorch's min-cut partitioner. Each price gives a corner of the convex hull of (bytes, cost), and the slope
+between two known corners is the price at which to look for another between them.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +11,8 @@ from fractions import Fraction
 
 import numpy as np
 
-from remat.planner.solver.segment import Must, Segment
+from remat.planner.solver.segment import Segment
+from remat.planner.trace.musts import RUN_ONCE, Must
 
 # scipy's capacities are 32-bit, so real ones are scaled to leave room for the forbidden edges.
 _ALL_REAL_EDGES = 2**28
@@ -61,8 +67,7 @@ def cheapest_replay(segment: Segment, price: Fraction | None) -> frozenset[int]:
             (v, vertex): _FORBIDDEN if node.must is Must.RECOMPUTE else keeping(v) for v in node.outputs
         }
         edges |= {(vertex, value): _FORBIDDEN for value in node.inputs}
-        pinned = node.must in (Must.SAVE, Must.OFFLOAD)
-        edges[vertex, sink] = _FORBIDDEN if pinned else round(segment.cost([index]) * scale)
+        edges[vertex, sink] = _FORBIDDEN if node.must in RUN_ONCE else round(segment.cost([index]) * scale)
 
     ends = np.array(list(edges), np.int32).reshape(-1, 2)
     capacity = csr_array((np.array(list(edges.values()), np.int32), ends.T), shape=(sink + 1, sink + 1))

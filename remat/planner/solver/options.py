@@ -1,4 +1,4 @@
-"""The menu of a segment: its ways to trade bytes for time."""
+"""The options of a segment: its ways to trade bytes for time."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from remat.planner.solver.mincut import replay_sets
-from remat.planner.solver.segment import Fusion, Must, Segment
+from remat.planner.solver.segment import Fusion, Segment
 from remat.planner.solver.steps import Choice, Tiles
+from remat.planner.trace.musts import RUN_ONCE, Must
 
 # A value below this share of the segment's largest is not worth an option, or a transfer, of its own.
 _NEGLIGIBLE = 1 / 32
@@ -91,13 +92,13 @@ def _replaying_fused(segment: Segment) -> Segment:
 def _with_neighbours(segment: Segment, hull: list[frozenset[int]]) -> Iterator[frozenset[int]]:
     """The hull, and each of its points with one large value dropped, which fills the steps between them."""
     large = _NEGLIGIBLE * max((slot.price_bytes for slot in segment.slots), default=0)
+    pinned = {i for i, node in enumerate(segment.nodes) if node.must in RUN_ONCE}
     found = dict.fromkeys(hull)
     for replayed in hull:
         saved = _saved(segment, replayed)
         sizes = {index: segment.price_bytes(segment.nodes[index].outputs) for index in saved}
         for index in sorted(saved, key=lambda i: (-sizes[i], i))[:6]:
             if sizes[index] > large:
-                pinned = {i for i, node in enumerate(segment.nodes) if node.must in (Must.SAVE, Must.OFFLOAD)}
                 found[segment.ancestors(segment.needs, saved - {index} | pinned)] = None
     return iter(found)
 
@@ -142,7 +143,7 @@ def _offloading(segment: Segment, option: Option, replayed: frozenset[int], pric
 
 
 def _option(segment: Segment, replayed: frozenset[int], choice: Choice, kept_bytes: int) -> Option:
-    once = any(node.must in (Must.SAVE, Must.OFFLOAD) for node in segment.nodes)
+    once = any(node.must in RUN_ONCE for node in segment.nodes)
     return Option(
         kept_bytes=kept_bytes,
         working_bytes=segment.working_bytes(replayed),

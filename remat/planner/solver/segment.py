@@ -1,4 +1,8 @@
-"""A short run of ops, and what it holds and costs for a given set of replayed ops."""
+"""A short run of ops, and what it holds and costs for a given set of replayed ops.
+
+To *replay* an op is to recompute it in the backward pass. The derivatives of `y = sin(h)`, `h = x @ w` need
+`h`, `x` and `w`. With nothing replayed all three are kept; with the matmul replayed, only `x` and `w` are.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +10,9 @@ import enum
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property
+
+from remat.planner.solver.steps import Choice
+from remat.planner.trace.musts import Must
 
 
 class Fusion(enum.Enum):
@@ -16,14 +23,6 @@ class Fusion(enum.Enum):
     COSTLY = "also when the backward pass reads it"
     REDUCTION = "always, though it fuses its operands"
     OPAQUE = "always, and its operands too"
-
-
-class Must(enum.Enum):
-    """A choice of the user's that the planner may not overrule."""
-
-    SAVE = enum.auto()
-    RECOMPUTE = enum.auto()
-    OFFLOAD = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -97,6 +96,11 @@ class Segment:
                 found.add(index)
                 wanted.update(node.inputs)
         return frozenset(found)
+
+    def replayed(self, choice: Choice) -> frozenset[int]:
+        """The nodes that run again in the backward pass under `choice`."""
+        held = {i for i, node in enumerate(self.nodes) if node.offset in choice.saved + choice.offloaded}
+        return self.ancestors(self.needs, held) if choice.region else frozenset()
 
     def kept(self, replayed: Collection[int]) -> frozenset[int]:
         """What the backward pass reads and the `replayed` nodes do not make."""

@@ -63,7 +63,11 @@ def spans_of(step: Span | Nest) -> tuple[Span, ...]:
 
 @dataclass(frozen=True)
 class Layout:
-    """The steps for a whole loss. `tile` says whether its ops were put in order for tiling first."""
+    """The steps for a whole loss, which are a saved plan's hint.
+
+    `fence` is that of its `graph.cpu.Workarounds`, and `tile` says whether its ops were put in order for
+    tiling first.
+    """
 
     steps: Steps
     fence: bool

@@ -1,4 +1,4 @@
-"""Records as documents of the current schema, and back. Keys are spelt out, so classes are free to change."""
+"""Records as documents of the current schema, and back. Only the keys that the schema lists are written."""
 
 from __future__ import annotations
 
@@ -6,56 +6,44 @@ from remat.graph.sources import short_name
 from remat.planner.emit.explain import Decision
 from remat.planner.solver.steps import Choice, Layout, Nest, Span, Steps, Tiles
 from remat.planner.storage.records import Options, Record
-from remat.planner.storage.schema import Json
+from remat.planner.storage.schema import (
+    CHOICE,
+    FIGURES,
+    HINT,
+    OPTIONS,
+    PROGRAM,
+    ROW,
+    SPAN,
+    TARGET,
+    TILES,
+    Json,
+    Keys,
+)
 from remat.planner.trace.identity import Identity
 from remat.planner.verify.setting import Setting
-from remat.targets.target import CompilerOptions
-
-_FIGURES = (
-    "peak_bytes",
-    "budget_bytes",
-    "host_bytes",
-    "unplanned_bytes",
-    "unplanned_is_estimate",
-    "extra_flops",
-    "unplanned_flops",
-    "digest",
-    "notes",
-)
-_PROGRAM = ("digest", "name", "arguments", "ops")
-_OPTIONS = ("argnums", "tile", "offload", "compiler_options")
-_TARGET = ("jax_version", "device_kind", "compiler", "mesh", "splits", "varied")
-_ROW = ("action", "file", "line", "code", "detail", "size_bytes", "flops")
-_TILES = ("offset", "way", "count")
-_CHOICE = ("region", "saved", "offloaded", "offloaded_inputs", "checkpoints")
+from remat.targets.target import CompilerOption, CompilerOptions
 
 
 def document_of(record: Record) -> Json:
-    options = _written(record.options, _OPTIONS)
-    options["compiler_options"] = _shareable(record.options.compiler_options)
-    layout = record.layout
-    return _written(record, _FIGURES) | {
-        "rows": [_written(row, _ROW) | {"file": short_name(row.file)} for row in record.rows],
-        "request": {
-            "program": _written(record.identity, _PROGRAM),
-            "options": options,
-            "target": _written(record.setting, _TARGET),
-        },
-        "hint": layout
-        and {"steps": _written_steps(layout.steps), "fence": layout.fence, "tile": layout.tile},
+    options, layout = record.options, record.layout
+    request = {
+        "program": _fields(vars(record.identity), PROGRAM),
+        "options": _fields(vars(options), OPTIONS, compiler_options=_shareable(options.compiler_options)),
+        "target": _fields(vars(record.setting), TARGET),
     }
+    rows = [_fields(vars(row), ROW, file=short_name(row.file)) for row in record.rows]
+    hint = layout and _fields(vars(layout), HINT, steps=_written_steps(layout.steps))
+    return _fields(vars(record), FIGURES, rows=rows, request=request, hint=hint)
 
 
 def record_of(document: Json) -> Record:
     request, hint = document["request"], document.get("hint")
-    options = _read(request["options"], _OPTIONS)
-    options["compiler_options"] = _shareable(options["compiler_options"])
+    options = _fields(request["options"], OPTIONS)
     return Record(
-        **_read(document, _FIGURES),
-        rows=tuple(Decision(**_read(row, _ROW)) for row in document["rows"]),
-        identity=Identity(**_read(request["program"], _PROGRAM)),
-        options=Options(**options),
-        setting=Setting(**_read(request["target"], _TARGET)),
+        **_fields(document, FIGURES, rows=tuple(Decision(**_fields(row, ROW)) for row in document["rows"])),
+        identity=Identity(**_fields(request["program"], PROGRAM)),
+        options=Options(**options | {"compiler_options": _shareable(options["compiler_options"])}),
+        setting=Setting(**_fields(request["target"], TARGET)),
         layout=hint and Layout(_read_steps(hint["steps"]), hint["fence"], bool(hint.get("tile"))),
     )
 
@@ -63,7 +51,7 @@ def record_of(document: Json) -> Record:
 def _shareable(options: CompilerOptions) -> CompilerOptions:
     """Without those that name files: they would show the author's folders, and write to the reader's."""
 
-    def names_a_file(name: str, value: object) -> bool:
+    def names_a_file(name: str, value: CompilerOption) -> bool:
         words = {"dump", "dir", "file", "path", "from", "to"}
         return isinstance(value, str) and ("/" in value or not words.isdisjoint(name.split("_")))
 
@@ -74,18 +62,16 @@ def _written_steps(steps: Steps) -> Json:
     return [
         {"spans": _written_steps(step.spans)}
         if isinstance(step, Nest)
-        else {"start": step.start, "stop": step.stop, "choice": _written_choice(step.choice)}
+        else _fields(vars(step), SPAN, choice=_written_choice(step.choice))
         for step in steps
     ]
 
 
 def _written_choice(choice: Choice) -> Json:
-    tiles, bodies = (
-        [_written(each, _TILES) for each in choice.tiles],
-        list(map(_written_steps, choice.bodies)),
+    tiles = [_fields(vars(each), TILES) for each in choice.tiles]
+    return _present(
+        _fields(vars(choice), CHOICE, tiles=tiles, bodies=list(map(_written_steps, choice.bodies)))
     )
-    everything = _written(choice, _CHOICE) | {"tiles": tiles, "bodies": bodies}
-    return {key: value for key, value in everything.items() if value}
 
 
 def _read_steps(steps: Json) -> Steps:
@@ -94,18 +80,20 @@ def _read_steps(steps: Json) -> Steps:
 
 def _read_span(span: Json) -> Span:
     choice = span["choice"]
-    present = {key: value for key, value in _read(choice, _CHOICE).items() if value}
-    tiles = tuple(Tiles(**_read(each, _TILES)) for each in choice.get("tiles") or ())
+    tiles = tuple(Tiles(**_fields(each, TILES)) for each in choice.get("tiles") or ())
     bodies = tuple(map(_read_steps, choice.get("bodies") or ()))
-    return Span(span["start"], span["stop"], Choice(**present, tiles=tiles, bodies=bodies))
+    present = _present(_fields(choice, CHOICE, tiles=tiles, bodies=bodies))
+    return Span(span["start"], span["stop"], Choice(**present))
 
 
-def _written(value: object, keys: tuple[str, ...]) -> Json:
-    return {key: getattr(value, key) for key in keys}
+def _fields(data: Json, keys: Keys, /, **converted: Json) -> Json:
+    """What `data` has for the schema's keys, as plain values. Those that are not plain come `converted`."""
+    names = (key.removesuffix("?") for key in keys)
+    return {name: _frozen(data.get(name)) for name in names} | converted
 
 
-def _read(data: Json, keys: tuple[str, ...]) -> Json:
-    return {key: _frozen(data.get(key)) for key in keys}
+def _present(fields: Json) -> Json:
+    return {key: value for key, value in fields.items() if value}
 
 
 def _frozen(data: Json) -> Json:

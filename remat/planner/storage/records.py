@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import jax
 
@@ -13,7 +12,7 @@ from remat.planner.solver.steps import Layout
 from remat.planner.trace.identity import Identity
 from remat.planner.trace.program import Argnums, as_tuple
 from remat.planner.verify.setting import Setting
-from remat.targets.target import CompilerOptions, parse_compiler_options
+from remat.targets.target import CompilerOption, CompilerOptions, parse_compiler_options
 
 
 @dataclass(frozen=True)
@@ -25,7 +24,11 @@ class Options:
 
     @classmethod
     def parse(
-        cls, argnums: Argnums, tile: bool, offload: bool, compiler_options: Mapping[str, Any] | None
+        cls,
+        argnums: Argnums,
+        tile: bool,
+        offload: bool,
+        compiler_options: Mapping[str, CompilerOption] | None,
     ) -> Options:
         return cls(as_tuple(argnums), bool(tile), bool(offload), parse_compiler_options(compiler_options))
 

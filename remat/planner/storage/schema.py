@@ -1,74 +1,66 @@
 """What a plan file holds, apart from the planner's classes. docs/plans.md describes it for users.
 
-A shape is a type, a dict of shapes, a list of one shape for any length, a tuple of shapes for a list of that
-length, or a function that gives one. A key that ends in "?" may be absent or null. Other keys are ignored.
+A schema is a type, a dict of schemas, a list of one schema for any length, a tuple of schemas for a list of
+that length, or a function that gives one. A key that ends in "?" may be absent or null. Other keys are
+ignored. A change here needs a new version, and a migration from the last.
 """
 
 from __future__ import annotations
 
 import hashlib
 import json
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 Json: TypeAlias = Any
-Shape: TypeAlias = Any
+Schema: TypeAlias = type | Mapping[str, "Schema"] | Sequence["Schema"] | Callable[[Json], "Schema"]
+Keys: TypeAlias = dict[str, Schema]
 
 FORMAT = "remat-plan"
 VERSION = 2
 
 
-def _step(data: Json) -> Shape:
-    return {"spans": [_SPAN]} if isinstance(data, dict) and "spans" in data else _SPAN
+def _step(data: Json) -> Schema:
+    return {"spans": [SPAN]} if isinstance(data, dict) and "spans" in data else SPAN
 
 
-def _option(data: Json) -> Shape:
+def _option(data: Json) -> Schema:
     return type(data) if isinstance(data, bool | int | float) else str
 
 
-_CHOICE = {
+TILES: Keys = {"offset": int, "way": int, "count": int}
+CHOICE: Keys = {
     "region?": bool,
     "saved?": [int],
     "offloaded?": [int],
     "offloaded_inputs?": [int],
-    "tiles?": [{"offset": int, "way": int, "count": int}],
+    "tiles?": [TILES],
     "bodies?": [[_step]],
     "checkpoints?": int,
 }
-_SPAN = {"start": int, "stop": int, "choice": _CHOICE}
-_HINT = {"steps": [_step], "fence": bool, "tile?": bool}
-_PROGRAM = {"digest?": str, "name": str, "arguments": [(str, str)], "ops": [str]}
-_TARGET = {
+SPAN: Keys = {"start": int, "stop": int, "choice": CHOICE}
+HINT: Keys = {"steps": [_step], "fence": bool, "tile?": bool}
+PROGRAM: Keys = {"digest?": str, "name": str, "arguments": [(str, str)], "ops": [str]}
+OPTIONS: Keys = {"argnums": [int], "tile": bool, "offload": bool, "compiler_options": [(str, _option)]}
+_TARGET_1: Keys = {
     "jax_version": str,
     "device_kind": str,
     "mesh": [(str, int)],
     "splits": [[[(str, int)]]],
     "varied": [int],
 }
-_ROW = {"action": str, "file": str, "line": int, "code": str, "detail": str, "size_bytes": int, "flops": int}
-_FIGURES = {
+TARGET: Keys = {**_TARGET_1, "compiler": str}
+ROW: Keys = {"action": str, "file": str, "line": int, "code": str, "detail": str}
+ROW |= {"size_bytes": int, "flops": int}
+_FIGURES_1: Keys = {
     **dict.fromkeys(("peak_bytes", "budget_bytes", "unplanned_bytes", "extra_flops", "unplanned_flops"), int),
-    "rows": [_ROW],
     "notes": [str],
+    "rows": [ROW],
 }
-_SHAPES = {
-    1: {**_FIGURES, "identity": _PROGRAM, "setting": {**_TARGET, "argnums": [int]}, "layout?": _HINT},
-    2: {
-        **_FIGURES,
-        "host_bytes?": int,
-        "unplanned_is_estimate": bool,
-        "digest": str,
-        "request": {
-            "program": _PROGRAM,
-            "options": {
-                "argnums": [int],
-                "tile": bool,
-                "offload": bool,
-                "compiler_options": [(str, _option)],
-            },
-            "target": {**_TARGET, "compiler": str},
-        },
-        "hint?": _HINT,
-    },
+FIGURES: Keys = {**_FIGURES_1, "host_bytes?": int, "unplanned_is_estimate": bool, "digest": str}
+_VERSIONS: dict[int, Keys] = {
+    1: {**_FIGURES_1, "identity": PROGRAM, "setting": {**_TARGET_1, "argnums": [int]}, "layout?": HINT},
+    2: {**FIGURES, "request": {"program": PROGRAM, "options": OPTIONS, "target": TARGET}, "hint?": HINT},
 }
 # What an edit could turn into a figure that was never measured.
 _SIGNED = {1: ("peak_bytes", "budget_bytes", "layout"), 2: ("peak_bytes", "budget_bytes", "digest", "hint")}
@@ -83,9 +75,9 @@ def checksum(document: Json) -> str:
 
 def current(document: Json) -> Json:
     """A document of any released version as one of `VERSION`, or a `ValueError` that points at its fault."""
-    if type(version := document.get("version")) is not int or version not in _SHAPES:
+    if type(version := document.get("version")) is not int or version not in _VERSIONS:
         raise ValueError(f"version should be a positive integer, but is {version!r}")
-    _check(_SHAPES[version], document, "")
+    _check(_VERSIONS[version], document, "")
     if document.get("checksum") != checksum(document):
         raise ValueError("its checksum does not match its contents")
     return _from_version_1(document) if version == 1 else document
@@ -105,20 +97,20 @@ def _from_version_1(old: Json) -> Json:
     return old | {"request": request, "hint": hint, "digest": "", "unplanned_is_estimate": False}
 
 
-def _check(shape: Shape, data: Json, where: str) -> None:
-    if isinstance(shape, dict) and isinstance(data, dict):
-        for key, part in shape.items():
+def _check(schema: Schema, data: Json, where: str) -> None:
+    if isinstance(schema, dict) and isinstance(data, dict):
+        for key, part in schema.items():
             name = key.removesuffix("?")
             if name == key and name not in data:
                 raise ValueError(f"{f'{where}.{name}'.lstrip('.')} is missing")
             if name == key or data.get(name) is not None:
                 _check(part, data[name], f"{where}.{name}")
     elif isinstance(data, list) and (
-        isinstance(shape, list) or (isinstance(shape, tuple) and len(shape) == len(data))
+        isinstance(schema, list) or (isinstance(schema, tuple) and len(schema) == len(data))
     ):
         for index, item in enumerate(data):
-            _check(shape[index % len(shape)], item, f"{where}[{index}]")
-    elif callable(shape) and not isinstance(shape, type):
-        _check(shape(data), data, where)
-    elif type(data) is not shape:
+            _check(schema[index % len(schema)], item, f"{where}[{index}]")
+    elif callable(schema) and not isinstance(schema, type):
+        _check(schema(data), data, where)
+    elif type(data) is not schema:
         raise ValueError(f"{where.lstrip('.')} has the wrong type: {json.dumps(data)[:40]}")

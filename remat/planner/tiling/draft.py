@@ -10,12 +10,9 @@ from dataclasses import replace
 from remat.graph.axes import Prover
 from remat.graph.ir import Graph, Op, Value, is_inexact
 from remat.graph.primitives import Kind, names_of
-from remat.graph.toolkit import (
-    free_values,
-    needed_ops,
-)
+from remat.graph.toolkit import free_values, needed_ops, substituted
 
-_VIEWS = frozenset({"broadcast_in_dim", "convert_element_type", "reshape", "squeeze", "transpose"})
+_VIEWS = (names_of(Kind.LAYOUT) | {"convert_element_type"}) - {"tile"}
 _CHEAP = (names_of(Kind.ELEMENTWISE) | _VIEWS | {"gather", "iota", "slice"}) - {"name"}
 
 # Longer recipes are not worth repeating in each group.
@@ -80,13 +77,11 @@ class Draft:
         copies = []
         for op in self.in_order(recipes):
             (value,) = op.outputs
+            renamed[value] = copy = len(self.avals)
             self.avals.append(self.avals[value])
-            copy = len(self.avals) - 1
-            copies.append(replace(op, inputs=tuple(renamed.get(v, v) for v in op.inputs), outputs=(copy,)))
-            renamed[value], self.originals[copy], self.producers[copy] = copy, value, copies[-1]
-        return copies, [
-            replace(op, inputs=tuple(renamed.get(v, v) for v in op.inputs)) for op in self.in_order(members)
-        ]
+            copies.append(substituted(op, renamed))
+            self.originals[copy], self.producers[copy] = value, copies[-1]
+        return copies, [substituted(op, renamed) for op in self.in_order(members)]
 
     def _recipe(self, value: Value, largest: int, members: Collection[Op]) -> set[Op]:
         """The ops to repeat inside a loop, so that `value` need never exist whole."""
@@ -96,12 +91,8 @@ class Draft:
         ops, stack = set(), [value]
         while stack:
             op = self.producers.get(made := stack.pop())
-            if (
-                op
-                and op not in ops
-                and op not in self.claimed
-                and (made in self.views or made in self.generated)
-            ):
+            is_cheap = made in self.views or made in self.generated
+            if op and is_cheap and op not in ops and op not in self.claimed:
                 ops.add(op)
                 stack += op.inputs
                 if len(ops) > _MOST_COPIED_OPS or any(self.producers.get(v) in members for v in op.inputs):
@@ -111,7 +102,7 @@ class Draft:
     def _classify(self, op: Op) -> None:
         for value in dict.fromkeys(op.inputs):
             self.readers[value].append(op)
-        depth = self.depth_at(op) + (op.is_a(Kind.MATMUL))
+        depth = self.depth_at(op) + op.is_a(Kind.MATMUL)
         passive = self.passive.issuperset(op.inputs)
         for value in op.outputs:
             self.depth[value] = depth

@@ -5,21 +5,21 @@ from __future__ import annotations
 import functools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from remat._types import PyTree
+from remat._types import Array, PyTree
 from remat.compat.rules import sealed
+from remat.compat.traces import zeros_like
 from remat.compat.versions import names_in_rules_are_saved
 from remat.graph.cpu import Workarounds
 from remat.graph.derivatives import active_values
 from remat.graph.ir import Env, Graph, Op, Value, is_inexact, run
 from remat.graph.toolkit import free_values
 from remat.planner.tiling.groups import Group, Way
-from remat.planner.tiling.loop import TileLoop, wide_type, zeros_like
+from remat.planner.tiling.loop import TileLoop, wide_type
 
 
 def run_group(graph: Graph, group: Group, way: Way, tiles: int, env: Env, cpu: Workarounds) -> None:
@@ -35,7 +35,7 @@ def run_group(graph: Graph, group: Group, way: Way, tiles: int, env: Env, cpu: W
     free = {value: env[value] for value in (*loop.inputs, *free_values(tail)) if value not in made}
     arrays = {value: x for value, x in free.items() if isinstance(x, jax.Array)}
     literals = {value: x for value, x in free.items() if value not in arrays}
-    call = _Call(loop, tail, group.loss, [value for value in group.outputs if value in made], literals)
+    call = _GroupCall(loop, tail, group.loss, [value for value in group.outputs if value in made], literals)
     floats = [value for value in loop.results if is_inexact(graph.avals[value])]
     if group.loss is None and not names_in_rules_are_saved() and len(floats) <= 1:
         # A checkpoint would keep whatever the rule reads, so it gets the bare loop. With several results
@@ -49,7 +49,7 @@ def run_group(graph: Graph, group: Group, way: Way, tiles: int, env: Env, cpu: W
 
 
 @dataclass(frozen=True, eq=False)
-class _Call:
+class _GroupCall:
     """A loop and the tail after it, as a function from the arrays that they read to `outputs`."""
 
     loop: TileLoop
@@ -73,8 +73,8 @@ class _Call:
             dots |= self.loop.tangents(inputs, {v: dots[v] for v in inputs if v in dots}, moved)
 
         out_dots = {}
-        if self.loss in self._active(perturbed, [self.loss]):
-            results, out_dots[self.loss] = self._with_slope(arrays, perturbed)
+        if self.loss is not None and self.loss in self._active(perturbed, [self.loss]):
+            results, out_dots[self.loss] = self._with_slope(self.loss, arrays, perturbed)
         else:
             results = sealed(self.loop.values, inputs)
         outs, tail_dots = self._push(arrays | results, dots)
@@ -82,11 +82,9 @@ class _Call:
         still = {value: SymbolicZero(jax.typeof(out).to_tangent_aval()) for value, out in outs.items()}
         return outs, still | out_dots
 
-    def _with_slope(self, arrays: Env, perturbed: Env) -> tuple[Env, Any]:
+    def _with_slope(self, loss: Value, arrays: Env, perturbed: Env) -> tuple[Env, Array]:
         """The loop's results and the loss's tangent, as an inner product with a gradient made in the loop."""
-        loss, avals = self.loss, self.loop.graph.avals
-        assert loss is not None
-        active = self._active(perturbed, [loss])
+        avals, active = self.loop.graph.avals, self._active(perturbed, [loss])
         dots = {value: dot for value, dot in perturbed.items() if value in active}
         # The tail is affine in the loop's results, so their cotangents are known before the loop runs.
         blank = {value: zeros_like(avals[value]) for value in self.loop.results}
@@ -114,10 +112,10 @@ class _Call:
         known = self.literals | arrays
         return {value: known[value] for value in self.loop.inputs}
 
-    def _active(self, sources: Collection[Value], targets: Collection[Any]) -> frozenset[Value]:
+    def _active(self, sources: Collection[Value], targets: Collection[Value]) -> frozenset[Value]:
         return active_values(replace(self.loop.graph, ops=(*self.loop.ops, *self.tail)), sources, targets)
 
 
-def _inner(grad: Any, dot: Any) -> Any:
+def _inner(grad: Array, dot: Array) -> Array:
     """JAX's gradient of a real function of a complex input is already conjugated."""
     return jnp.sum(grad * dot.astype(grad.dtype)).real

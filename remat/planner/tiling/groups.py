@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from remat.graph.axes import Separation
 from remat.graph.ir import Graph, Op, Value
@@ -14,7 +13,7 @@ MOST_TILES = 1024
 
 
 @dataclass(frozen=True, eq=False)
-class Span:
+class RowSpan:
     """Rows over which the loop has the same `results` to make. Only `x[1:]` and its like give several."""
 
     rows: range
@@ -35,7 +34,7 @@ class Way:
     sliced: Mapping[Value, int]
     summed: tuple[Value, ...]
     hoisted: tuple[Op, ...]
-    spans: tuple[Span, ...]
+    spans: tuple[RowSpan, ...]
     separation: Separation
 
     def tile_counts(self) -> tuple[int, ...]:
@@ -64,20 +63,16 @@ class Group:
         return self.loss is not None
 
 
-class Refusal(NamedTuple):
-    """A large value that stays whole, and a sentence that tells the user why."""
-
-    value: Value
-    reason: str
-
-
 @dataclass(frozen=True, eq=False)
 class Tilings:
-    """A graph reordered so that each group is contiguous. Refusals come largest first."""
+    """A graph reordered so that each group is contiguous.
+
+    `refusals` tells the user why each large value outside the groups stays whole, largest first.
+    """
 
     graph: Graph
     groups: tuple[Group, ...]
-    refusals: tuple[Refusal, ...]
+    refusals: Mapping[Value, str]
 
 
 def tile_counts(length: int) -> tuple[int, ...]:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Collection
+import itertools
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from remat.graph.ir import Op, Value
 from remat.graph.linearity import is_affine_op
 from remat.graph.primitives import Kind
+from remat.graph.toolkit import makers
 from remat.planner.tiling.draft import Draft
 
 MOST_OPS = 400
@@ -72,46 +74,33 @@ def _touching(
 def _between(draft: Draft, ops: set[Op]) -> set[Op] | None:
     """The other ops on paths from one of `ops` to another, or None if there are too many to look at."""
     last = max(map(draft.position.__getitem__, ops))
-    below, stack = set(), list(ops)
-    while stack:
-        for reader in (reader for value in stack.pop().outputs for reader in draft.readers[value]):
-            if reader not in ops and reader not in below and draft.position[reader] < last:
-                below.add(reader)
-                stack.append(reader)
-        if len(below) > 10 * MOST_OPS:
-            return None
-    return _above(draft, ops, below)
+    below = list(itertools.islice(_below(draft, ops, last), 10 * MOST_OPS + 1))
+    read = [value for op in ops for value in op.inputs]
+    return None if len(below) > 10 * MOST_OPS else set(makers(draft.in_order(below), read))
 
 
-def _above(draft: Draft, ops: Collection[Op], among: set[Op]) -> set[Op]:
-    """Those of `among` that lead to `ops` without leaving `among`."""
-    above, stack = set(), list(ops)
-    while stack:
-        for producer in map(draft.producers.get, stack.pop().inputs):
-            if producer is not None and producer in among and producer not in above:
-                above.add(producer)
-                stack.append(producer)
-    return above
+def _below(draft: Draft, ops: Collection[Op], stop: int) -> Iterator[Op]:
+    """The other ops before position `stop` that depend on `ops`. Unlike `reached`, it can be cut short."""
+    seen, queue = set(ops), sorted(draft.position[op] for op in ops)
+    while queue:
+        for value in draft.graph.ops[heapq.heappop(queue)].outputs:
+            for reader in draft.readers[value]:
+                if reader not in seen and draft.position[reader] < stop:
+                    seen.add(reader)
+                    heapq.heappush(queue, draft.position[reader])
+                    yield reader
 
 
 def path_to_loss(draft: Draft, ops: Collection[Op], loss: Value) -> tuple[set[Op], list[Op]] | None:
     """The ops from `ops` to the loss: those that must join the loop, and the affine tail that follows it."""
-    below: set[Op] = set()
-    queue = sorted(draft.position[op] for op in ops)
-    while queue:
-        for value in draft.graph.ops[heapq.heappop(queue)].outputs:
-            for reader in draft.readers[value]:
-                if reader not in ops and reader not in below:
-                    if reader in draft.claimed:
-                        return None
-                    below.add(reader)
-                    heapq.heappush(queue, draft.position[reader])
-    if (last := draft.producers.get(loss)) in ops:
-        return set(), []
-    if last is None or last not in below:
+    below = []
+    for op in _below(draft, ops, len(draft.graph.ops)):
+        if op in draft.claimed:
+            return None
+        below.append(op)
+    path = set(makers(draft.in_order(below), [loss]))
+    if not path and draft.producers.get(loss) not in ops:
         return None
-
-    path = _above(draft, [last], below) | {last}
     varying = {value for op in (*ops, *path) for value in op.outputs}
     tail: set[Op] = set()
     for op in reversed(draft.in_order(path)):

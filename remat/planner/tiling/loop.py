@@ -6,21 +6,24 @@ import functools
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.interpreters.ad import zeros_like_aval
+from numpy.typing import NDArray
 
+from remat._types import Array, Aval, DType, PyTree
+from remat.compat.traces import zeros_like
 from remat.graph.axes import Tile
 from remat.graph.cpu import Workarounds
 from remat.graph.ir import Env, Graph, Op, Value, is_inexact
 from remat.graph.toolkit import free_values, needed_ops
-from remat.planner.tiling.groups import Span, Way
+from remat.planner.tiling.groups import RowSpan, Way
 
 Carry = TypeVar("Carry")
+Operand = TypeVar("Operand", bound=Array | int)
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +60,7 @@ class TileLoop:
         return inputs | {v: _cast(inputs[v], wide_type(inputs[v].dtype)) for v in arrays}
 
     def values(self, inputs: Env) -> Env:
-        def step(span: Span, tile: Tile, results: Env) -> Env:
+        def step(span: RowSpan, tile: Tile, results: Env) -> Env:
             narrow = {value: _cast(x, self.graph.avals[value].dtype) for value, x in inputs.items()}
             return self._record(results, self._tile(span, tile, narrow), tile)
 
@@ -71,7 +74,7 @@ class TileLoop:
         sets their precision and when their buffers are made.
         """
 
-        def step(span: Span, tile: Tile, carry: tuple[Env, Env]) -> tuple[Env, Env]:
+        def step(span: RowSpan, tile: Tile, carry: tuple[Env, Env]) -> tuple[Env, Env]:
             def function(floats: Env) -> Env:
                 parts = self._tile(span, tile, inputs | floats)
                 return {value: parts[value] for value in parts if value in moved}
@@ -91,7 +94,7 @@ class TileLoop:
     def with_gradient(self, moving: Collection[Value], inputs: Env, cotangents: Env) -> tuple[Env, Env]:
         """The results, and the pullback of `cotangents` to the `moving` inputs, in one pass."""
 
-        def step(span: Span, tile: Tile, carry: tuple[Env, Env]) -> tuple[Env, Env]:
+        def step(span: RowSpan, tile: Tile, carry: tuple[Env, Env]) -> tuple[Env, Env]:
             def differentiated(floats: Env) -> tuple[Env, Env]:
                 parts = self._tile(span, tile, inputs | floats)
                 return {value: parts[value] for value in parts if value in cotangents}, parts
@@ -107,11 +110,11 @@ class TileLoop:
         return self._finish(results), totals
 
     def _scan(
-        self, step: Callable[[Span, Tile, Carry], Carry], carry: Carry, *, linear: bool = False
+        self, step: Callable[[RowSpan, Tile, Carry], Carry], carry: Carry, *, linear: bool = False
     ) -> Carry:
         for span, size, starts, repeated in self._trips():
 
-            def body(carry: Carry, xs: Any, span: Span = span, size: int = size) -> tuple[Carry, None]:
+            def body(carry: Carry, xs: PyTree, span: RowSpan = span, size: int = size) -> tuple[Carry, None]:
                 return step(span, Tile(xs[0], size, xs[1]), carry), None
 
             # Under JAX_REMAT3 a checkpoint cannot be transposed, so a linear step brings its own, linearised.
@@ -119,7 +122,7 @@ class TileLoop:
             carry, _ = lax.scan(trip, carry, (starts, repeated))
         return carry
 
-    def _trips(self) -> Iterator[tuple[Span, int, Any, Any]]:
+    def _trips(self) -> Iterator[tuple[RowSpan, int, NDArray[np.int32], NDArray[np.int32] | None]]:
         """For each span: the tile size, where each tile starts, and how many rows it repeats, if any does."""
         for span in self.way.spans:
             rows = span.rows
@@ -129,7 +132,7 @@ class TileLoop:
             starts = np.minimum(due, rows.stop - size)
             yield span, size, starts, due - starts if len(rows) % size else None
 
-    def _tile(self, span: Span, tile: Tile, inputs: Env) -> Env:
+    def _tile(self, span: RowSpan, tile: Tile, inputs: Env) -> Env:
         def evaluate() -> Env:
             # `lax.scan` would hoist `embed.T` out of the loop as a copy, were it not tied to the trip.
             env = inputs | {v: lax.optimization_barrier((inputs[v], tile.start))[0] for v in self._transposed}
@@ -139,11 +142,11 @@ class TileLoop:
         parts: Env = self.cpu.wrap(evaluate)()
         return parts
 
-    def _blank(self, results: Collection[Value], zero: Any = 0) -> Env:
+    def _blank(self, results: Collection[Value], zero: Array | int = 0) -> Env:
         return {v: _zeros(self.graph.avals[v], zero, wide=v in self.way.summed) for v in results}
 
     def _record(self, results: Env, parts: Env, tile: Tile, *, adding: bool = False) -> Env:
-        def merged(value: Value, so_far: Any, part: Any) -> Any:
+        def merged(value: Value, so_far: Array, part: Array) -> Array:
             if (cut := self.way.separation.cuts.get(value)) is None:
                 return so_far + lax.convert_element_type(part, so_far.dtype)
             if adding:  # Overwriting would transpose to clearing the cotangent, which XLA does on a copy.
@@ -152,7 +155,7 @@ class TileLoop:
 
         return results | {value: merged(value, results[value], part) for value, part in parts.items()}
 
-    def _share(self, value: Value, cotangent: Any, tile: Tile) -> Any:
+    def _share(self, value: Value, cotangent: Array, tile: Tile) -> Array:
         """The tile's part of a result's cotangent."""
         cut = self.way.separation.cuts.get(value)
         return cut.without_repeats(cut.take(cotangent, tile), tile) if cut else cotangent
@@ -161,31 +164,23 @@ class TileLoop:
         return {value: result.astype(self.graph.avals[value].dtype) for value, result in results.items()}
 
 
-def wide_type(dtype: Any) -> Any:
+def wide_type(dtype: DType) -> DType:
     """The type to add in."""
     return np.dtype("float32") if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 else dtype
 
 
-def _cast(x: Any, dtype: Any) -> Any:
+def _cast(x: Operand, dtype: DType) -> Operand | Array:
     return x.astype(dtype) if isinstance(x, jax.Array) and x.dtype != dtype else x
 
 
-def zeros_like(aval: Any) -> Any:
-    """`zeros_like_aval`, which outside `jax.set_mesh` would drop an Explicit sharding."""
-    if not any(aval.sharding.spec.partitions) or not jax.sharding.get_abstract_mesh().empty:
-        return zeros_like_aval(aval)
-    with jax.sharding.use_abstract_mesh(aval.sharding.mesh):
-        return zeros_like_aval(aval)
-
-
-def _zeros(aval: Any, plus: Any = 0, *, wide: bool = False) -> Any:
+def _zeros(aval: Aval, plus: Array | int = 0, *, wide: bool = False) -> Array:
     """Zeros that are placed like `aval`."""
     dtype = wide_type(aval.dtype) if wide else aval.dtype
     zeros = zeros_like(aval.update(dtype=dtype, weak_type=False))
     return zeros + _cast(plus, dtype) if isinstance(plus, jax.Array) and is_inexact(aval) else zeros
 
 
-def _zero_after(arrays: Iterable[Any], read: Callable[[Any], Any]) -> Any:
+def _zero_after(arrays: Iterable[Array], read: Callable[[Array], Array]) -> Array | int:
     """A scalar 0 that seems to depend on `arrays`.
 
     XLA's CPU scheduler runs whatever has no inputs first, so every layer's accumulators would otherwise be
@@ -199,5 +194,5 @@ def _zero_after(arrays: Iterable[Any], read: Callable[[Any], Any]) -> Any:
     return jnp.where(never, sum(read(x).astype(jnp.float32) for x in floats), 0)
 
 
-def _first_entry(x: Any) -> Any:
+def _first_entry(x: Array) -> Array:
     return lax.stop_gradient(x)[(0,) * x.ndim]

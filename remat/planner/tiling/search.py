@@ -2,27 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
+import graphlib
 import heapq
 import itertools
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
-from remat.compat.jaxprs import inner_eqns
+from remat.compat.jaxprs import aval_of, inner_eqns
 from remat.graph.axes import without_tables
 from remat.graph.ir import Graph, Op, Value, is_inexact
 from remat.graph.linearity import WIDE_RANGED
 from remat.graph.primitives import Kind
-from remat.graph.toolkit import (
-    free_values,
-    needed_ops,
-)
+from remat.graph.toolkit import free_values, needed_ops
 from remat.planner.tiling.draft import Draft
-from remat.planner.tiling.groups import Group, Refusal, Tilings, Way
+from remat.planner.tiling.groups import Group, Tilings, Way
 from remat.planner.tiling.growth import cluster_around, path_to_loss
 from remat.planner.tiling.staging import with_staged_reductions
-from remat.planner.tiling.ways import Loop, find_ways, has_custom_vjp
+from remat.planner.tiling.ways import LoopOps, find_ways, has_custom_vjp
 
 _NO_BOUNDARY = "The values around it are about as large, so a loop over tiles would save little."
 _INTERLEAVED = "Its ops are interleaved with side effects, or with those of another tiled part."
@@ -33,10 +30,10 @@ _RECOMPUTED_VJP = "A function with a custom_vjp rule is tiled only in a part tha
 
 
 @dataclass(frozen=True, eq=False)
-class _Candidate:
+class _ProvedLoop:
     """A proved loop, and the ops of the draft that it and its `tail` stand for."""
 
-    loop: Loop
+    loop: LoopOps
     ways: tuple[Way, ...]
     replaces: frozenset[Op]
     tail: Sequence[Op] = ()
@@ -61,7 +58,7 @@ def find_groups(
     """
     graph = with_staged_reductions(without_tables(graph, min_bytes), min_bytes)
     draft = Draft(graph, graph.outputs if loss is None else (*graph.outputs, loss))
-    search = _Search(draft, is_sharded)
+    search = _Grouping(draft, is_sharded)
     # A generated value is a seed only if some reader is left once the groups have taken their copies.
     for generated in (False, True):
         for seed in _large_values(draft, search.live_ops(), min_bytes):
@@ -73,22 +70,20 @@ def find_groups(
 
     ops, groups = search.arrange()
     tiled = {value for group in groups for op in ops[group.start : group.stop] for value in op.outputs}
-    refusals = [Refusal(v, search.reason(v)) for v in _large_values(draft, ops, min_bytes) if v not in tiled]
-    return Tilings(replace(graph, avals=tuple(draft.avals), ops=ops), groups, tuple(refusals))
+    refusals = {v: search.reason(v) for v in _large_values(draft, ops, min_bytes) if v not in tiled}
+    return Tilings(replace(graph, avals=tuple(draft.avals), ops=ops), groups, refusals)
 
 
 def _large_values(draft: Draft, ops: Iterable[Op], min_bytes: int) -> list[Value]:
     size = draft.graph.size_bytes
-    large = [
-        value for op in ops for value in op.outputs if size(value) >= min_bytes and draft.count(value) > 1
-    ]
+    large = [v for op in ops for v in op.outputs if size(v) >= min_bytes and draft.count(v) > 1]
     return sorted(large, key=lambda value: -size(value))
 
 
-class _Search:
+class _Grouping:
     def __init__(self, draft: Draft, is_sharded: Callable[[Value, int], bool]) -> None:
         self.draft, self.is_sharded = draft, is_sharded
-        self.candidates: list[_Candidate] = []
+        self.candidates: list[_ProvedLoop] = []
         self.reasons: dict[Value, str] = {}
 
     def try_seed(self, seed: Value) -> None:
@@ -134,18 +129,18 @@ class _Search:
                 self.reasons.update(dict.fromkeys(found.loop.large, _RECOMPUTED_VJP))
         self.candidates = kept
 
-    def _prove(self, seed: Value, large: Iterable[Value], ops: frozenset[Op]) -> _Candidate | str:
+    def _prove(self, seed: Value, large: Iterable[Value], ops: frozenset[Op]) -> _ProvedLoop | str:
         draft, count = self.draft, self.draft.count
         results = draft.results(ops)
         passed_on = [value for value in results if draft.is_read_outside(value, ops)]
         if 2 * sum(map(count, passed_on)) > count(seed) or set(results).issuperset(large):
             return _NO_BOUNDARY
-        loop = Loop(seed, frozenset(large), *draft.with_copies(ops, count(seed)), results)
+        loop = LoopOps(seed, frozenset(large), *draft.with_copies(ops, count(seed)), results)
         expands = all(2 * count(value) <= count(seed) for value in free_values(loop.ops))
         if not expands and not any(op.is_a(Kind.MATMUL) for op in ops):
             return _NO_BOUNDARY
         ways = find_ways(draft, loop, self.is_sharded)
-        return ways if isinstance(ways, str) else _Candidate(loop, ways, ops)
+        return ways if isinstance(ways, str) else _ProvedLoop(loop, ways, ops)
 
     def reason(self, value: Value) -> str:
         if value in self.reasons or value in self.draft.views:
@@ -185,12 +180,12 @@ class _Search:
         return tuple(ops), tuple(groups)
 
 
-def _scales_safely(found: _Candidate, tail: Sequence[Op]) -> bool:
+def _scales_safely(found: _ProvedLoop, tail: Sequence[Op]) -> bool:
     """A gradient made for cotangent 1 and scaled later would underflow in float16, defeating loss scaling."""
     splits = (split for way in found.ways for split in way.separation.splits.values())
     ops = {*found.loop.ops, *tail, *(op for split in splits for op in split.enclosed)}  # With their rules.
     eqns = (eqn for op in ops for eqn in (op.eqn, *inner_eqns(op.eqn)))
-    avals: Iterable[Any] = (var.aval for eqn in eqns for var in (*eqn.invars, *eqn.outvars))
+    avals = (aval_of(var) for eqn in eqns for var in (*eqn.invars, *eqn.outvars))
     return all(aval.dtype in WIDE_RANGED for aval in avals if is_inexact(aval))
 
 
@@ -201,16 +196,13 @@ def _topological(blocks: dict[int, Sequence[Op]]) -> list[int]:
     effects = sorted(key for key, ops in blocks.items() if any(op.has_side_effects for op in ops))
     for earlier, later in itertools.pairwise(effects):
         needs[later].add(earlier)
-    waiting = defaultdict(list)
-    for key, needed in needs.items():
-        for other in needed:
-            waiting[other].append(key)
-
-    ready, order = sorted(key for key, needed in needs.items() if not needed), []
+    sorter = graphlib.TopologicalSorter(needs)
+    with contextlib.suppress(graphlib.CycleError):  # it still gives all that no cycle holds up
+        sorter.prepare()
+    ready, order = sorted(sorter.get_ready()), []
     while ready:
-        order.append(done := heapq.heappop(ready))
-        for key in waiting[done]:
-            needs[key].remove(done)
-            if not needs[key]:
-                heapq.heappush(ready, key)
+        order.append(heapq.heappop(ready))
+        sorter.done(order[-1])
+        for key in sorter.get_ready():
+            heapq.heappush(ready, key)
     return order

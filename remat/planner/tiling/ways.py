@@ -13,15 +13,13 @@ from remat.compat.jaxprs import inner_eqns, op_name
 from remat.graph.axes import Cut, Mixing, Separation, Split
 from remat.graph.ir import Op, Value, is_inexact
 from remat.graph.primitives import Kind
-from remat.graph.toolkit import (
-    needed_ops,
-)
+from remat.graph.toolkit import needed_ops
 from remat.planner.tiling.draft import Draft
-from remat.planner.tiling.groups import Span, Way
+from remat.planner.tiling.groups import RowSpan, Way
 
 
 @dataclass(frozen=True, eq=False)
-class Loop:
+class LoopOps:
     """Ops that might run as a loop to make `results` without ever holding `seed` whole."""
 
     seed: Value
@@ -35,7 +33,7 @@ class Loop:
         return [*self.copies, *self.members]
 
 
-def find_ways(draft: Draft, loop: Loop, is_sharded: Callable[[Value, int], bool]) -> tuple[Way, ...] | str:
+def find_ways(draft: Draft, loop: LoopOps, is_sharded: Callable[[Value, int], bool]) -> tuple[Way, ...] | str:
     """Every provable way, or a sentence on why there is none."""
     ways: list[Way] = []
     obstacles: dict[str, list[int]] = defaultdict(list)
@@ -75,16 +73,16 @@ def _named(name: str, eqn: JaxprEqn) -> list[JaxprEqn]:
     return [found for found in (eqn, *inner_eqns(eqn)) if op_name(found) == name]
 
 
-def _axes(draft: Draft, loop: Loop) -> Iterator[tuple[Value, int]]:
+def _axes(draft: Draft, loop: LoopOps) -> Iterator[tuple[Value, int]]:
     """The seed's axes, then those that a reshape splits from them or merges them into."""
-    reshaped = [v for op in loop.members if op.name == "reshape" for v in (*op.inputs, *op.outputs)]
+    reshaped = [v for op in loop.members if op.name == "reshape" for v in op.ports]
     for value in dict.fromkeys([loop.seed, *reshaped]):
         if value in loop.large:
             yield from ((value, axis) for axis, size in enumerate(draft.avals[value].shape) if size > 1)
 
 
 def _obstacle(
-    draft: Draft, loop: Loop, found: Separation, is_sharded: Callable[[Value, int], bool]
+    draft: Draft, loop: LoopOps, found: Separation, is_sharded: Callable[[Value, int], bool]
 ) -> str | None:
     if loop.seed not in found.cuts or not any(v in found.cuts or v in found.sums for v in loop.results):
         return "it would stay whole"
@@ -99,18 +97,18 @@ def _obstacle(
             return f"only some results of {_show(op)} have the axis"
         if _hides_custom_vjp(op, split):
             return f"{_show(op)} has a custom_vjp rule inside, in a scan or on a value without the axis"
-        for value, cut in zip((*op.inputs, *op.outputs), (*split.inputs, *split.outputs), strict=True):
+        for value, cut in zip(op.ports, split.ports, strict=True):
             if isinstance(cut, Cut) and is_sharded(draft.originals.get(value, value), cut.axis):
                 return "the axis is sharded"
     return None
 
 
-def _way(draft: Draft, loop: Loop, found: Separation) -> Way:
+def _way(draft: Draft, loop: LoopOps, found: Separation) -> Way:
     made = {value: op for op in loop.members for value in op.outputs}
     rows = {value: found.rows(made[value])[-1] for value in loop.results if made[value] in found.splits}
     bounds = sorted({bound for span in rows.values() for bound in (span.start, span.stop)})
     spans = [
-        Span(range(start, stop), results)
+        RowSpan(range(start, stop), results)
         for start, stop in itertools.pairwise(bounds)
         if (results := tuple(value for value, span in rows.items() if start in span))
     ]
@@ -130,7 +128,7 @@ def _way(draft: Draft, loop: Loop, found: Separation) -> Way:
     )
 
 
-def _read_whole(loop: Loop, found: Separation) -> set[Value]:
+def _read_whole(loop: LoopOps, found: Separation) -> set[Value]:
     """The values that some op reads whole."""
     return {
         value
@@ -140,7 +138,7 @@ def _read_whole(loop: Loop, found: Separation) -> set[Value]:
     }
 
 
-def _rank(draft: Draft, loop: Loop, way: Way) -> tuple[int, ...]:
+def _rank(draft: Draft, loop: LoopOps, way: Way) -> tuple[int, ...]:
     """Least left whole, then least added to on each trip: sums, and the gradients of unsliced inputs."""
     size = draft.graph.size_bytes
     hoisted = [value for op in way.hoisted for value in op.outputs if value in loop.large]

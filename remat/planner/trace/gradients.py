@@ -3,45 +3,35 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 from jax.experimental import checkify
 
-from remat.compat.jaxprs import all_eqns
-from remat.planner.trace.program import Evaluate
+from remat._types import Array, FlatFunction, Function, PyTree
+from remat.compat.traces import needs_checkify
 
 
 def traced_gradient(
-    evaluate: Evaluate, varied: Sequence[int], structs: Sequence[jax.ShapeDtypeStruct]
+    evaluate: FlatFunction, varied: Sequence[int], structs: Sequence[jax.ShapeDtypeStruct]
 ) -> jax.stages.Traced:
     """`gradient`, ready to compile. With `checkify.check`s that is under `checkify`, as the user's is."""
-    step = gradient(evaluate, varied)
-    traced = jax.jit(step).trace(*structs)
+    traced = jax.jit(step := gradient(evaluate, varied)).trace(*structs)
     # Only the gradient shows the checks in derivative rules.
-    eqns = all_eqns(traced.jaxpr) if traced.jaxpr.effects else ()
-    if any(eqn.primitive.name == "check" and not eqn.params["debug"] for eqn in eqns):
-        return jax.jit(checkify.checkify(step)).trace(*structs)
-    return traced
+    return jax.jit(checkify.checkify(step)).trace(*structs) if needs_checkify(traced.jaxpr) else traced
 
 
-def gradient(evaluate: Evaluate, varied: Sequence[int]) -> Callable[..., Any]:
-    """`value_and_grad` of `evaluate` as a function of all the operands."""
+def gradient(evaluate: FlatFunction, varied: Sequence[int]) -> Function:
+    """`value_and_grad` of the first result, as a function of all the operands. The other results are aux."""
 
-    def step(*operands: Any) -> Any:
-        loss = of_varied(evaluate, varied, operands)
-        return jax.value_and_grad(loss, has_aux=True)([operands[index] for index in varied])
+    def step(*operands: Array) -> PyTree:
+        return jax.value_and_grad(with_aux(evaluate), tuple(varied), has_aux=True)(*operands)
 
     return step
 
 
-def of_varied(evaluate: Evaluate, varied: Sequence[int], operands: Sequence[Any]) -> Callable[..., Any]:
-    """`evaluate` as a function from a list of the `varied` operands to `(loss, other results)`."""
-
-    def loss(changed: list[Any]) -> tuple[Any, list[Any]]:
-        first, *rest = evaluate(
-            *(dict(enumerate(operands)) | dict(zip(varied, changed, strict=True))).values()
-        )
+def with_aux(evaluate: FlatFunction) -> Callable[..., tuple[Array, list[Array]]]:
+    def loss(*operands: Array) -> tuple[Array, list[Array]]:
+        first, *rest = evaluate(*operands)
         return first, rest
 
     return loss

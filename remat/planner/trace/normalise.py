@@ -1,60 +1,64 @@
-"""A traced function in the form that the planner works on."""
+"""A traced function in the form that the planner works on.
+
+The planner places its own checkpoints, so the user's are opened along with all plain calls. What their
+policies insisted on is noted as a `Must` for the value. Then cheap ops on the arguments sink to their first
+use. Models often make them all at the top, where they would seem to be live across every layer:
+
+    a, b = cast(v), cast(w)           a = cast(v);  h = x @ a
+    h = x @ a;  y = h @ b       ->    b = cast(w);  y = h @ b
+"""
 
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
 
+from jax.extend.core import Jaxpr
+
+from remat.compat.jaxprs import inner_eqns, op_name, op_params
 from remat.graph.ir import Graph, Op, Value, flatten, is_call_or_checkpoint
 from remat.graph.primitives import Kind, names_of
-from remat.graph.toolkit import (
-    needed_ops,
-)
+from remat.graph.toolkit import pruned, substituted
 from remat.loops.binomial import with_settled_loops
-from remat.planner.solver.segment import Must
+from remat.planner.trace.musts import Must
 from remat.regions.dissolving import MUST_OFFLOAD_LABEL, MUST_RECOMPUTE_LABEL, MUST_SAVE_LABEL
 
-MUSTS = {MUST_SAVE_LABEL: Must.SAVE, MUST_RECOMPUTE_LABEL: Must.RECOMPUTE, MUST_OFFLOAD_LABEL: Must.OFFLOAD}
+_MUSTS = {MUST_SAVE_LABEL: Must.SAVE, MUST_RECOMPUTE_LABEL: Must.RECOMPUTE, MUST_OFFLOAD_LABEL: Must.OFFLOAD}
 _SINKABLE = names_of(Kind.FUSIBLE | Kind.RANDOM_BITS) | {"all_gather", "all_gather_invariant"}
 
 
-def normalised(jaxpr: Any) -> tuple[Graph, dict[Value, Must]]:
+def normalised(jaxpr: Jaxpr) -> tuple[Graph, dict[Value, Must]]:
     """`opened(jaxpr)`, with its ops in the order that suits a plan."""
     graph, musts = opened(jaxpr)
-    graph = with_settled_loops(graph)
-    return dataclasses.replace(graph, ops=_sunk(graph, graph.ops)), musts
+    return _sunk(with_settled_loops(graph)), musts
 
 
-def opened(jaxpr: Any) -> tuple[Graph, dict[Value, Must]]:
+def opened(jaxpr: Jaxpr) -> tuple[Graph, dict[Value, Must]]:
     """The graph with calls and checkpoints opened and dead ops dropped, and the user's MUST_ choices.
 
     Saved plans know their program by this form, so it must not change.
     """
-    graph, musts = _without_marks(flatten(jaxpr, is_call_or_checkpoint))
-    return dataclasses.replace(graph, ops=needed_ops(graph.ops, graph.outputs)), musts
-
-
-def _without_marks(graph: Graph) -> tuple[Graph, dict[Value, Must]]:
-    originals: dict[Value, Value] = {}
+    graph = flatten(jaxpr, is_call_or_checkpoint)
+    marked: dict[Value, Value] = {}
     musts: dict[Value, Must] = {}
     ops = []
-    for op in graph.ops:
-        inputs = tuple(originals.get(value, value) for value in op.inputs)
-        if op.name == "name" and op.params["name"] in MUSTS:
-            originals[op.outputs[0]] = inputs[0]
-            musts.setdefault(inputs[0], MUSTS[op.params["name"]])
+    for op in (substituted(op, marked) for op in graph.ops):
+        if op.name == "name" and op.params["name"] in _MUSTS:
+            marked[op.outputs[0]] = op.inputs[0]
+            musts.setdefault(op.inputs[0], _MUSTS[op.params["name"]])
         else:
-            ops.append(dataclasses.replace(op, inputs=inputs))
-    outputs = tuple(originals.get(value, value) for value in graph.outputs)
-    return dataclasses.replace(graph, ops=tuple(ops), outputs=outputs), musts
+            ops.append(op)
+    outputs = tuple(marked.get(value, value) for value in graph.outputs)
+    return pruned(dataclasses.replace(graph, ops=tuple(ops), outputs=outputs)), musts
 
 
-def _sunk(graph: Graph, ops: tuple[Op, ...]) -> tuple[Op, ...]:
-    """Delay casts, slices and masks made from the arguments alone until their first use.
+def inner_musts(op: Op) -> set[Must]:
+    """The MUST_ choices made anywhere inside an op."""
+    labels = {op_params(eqn)["name"] for eqn in inner_eqns(op.eqn) if op_name(eqn) == "name"}
+    return {must for label, must in _MUSTS.items() if label in labels}
 
-    Models often make them all at the top, where they would seem to be live across every layer.
-    """
-    early = {*graph.inputs, *graph.constants}
+
+def _sunk(graph: Graph) -> Graph:
+    ops, early = graph.ops, {*graph.inputs, *graph.constants}
     waiting: dict[Value, int] = {}
     order: list[Op] = []
 
@@ -76,4 +80,4 @@ def _sunk(graph: Graph, ops: tuple[Op, ...]) -> tuple[Op, ...]:
             release(op.inputs)
             order.append(op)
     release(graph.outputs)
-    return tuple(order)
+    return dataclasses.replace(graph, ops=tuple(order))

@@ -1,77 +1,73 @@
-"""The devices that a call's arrays are on, as far as a trace can see them."""
+"""The devices that a call's arrays are on, as far as a trace can see them.
+
+Memory depends on the device and on how each array is split, and a call shows these in different degrees:
+
+    an array or a ShapeDtypeStruct    its devices and its split
+    a tracer on Explicit axes         the kind and number of its devices, and its split
+    a tracer on Auto axes             the same, but its split is *hidden*: only the compiler knows it
+    a tracer with no mesh             nothing
+
+What is hidden is taken from example arguments that the same program was planned for.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import Any, cast
+from collections.abc import Sequence
+from typing import cast
 
 import jax
 import numpy as np
-from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
+from jax.extend.core import Jaxpr
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
-from remat.compat.jaxprs import all_eqns
+from remat._types import Array
+from remat.compat.traces import committed_sharding, device_kind_of, innermost, is_in_host_memory, named_meshes
 from remat.graph.partitions import Partition, partition_of, spec_of
 from remat.targets.target import CompilerOptions, Target, default_device, find_devices
 
 
-def innermost(array: Any) -> Any:
-    """The value under any derivative tracers, which in eager code is a concrete array."""
-    while isinstance(array, jax.core.Tracer) and hasattr(array, "primal"):
-        array = array.primal
-    return array
-
-
-def is_differentiated(array: Any) -> bool:
+def is_differentiated(array: Array) -> bool:
     return innermost(array) is not array
 
 
-def is_ref(array: Any) -> bool:
+def is_ref(array: Array) -> bool:
     return isinstance(jax.typeof(array), jax.ref.AbstractRef)
 
 
-def is_hidden(array: Any) -> bool:
+def is_hidden(array: Array) -> bool:
     """Whether `array` is a tracer whose type may not show all of its sharding."""
     inner = innermost(array)
     return isinstance(inner, jax.core.Tracer) and not jax.typeof(inner).sharding.mesh.are_all_axes_explicit
 
 
-def hidden_mesh(arrays: Sequence[Any]) -> Any | None:
+def hidden_mesh(arrays: Sequence[Array]) -> AbstractMesh | None:
     """The mesh of a traced array whose split over Auto axes only the compiler knows."""
-    for array in map(innermost, arrays):
-        if isinstance(array, jax.core.Tracer):
-            mesh = jax.typeof(array).sharding.mesh
-            if any(
-                kind == AxisType.Auto and n > 1
-                for kind, n in zip(mesh.axis_types, mesh.axis_sizes, strict=True)
-            ):
-                return mesh
-    return None
+    meshes = (jax.typeof(x).sharding.mesh for x in map(innermost, arrays) if isinstance(x, jax.core.Tracer))
+    return next(filter(_has_auto_split, meshes), None)
 
 
-def is_staged(arrays: Sequence[Any]) -> bool:
+def is_staged(arrays: Sequence[Array]) -> bool:
     """Whether a call is being traced to be compiled, and not run op by op."""
     return any(isinstance(innermost(array), jax.core.Tracer) for array in arrays)
 
 
-def struct_of(array: Any) -> jax.ShapeDtypeStruct:
+def struct_of(array: Array | jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
     """`array` as the compiler would get it. For a tracer, the mesh is abstract."""
-    array = innermost(array)
     if isinstance(array, jax.ShapeDtypeStruct):
         return array
-    aval = jax.typeof(array)
+    aval = jax.typeof(array := innermost(array))
     if not isinstance(array, jax.core.Tracer):
-        sharding = array.sharding if getattr(array, "committed", False) else None
+        sharding = committed_sharding(array)
     elif aval.sharding.mesh.empty:
         sharding = None
     else:
-        on_host = getattr(aval, "memory_space", None) == jax.memory.Space.Host
-        sharding = aval.sharding.with_memory_kind("pinned_host") if on_host else aval.sharding
+        sharding = aval.sharding.with_memory_kind("pinned_host") if is_in_host_memory(aval) else aval.sharding
     return jax.ShapeDtypeStruct(
         aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type, is_ref=is_ref(array)
     )
 
 
-def placed_on(device: jax.Device, array: Any, path: str) -> jax.ShapeDtypeStruct:
+def placed_on(device: jax.Device, array: Array, path: str) -> jax.ShapeDtypeStruct:
     """`array`'s type on one device, in a mesh, so that even a trace shows which kind of device that is."""
     struct = struct_of(array)
     if struct.sharding is None or struct.sharding.num_devices == 1:
@@ -82,28 +78,29 @@ def placed_on(device: jax.Device, array: Any, path: str) -> jax.ShapeDtypeStruct
     )
 
 
-def mesh_of(structs: Sequence[jax.ShapeDtypeStruct]) -> Any | None:
+def mesh_of(structs: Sequence[jax.ShapeDtypeStruct]) -> Mesh | AbstractMesh | None:
     return next((s.sharding.mesh for s in structs if isinstance(s.sharding, NamedSharding)), None)
 
 
-def with_split(struct: jax.ShapeDtypeStruct, mesh: Any, split: Partition) -> jax.ShapeDtypeStruct:
+def with_split(
+    struct: jax.ShapeDtypeStruct, mesh: Mesh | AbstractMesh, split: Partition
+) -> jax.ShapeDtypeStruct:
     sharding = NamedSharding(mesh, spec_of(split, struct.shape))
     return _placed(struct, sharding.with_memory_kind("pinned_host") if is_on_host(struct) else sharding)
 
 
-def pinned(array: Any, struct: jax.ShapeDtypeStruct) -> Any:
+def pinned(array: Array, struct: jax.ShapeDtypeStruct) -> Array:
     """`array`, split over Auto axes as `struct` is. The compiler goes by that, which a trace hides."""
     sharding = struct.sharding
     if not isinstance(sharding, NamedSharding) or struct.is_ref or is_on_host(struct):
         return array
-    mesh = sharding.mesh.abstract_mesh
-    if not any(mesh.shape[name] > 1 for name in mesh.auto_axes):
+    if not _has_auto_split(mesh := sharding.mesh.abstract_mesh):
         return array
     whole = partition_of(sharding, struct.ndim)
     split = tuple(tuple(axis for axis in axes if axis[0] in mesh.auto_axes) for axes in whole)
     wanted = NamedSharding(mesh, spec_of(split, struct.shape))
     # Its gradient stays free. Held to the same split, it can take far more memory.
-    pin = jax.custom_jvp(lambda x: jax.lax.with_sharding_constraint(x, wanted))
+    pin: jax.custom_jvp[Array] = jax.custom_jvp(lambda x: jax.lax.with_sharding_constraint(x, wanted))
     pin.defjvp(lambda primals, tangents: (pin(*primals), *tangents))
     return pin(array)
 
@@ -114,7 +111,7 @@ def is_on_host(struct: jax.ShapeDtypeStruct) -> bool:
 
 def target_of(
     structs: Sequence[jax.ShapeDtypeStruct],
-    jaxpr: Any,
+    jaxpr: Jaxpr,
     examples: Sequence[jax.Device],
     options: CompilerOptions,
 ) -> Target:
@@ -124,9 +121,9 @@ def target_of(
             return Target.of(tuple(sharding.device_set if mesh is None else mesh.devices.flat), options)
     if (mesh := mesh_of(structs) or jax.sharding.get_abstract_mesh()).empty:
         return Target.of(examples[:1] or [default_device()], options)
-    kind = str((mesh.abstract_device or (*examples, default_device())[0]).device_kind)
+    kind = device_kind_of(mesh.abstract_mesh) or str((*examples, default_device())[0].device_kind)
     # JAX refuses arguments on other devices, or in another order, than a mesh that the function names.
-    named = (tuple(m.devices.flat) for m in _named_meshes(jaxpr) if m.size == mesh.size)
+    named = (tuple(m.devices.flat) for m in named_meshes(jaxpr) if m.size == mesh.size)
     return Target(kind, next(named, ()) or find_devices(kind, mesh.size, examples), options)
 
 
@@ -151,12 +148,9 @@ def compilable(structs: Sequence[jax.ShapeDtypeStruct], target: Target) -> list[
     return list(map(placed, structs))
 
 
+def _has_auto_split(mesh: AbstractMesh) -> bool:
+    return any(mesh.shape[name] > 1 for name in mesh.auto_axes)
+
+
 def _placed(struct: jax.ShapeDtypeStruct, sharding: NamedSharding | None) -> jax.ShapeDtypeStruct:
     return cast(jax.ShapeDtypeStruct, struct.update(sharding=sharding))
-
-
-def _named_meshes(jaxpr: Any) -> Iterator[Mesh]:
-    params = (param for eqn in all_eqns(jaxpr) for param in eqn.params.values())
-    parts = (part for param in params for part in (param if isinstance(param, tuple) else (param,)))
-    meshes = (part.mesh if isinstance(part, NamedSharding) else part for part in parts)
-    return (mesh for mesh in meshes if isinstance(mesh, Mesh))

@@ -1,22 +1,28 @@
-"""One traced call of a loss, and its gradient as the user will compile it."""
+"""One traced call of a loss, as a flat function of its operands.
+
+>>> program = Program(lambda p, x: jnp.sin(x * p["w"]).sum(), ({"w": jnp.ones(3)}, jnp.ones(3)), None)
+>>> [op.name for op in program.normal_form[0].ops], program.varied(argnums=0)
+(['mul', 'sin', 'reduce_sum'], (0,))
+"""
 
 from __future__ import annotations
 
+import itertools
 import numbers
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import Jaxpr
 
+from remat._types import Array, Function, PyTree
 from remat.compat.jaxprs import all_eqns, op_name
 from remat.graph.digests import type_text
 from remat.graph.ir import Env, Graph, Value, flatten, is_inexact
-from remat.graph.partitions import Partition
 from remat.loops.modes import GATE
-from remat.planner.cost.block import Block
-from remat.planner.solver.segment import Must
+from remat.planner.trace.musts import Must
 from remat.planner.trace.normalise import normalised
 from remat.planner.trace.operands import is_differentiated, is_ref, placed_on
 from remat.regions.dissolving import dissolved
@@ -24,7 +30,6 @@ from remat.targets.target import parse_device
 from remat.trees.calls import Call, lift
 
 Argnums: TypeAlias = int | Sequence[int]
-Evaluate: TypeAlias = Callable[..., list[Any]]
 
 MOST_OPS = 250_000
 
@@ -34,9 +39,9 @@ class Program:
 
     def __init__(
         self,
-        fun: Callable[..., Any],
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any] | None,
+        fun: Function,
+        args: Sequence[PyTree],
+        kwargs: Mapping[str, PyTree] | None,
         *,
         floats_of: Argnums | None = None,
         device: str | jax.Device | None = None,
@@ -52,8 +57,7 @@ class Program:
         self.call, self.jaxpr = _traced(fun, tuple(args), dict(kwargs or {}), floats_of, parse_device(device))
         self._names = _op_names(self.jaxpr)
         self._closed_over = [const for const in self.jaxpr.consts if isinstance(const, jax.core.Tracer)]
-        self.operands = [*self.call.arrays, *self._closed_over]
-        self._blocks: dict[Hashable, Block] = {}
+        self.operands: list[Array] = [*self.call.arrays, *self._closed_over]
 
     @property
     def arguments(self) -> tuple[tuple[str, str], ...]:
@@ -61,7 +65,7 @@ class Program:
         return tuple(zip(self.call.paths, map(type_text, self.jaxpr.in_avals), strict=True))
 
     @cached_property
-    def bare_jaxpr(self) -> Any:
+    def bare_jaxpr(self) -> Jaxpr:
         """The trace with remat's regions dissolved, so that it shows only what the user wrote."""
         if self._names.isdisjoint({"checkpoint", GATE}):  # no region, and none of our loops
             return self.jaxpr
@@ -72,40 +76,31 @@ class Program:
     def normal_form(self) -> tuple[Graph, dict[Value, Must]]:
         return normalised(self.bare_jaxpr)
 
-    def block(
-        self, varied: Sequence[int], splits: Sequence[Partition], *, is_loss: bool, tile: bool
-    ) -> Block:
-        if (key := (tuple(varied), tuple(splits), is_loss, tile)) not in self._blocks:
-            self._blocks[key] = self._block(*key)
-        return self._blocks[key]
-
-    def _block(self, varied: Sequence[int], splits: Sequence[Partition], is_loss: bool, tile: bool) -> Block:
-        graph, musts = self.normal_form
+    def values_of(self, positions: Iterable[int]) -> list[Value]:
+        """These operands as values of the normal form, which holds closed-over tracers as constants."""
+        graph = self.normal_form[0]
         hoisted = {id(const): value for value, const in graph.constants.items()}
-        values = [*graph.inputs, *(hoisted.get(id(tracer), -1) for tracer in self._closed_over)]
-        return Block(
-            graph,
-            musts,
-            varied=[values[i] for i in varied if i < len(values) and values[i] >= 0],
-            free=graph.inputs,
-            given_splits=dict(zip(graph.inputs, splits, strict=False)),
-            loss=graph.outputs[0] if is_loss else None,
-            tile=tile,
-        )
+        values = dict(enumerate([*graph.inputs, *(hoisted.get(id(x)) for x in self._closed_over)]))
+        return [value for value in map(values.get, positions) if value is not None]
 
-    def environment(self, graph: Graph, operands: Sequence[Any]) -> Env:
+    def environment(self, graph: Graph, operands: Sequence[Array]) -> Env:
         count = len(graph.inputs)
         replaced = {id(old): new for old, new in zip(self._closed_over, operands[count:], strict=True)}
         constants = {value: replaced.get(id(const), const) for value, const in graph.constants.items()}
         return constants | dict(zip(graph.inputs, operands, strict=False))
 
-    def unplanned(self, *operands: Any) -> list[Any]:
+    def unplanned(self, *operands: Array) -> list[Array]:
         """The function's own equations, its checkpoints included."""
         graph = flatten(self.jaxpr, opens=lambda eqn: False)
         return graph.evaluate(self.environment(graph, operands))
 
+    def unannotated(self, *operands: Array) -> list[Array]:
+        """The function without its checkpoints."""
+        graph = self.normal_form[0]
+        return graph.evaluate(self.environment(graph, operands))
+
     @property
-    def floats(self) -> dict[int, Any]:
+    def floats(self) -> dict[int, Array]:
         """The operands that can have a gradient, by position."""
         return {index: operand for index, operand in enumerate(self.operands) if _is_inexact(operand)}
 
@@ -114,7 +109,10 @@ class Program:
 
         It must be exact, since the compiler also uses each gradient's buffer as scratch space.
         """
-        chosen = self._positions(argnums)
+        count, listed = self._argument_count, as_tuple(argnums)
+        if outside := [number for number in listed if not -count <= number < count]:
+            raise ValueError(f"argnums has {outside[0]}, but {self.name} got {count} positional arguments.")
+        chosen = {number % count for number in listed}
         wanted = [is_differentiated(operand) for operand in self.operands]
         if not any(wanted):  # under an inner jit nothing shows, and a closed-over tracer may be anything
             pairs = zip(self.call.owners, self.call.trainable, strict=True)
@@ -127,13 +125,6 @@ class Program:
                 "so there is no gradient to make room for. Point it at the parameters, as for jax.grad."
             )
         return varied
-
-    def _positions(self, argnums: Argnums) -> set[int]:
-        count = self._argument_count
-        listed = as_tuple(argnums)
-        if outside := [number for number in listed if not -count <= number < count]:
-            raise ValueError(f"argnums has {outside[0]}, but {self.name} got {count} positional arguments.")
-        return {number % count for number in listed}
 
     def check_loss(self, has_aux: bool) -> None:
         result = self.call.result([jax.ShapeDtypeStruct(a.shape, a.dtype) for a in self.jaxpr.out_avals])
@@ -153,11 +144,6 @@ class Program:
                 f"The loss must be a real scalar, but {self.name} returns {_shown(loss)}: {hint}."
             )
 
-    def unannotated(self, *operands: Any) -> list[Any]:
-        """The function without its checkpoints."""
-        graph = self.normal_form[0]
-        return graph.evaluate(self.environment(graph, operands))
-
 
 def as_tuple(argnums: Argnums) -> tuple[int, ...]:
     listed = tuple(argnums) if isinstance(argnums, Sequence) else (argnums,)
@@ -167,13 +153,13 @@ def as_tuple(argnums: Argnums) -> tuple[int, ...]:
 
 
 def _traced(
-    fun: Callable[..., Any],
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
+    fun: Function,
+    args: tuple[PyTree, ...],
+    kwargs: dict[str, PyTree],
     floats_of: Argnums | None,
     device: jax.Device | None,
-) -> tuple[Call, Any]:
-    def traced(call: Call) -> tuple[Call, Any]:
+) -> tuple[Call, Jaxpr]:
+    def traced(call: Call) -> tuple[Call, Jaxpr]:
         if device is not None:
             call.arrays = [
                 placed_on(device, x, path) for x, path in zip(call.arrays, call.paths, strict=True)
@@ -194,7 +180,7 @@ def _traced(
     return traced(lift(fun, args, kwargs))
 
 
-def _with_traced_floats(tree: Any) -> Any | None:
+def _with_traced_floats(tree: PyTree) -> PyTree | None:
     """`tree` with the floats in its plain containers as arrays, or None if it has none."""
     if type(tree) is float:
         return jnp.asarray(tree)
@@ -207,26 +193,25 @@ def _with_traced_floats(tree: Any) -> Any | None:
     return items | changed if isinstance(tree, dict) else type(tree)((items | changed).values())
 
 
-def _jaxpr(call: Call) -> Any:
+def _jaxpr(call: Call) -> Jaxpr:
     # A new function object each time, or JAX's trace cache would serve stale closed-over values.
     return jax.make_jaxpr(lambda *arrays: call.pure(*arrays))(*call.arrays)
 
 
-def _op_names(jaxpr: Any) -> frozenset[str]:
-    names = set()
-    for count, eqn in enumerate(all_eqns(jaxpr)):
-        if count == MOST_OPS:
-            raise ValueError(
-                f"The function traces to more than {MOST_OPS:,} ops, which is the most that remat analyses. "
-                "Write its repeated layers or steps with lax.scan, whose body counts once."
-            )
-        names.add(op_name(eqn))
-    return frozenset(names)
+def _op_names(jaxpr: Jaxpr) -> frozenset[str]:
+    eqns = all_eqns(jaxpr)
+    names = frozenset(map(op_name, itertools.islice(eqns, MOST_OPS)))
+    if next(eqns, None) is not None:
+        raise ValueError(
+            f"The function traces to more than {MOST_OPS:,} ops, which is the most that remat analyses. "
+            "Write its repeated layers or steps with lax.scan, whose body counts once."
+        )
+    return names
 
 
-def _is_inexact(operand: Any) -> bool:
+def _is_inexact(operand: Array) -> bool:
     return is_inexact(operand if hasattr(operand, "dtype") else jax.typeof(operand)) and not is_ref(operand)
 
 
-def _shown(result: Any) -> str:
+def _shown(result: PyTree) -> str:
     return repr(jax.tree.map(lambda x: type_text(x) if hasattr(x, "dtype") else x, result)).replace("'", "")

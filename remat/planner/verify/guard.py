@@ -18,7 +18,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
 import jax
 from jax.custom_derivatives import SymbolicZero
@@ -26,11 +26,15 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from remat._errors import BudgetError
+from remat._types import Array, PyTree
 from remat._units import show_bytes
 from remat.compat.lowering import lowering_target
+from remat.compat.traces import MappedAxis
 from remat.graph.ir import remat_plan_mark
 from remat.graph.sources import Source
 from remat.targets.measuring import Measurement
+
+T = TypeVar("T")
 
 # A batch, or a gradient gathered on one device, is not measured. It passes only with this much room to spare.
 _MARGIN = 2
@@ -95,10 +99,10 @@ class _Use:
         return self
 
 
-def guarded(loss: Any, floats: dict[int, Any], promise: Promise) -> Any:
+def guarded(loss: Array, floats: dict[int, Array], promise: Promise) -> Array:
     """`loss` itself. `floats` are the operands that could be differentiated, by position."""
 
-    def rule(primals: Any, tangents: Any) -> tuple[Any, Any]:
+    def rule(primals: PyTree, tangents: PyTree) -> tuple[Array, PyTree]:
         (value, _), (tangent, others) = primals, tangents
         if type(tangent) is SymbolicZero:
             return value, tangent
@@ -110,25 +114,27 @@ def guarded(loss: Any, floats: dict[int, Any], promise: Promise) -> Any:
     return watched(loss, floats)
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, use: _Use) -> tuple[Any, Any]:
+def _jvp(primals: Sequence[Array], tangents: Sequence[Array], *, use: _Use) -> tuple[Array, Array]:
     return _marker_p.bind(*primals, use=use), tangents[0]
 
 
-def _transpose(cotangent: Any, _: Any, loss: Any, *, use: _Use) -> list[Any]:
-    if type(cotangent) is ad.Zero or use.is_gradient:
+def _transpose(cotangent: Array, _: Array, loss: Array, *, use: _Use) -> list[Array | None]:
+    if isinstance(cotangent, ad.Zero) or use.is_gradient:
         return [cotangent, None]
     use = dataclasses.replace(use, is_gradient=True).checked()
     use.promise.check_varied(use.varied)
     return [_marker_p.bind(cotangent, loss, use=use), None]
 
 
-def _batched(axis: Any, operands: Sequence[Any], dims: Sequence[int | None], *, use: _Use) -> tuple[Any, Any]:
+def _batched(
+    axis: MappedAxis, operands: Sequence[Array], dims: Sequence[int | None], *, use: _Use
+) -> tuple[Array, int | None]:
     if dims[1] is not None:  # `jacrev` and `hessian` batch only the tangent
         use = dataclasses.replace(use, batch_size=use.batch_size * axis.size).checked()
     return _marker_p.bind(*operands, use=use), dims[0]
 
 
-def _lowered(context: Any, x: Any, _: Any, *, use: _Use) -> list[Any]:
+def _lowered(context: mlir.LoweringRuleContext, x: T, _: T, *, use: _Use) -> list[T]:
     promise, (platforms, device_count) = use.promise, lowering_target(context)
     if use.is_gradient and platforms != {promise.platform}:
         raise ValueError(

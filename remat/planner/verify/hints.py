@@ -9,33 +9,26 @@ from __future__ import annotations
 
 import itertools
 
+from remat._types import FlatFunction
+from remat.graph.toolkit import REBUILDABLE
 from remat.loops.arithmetic import loop_options
-from remat.planner.cost.block import HAS_BODIES, Block, inner_musts
-from remat.planner.emit.evaluation import evaluator
-from remat.planner.options.segments import model_of, region_inputs
-from remat.planner.solver.segment import Must
+from remat.planner.options.segments import Translation
+from remat.planner.options.tiled import TiledBlock
 from remat.planner.solver.steps import Layout, Nest, Span, Steps, Tiles, spans_of
-from remat.planner.trace.program import Evaluate
-from remat.planner.verify.measuring import Meter
+from remat.planner.trace.musts import RUN_ONCE, Must
+from remat.planner.trace.normalise import inner_musts
+from remat.planner.verify.measuring import GradientStep
 from remat.targets.chips import hardware_of
 
-_RUN_ONCE = {Must.SAVE, Must.OFFLOAD}
 
-
-def block_of(meter: Meter, tile: bool) -> Block:
-    return meter.program.block(meter.varied, meter.splits, is_loss=True, tile=tile)
-
-
-def proved(meter: Meter, layout: Layout | None) -> Evaluate | None:
-    """The meter's program as `layout` has it, or None if that is not sound."""
+def proved(step: GradientStep, layout: Layout | None) -> FlatFunction | None:
+    """The step's program as `layout` has it, or None if that is not sound."""
     if layout is None:
-        return meter.program.unplanned
-    if not is_sound(block := block_of(meter, layout.tile), layout.steps):
-        return None
-    return evaluator(meter.program, block, layout, meter)
+        return step.program.unplanned
+    return step.planned(layout) if is_sound(step.block(layout.tile), layout.steps) else None
 
 
-def is_sound(block: Block, steps: Steps) -> bool:
+def is_sound(block: TiledBlock, steps: Steps) -> bool:
     """Whether `steps` run each op, tile only what is proved, and repeat nothing that must run once."""
     spans = [(s, isinstance(step, Nest)) for step in steps for s in spans_of(step)]
     bounds = [0, *(bound for span, _ in spans for bound in (span.start, span.stop)), len(block.graph.ops)]
@@ -43,16 +36,16 @@ def is_sound(block: Block, steps: Steps) -> bool:
     return in_order and all(_is_sound(block, span, nested) for span, nested in spans)
 
 
-def _is_sound(block: Block, span: Span, nested: bool) -> bool:
+def _is_sound(block: TiledBlock, span: Span, nested: bool) -> bool:
     choice, ops = span.choice, block.graph.ops[span.start : span.stop]
     if (nested or choice.region or choice.checkpoints) and any(op.has_side_effects for op in ops):
         return False
     musts = {block.must(op) for op in ops}.union(*map(inner_musts, ops))
-    if (nested or choice.checkpoints) and musts & _RUN_ONCE:
+    if (nested or choice.checkpoints) and musts & RUN_ONCE:
         return False
     if choice.bodies:
         return len(ops) == 1 and _has_sound_bodies(block, span)
-    inputs = range(len(region_inputs(block, span.start, span.stop)))
+    inputs = range(len(block.inputs_of(span.start, span.stop)))
     return (
         all(position in inputs for position in choice.offloaded_inputs)
         and all(_is_offered(block, span, tiles) for tiles in choice.tiles)
@@ -60,28 +53,28 @@ def _is_sound(block: Block, span: Span, nested: bool) -> bool:
     )
 
 
-def _has_sound_bodies(block: Block, span: Span) -> bool:
+def _has_sound_bodies(block: TiledBlock, span: Span) -> bool:
     op, choice = block.graph.ops[span.start], span.choice
-    if op.name not in HAS_BODIES or len(bodies := block.bodies(span.start)) != len(choice.bodies):
+    if op.name not in REBUILDABLE or len(bodies := block.bodies(span.start)) != len(choice.bodies):
         return False
-    nestings = [loop.checkpoints for loop in loop_options(bodies[0].trips)] if op.name == "scan" else []
-    return choice.checkpoints in (None, *nestings) and all(map(is_sound, bodies, choice.bodies))
+    loops = loop_options(bodies[0].boundary.trips) if op.name == "scan" else ()
+    is_offered = choice.checkpoints in (None, *(loop.checkpoints for loop in loops))
+    return is_offered and all(map(is_sound, bodies, choice.bodies))
 
 
-def _is_offered(block: Block, span: Span, tiles: Tiles) -> bool:
+def _is_offered(block: TiledBlock, span: Span, tiles: Tiles) -> bool:
     group = block.groups.get(span.start + tiles.offset)
     if group is None or tiles.offset < 0 or group.stop > span.stop or tiles.way not in range(len(group.ways)):
         return False
     return tiles.count in group.ways[tiles.way].tile_counts()
 
 
-def _keeps_musts(block: Block, span: Span) -> bool:
+def _keeps_musts(block: TiledBlock, span: Span) -> bool:
     choice = span.choice
-    segment = model_of(block, span.start, span.stop, hardware_of("cpu"), tiles=choice.tiles).segment
-    held = {i for i, node in enumerate(segment.nodes) if node.offset in choice.saved + choice.offloaded}
-    replayed = segment.ancestors(segment.needs, held)
+    segment = Translation(block, span.start, span.stop, hardware_of("cpu"), choice.tiles).segment
+    replayed = segment.replayed(choice)
     broken = (
-        (node.must in _RUN_ONCE and index in replayed)
+        (node.must in RUN_ONCE and index in replayed)
         or (node.must in (Must.RECOMPUTE, Must.OFFLOAD) and node.offset in choice.saved)
         for index, node in enumerate(segment.nodes)
     )

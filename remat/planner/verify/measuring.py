@@ -5,34 +5,39 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
 
 import jax
 from jax.sharding import AxisType
 
+from remat._types import FlatFunction
 from remat.compat.effects import declared_effects
-from remat.compat.jaxprs import inner_eqns
+from remat.compat.jaxprs import aval_of, inner_eqns
 from remat.compat.versions import FATAL_ELEMENTS_ON_CPU
 from remat.graph.costs import eqn_cost
+from remat.graph.cpu import Workarounds
 from remat.graph.digests import type_text
-from remat.graph.ir import flatten, is_call_or_checkpoint
+from remat.graph.ir import Graph, flatten, is_call_or_checkpoint
 from remat.graph.partitions import Partition, op_shards, partition_of, splits
 from remat.graph.primitives import Effect
-from remat.graph.toolkit import (
-    needed_ops,
-)
+from remat.graph.toolkit import needed_ops
+from remat.planner.cost.block import Block
+from remat.planner.emit.evaluation import evaluator
+from remat.planner.options.tiled import TiledBlock, tiled
+from remat.planner.solver.steps import Layout, Steps
 from remat.planner.trace.gradients import gradient, traced_gradient
 from remat.planner.trace.operands import compilable, hidden_mesh, is_on_host, pinned, struct_of, target_of
-from remat.planner.trace.program import Argnums, Evaluate, Program
+from remat.planner.trace.program import Argnums, Program
 from remat.targets.measuring import Measurement, device_bytes, digest_of, measure
 from remat.targets.target import CompilerOptions, Target
 
 
 @dataclass(frozen=True)
-class Meter:
-    """Compiles `jit(value_and_grad(...))` of a program for its operands' devices.
+class GradientStep:
+    """`jit(value_and_grad(...))` of a program, on its operands' devices.
 
+    Its methods take an `evaluate`, which is the program in some form: as it is, or as a plan has it.
+    `varied` are the operands that get a gradient, and `structs` the types and shardings of all.
     `examples` are devices on which the program was seen before, for when a trace does not show its own.
     """
 
@@ -41,18 +46,18 @@ class Meter:
     structs: tuple[jax.ShapeDtypeStruct, ...]
     compiler_options: CompilerOptions = ()
     examples: tuple[jax.Device, ...] = ()
+    _blocks: dict[bool, TiledBlock] = field(default_factory=dict, init=False, compare=False)
 
     @classmethod
-    def of(cls, program: Program, argnums: Argnums, compiler_options: CompilerOptions = ()) -> Meter:
-        return cls(
-            program, program.varied(argnums), tuple(map(struct_of, program.operands)), compiler_options
-        )
+    def of(cls, program: Program, argnums: Argnums, compiler_options: CompilerOptions = ()) -> GradientStep:
+        structs = tuple(map(struct_of, program.operands))
+        return cls(program, program.varied(argnums), structs, compiler_options)
 
     @classmethod
     def checked(
         cls, program: Program, argnums: Argnums, has_aux: bool, compiler_options: CompilerOptions
-    ) -> Meter:
-        """A meter for a scalar loss whose memory can be measured, or an error that says why not."""
+    ) -> GradientStep:
+        """A step for a scalar loss whose memory can be measured, or an error that says why not."""
         program.check_loss(has_aux)
         check_measurable(program)
         check_shardings_visible(program)
@@ -74,49 +79,68 @@ class Meter:
         held = (*self.structs, *(self.structs[index] for index in self.varied))
         return memory - sum(device_bytes(x) for x in held if not is_on_host(x))
 
-    def flops(self, evaluate: Evaluate) -> int:
+    def block(self, tile: bool) -> TiledBlock:
+        if tile not in self._blocks:
+            self._blocks[tile] = tiled(Block.of(self.program, self.varied, self.splits, is_loss=True), tile)
+        return self._blocks[tile]
+
+    def layouts(self, steps: Steps, tile: bool) -> list[Layout]:
+        """`steps` under each of the `Workarounds` that are worth trying, the likeliest first."""
+        return [Layout(steps, each, tile) for each in Workarounds.fences_to_try(is_cpu=self.target.is_cpu)]
+
+    def workarounds(self, layout: Layout) -> Workarounds:
+        is_sharded = any(map(any, self.splits))
+        return Workarounds.for_plan(is_cpu=self.target.is_cpu, is_sharded=is_sharded, fence=layout.fence)
+
+    def planned(self, layout: Layout) -> FlatFunction:
+        return evaluator(self.program, self.block(layout.tile), layout.steps, self.workarounds(layout))
+
+    def splits_in(self, graph: Graph) -> list[Partition]:
+        """The split of every value in a graph of the operands."""
+        return splits(graph, dict(zip(graph.inputs, self.splits, strict=False)))
+
+    def flops(self, evaluate: FlatFunction) -> int:
         """The FLOPs of the step on one device, counted from its jaxpr."""
         graph = flatten(jax.make_jaxpr(gradient(evaluate, self.varied))(*self.structs), is_call_or_checkpoint)
-        found = splits(graph, dict(zip(graph.inputs, self.splits, strict=True)))
-        return sum(
-            eqn_cost(op.eqn).flops // op_shards(op, found) for op in needed_ops(graph.ops, graph.outputs)
-        )
+        found, ops = self.splits_in(graph), needed_ops(graph.ops, graph.outputs)
+        return sum(eqn_cost(op.eqn).flops // op_shards(op, found) for op in ops)
 
-    def measure(self, evaluate: Evaluate) -> Measurement:
+    def measure(self, evaluate: FlatFunction) -> Measurement:
         if FATAL_ELEMENTS_ON_CPU and self.target.is_cpu:
             self._refuse_multiples_of(FATAL_ELEMENTS_ON_CPU)
         return measure(self._traced(evaluate), self.structs, self.target)
 
-    def digest(self, evaluate: Evaluate) -> str:
+    def digest(self, evaluate: FlatFunction) -> str:
         """The digest that a measurement would have. This only lowers."""
         return digest_of(self._traced(evaluate), self.target)
 
-    def pinned(self, evaluate: Evaluate) -> Evaluate:
+    def pinned(self, evaluate: FlatFunction) -> FlatFunction:
         """`evaluate`, with its operands sharded as measured, however they come."""
         return lambda *operands: evaluate(*map(pinned, operands, self.structs))
 
-    def for_later(self, evaluate: Evaluate) -> Callable[[tuple[int, ...]], Measurement]:
+    def for_later(self, evaluate: FlatFunction) -> Callable[[tuple[int, ...]], Measurement]:
         """A way to measure the gradient of other operands. It holds no tracer, so it may outlive the call."""
         structs, target = self.structs, self.target
         graph = flatten(jax.make_jaxpr(self.pinned(evaluate))(*structs), opens=lambda eqn: False)
-        return functools.cache(
-            lambda varied: measure(
-                traced_gradient(graph, varied, compilable(structs, target)), structs, target
-            )
-        )
 
-    def _traced(self, evaluate: Evaluate) -> jax.stages.Traced:
+        def measured(varied: tuple[int, ...]) -> Measurement:
+            return measure(traced_gradient(graph, varied, compilable(structs, target)), structs, target)
+
+        return functools.cache(measured)
+
+    def _traced(self, evaluate: FlatFunction) -> jax.stages.Traced:
         return traced_gradient(self.pinned(evaluate), self.varied, compilable(self.structs, self.target))
 
     def _refuse_multiples_of(self, elements: int) -> None:
         graph = self.program.normal_form[0]
         for op in graph.ops:
-            eqns = (op.eqn, *inner_eqns(op.eqn))
-            for aval in (var.aval for eqn in eqns for var in eqn.outvars):
-                if not (size := math.prod(getattr(aval, "shape", ()))) or size % elements:
-                    continue
-                found = splits(graph, dict(zip(graph.inputs, self.splits, strict=False)))
-                if size // op_shards(op, found) % elements == 0:
+            for aval in (aval_of(var) for eqn in (op.eqn, *inner_eqns(op.eqn)) for var in eqn.outvars):
+                size = math.prod(getattr(aval, "shape", ()))
+                if (
+                    size
+                    and not size % elements
+                    and not size // op_shards(op, self.splits_in(graph)) % elements
+                ):
                     raise ValueError(
                         f"{op.source} makes a {type_text(aval)}, and the CPU compiler of jax "
                         f"{jax.__version__} can crash on a multiple of {elements:,} elements. Change one of "
@@ -143,13 +167,10 @@ def check_measurable(program: Program) -> None:
 
 def check_shardings_visible(program: Program) -> None:
     if (mesh := hidden_mesh(program.operands)) is not None:
+        axes = ", ".join(f"{name}={size}" for name, size in mesh.shape.items())
         raise ValueError(
-            f"The arguments of {program.name} are traced on a mesh with Auto axes ({_axes(mesh)}), where "
+            f"The arguments of {program.name} are traced on a mesh with Auto axes ({axes}), where "
             "their shardings cannot be seen, so remat needs example arguments. Before jit, call "
             ".plan_for(*args) on the auto function or use remat.plan(fun, *args, budget=...), with sharded "
             "arrays or ShapeDtypeStructs."
         )
-
-
-def _axes(mesh: Any) -> str:
-    return ", ".join(f"{name}={size}" for name, size in mesh.shape.items())

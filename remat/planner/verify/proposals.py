@@ -16,8 +16,8 @@ _NEGLIGIBLE = 0.004  # of the forward pass
 def chain_search(
     chain: Chain,
     second_opinion: Callable[[], Chain],
-    measure: Callable[[Solution, bool], Measurement],
-    fences: tuple[bool, ...],
+    measure: Callable[[Solution, int], Measurement],
+    variants: int,
 ) -> Search[Solution]:
     levelled, other = _levelled(chain), functools.cache(second_opinion)
     return Search(
@@ -26,7 +26,7 @@ def chain_search(
         lambda: map(_lowest, (chain, levelled)),
         second_opinion=lambda: _proposals(other()),
         near_the_floor=lambda: _proposals(levelled),
-        fences=fences,
+        variants=variants,
     )
 
 

@@ -9,14 +9,15 @@ budget of 100:
     limit 84    estimate 83   measured 99    fits, and close enough
 
 It knows nothing of what a candidate is. A loss's is a solution of its chain, and a pipeline's is a plan for
-each stage on a device.
+each stage on a device. A candidate may have several *variants*, which the model cannot tell apart and the
+compiler can. They are numbered from 0, the likeliest first.
 """
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
@@ -60,7 +61,7 @@ class Proposals(Generic[C]):
 @dataclass(frozen=True)
 class Trial(Generic[C]):
     candidate: C
-    fence: bool
+    variant: int
     measurement: Measurement
 
     @property
@@ -76,23 +77,23 @@ class Search(Generic[C]):
         last_resorts: A few of the smallest candidates. The smallest of them as measured is the floor.
         second_opinion: Candidates that differ from `proposals` in ways that only the compiler can judge.
         near_the_floor: Candidates for a budget that the floor meets and none of `proposals` did.
-        fences: The settings of the fence that are worth trying, the likeliest first.
+        variants: How many each candidate has. `measure` takes a candidate and the number of one.
     """
 
     def __init__(
         self,
-        measure: Callable[[C, bool], Measurement],
+        measure: Callable[[C, int], Measurement],
         proposals: Callable[[], Proposals[C]],
         last_resorts: Callable[[], Iterable[C]],
         *,
         second_opinion: Callable[[], Proposals[C]] | None = None,
         near_the_floor: Callable[[], Proposals[C]] | None = None,
-        fences: tuple[bool, ...] = (False,),
+        variants: int = 1,
     ) -> None:
         self._measure, self._proposals, self._last_resorts = measure, proposals, last_resorts
         self._second_opinion, self._near_the_floor = second_opinion, near_the_floor or proposals
-        self._fences = fences
-        self._measured: dict[tuple[Hashable, bool], Measurement] = {}
+        self._variants = variants
+        self._measured: dict[tuple[Hashable, int], Measurement] = {}
 
     def within(self, budget_bytes: int) -> Trial[C] | None:
         """The cheapest candidate found to fit. There is one for any budget that the floor fits."""
@@ -106,30 +107,29 @@ class Search(Generic[C]):
     @functools.cached_property
     def floor(self) -> Trial[C]:
         """It does not depend on any budget."""
-        trials = (self._trial(each, fence) for each in self._last_resorts() for fence in self._fences)
+        trials = (self._trial(each, n) for each in self._last_resorts() for n in range(self._variants))
         return min(trials, key=lambda trial: trial.size)
 
-    def measured(self, candidate: C, fences: Sequence[bool] = ()) -> Trial[C]:
-        first, *others = fences or self._fences
-        trial = self._trial(candidate, first)
-        # A peak far above the model's may come from the compiler's ordering, which a fence changes.
-        if others and not trial.measurement.fits(_SUSPICIOUS * candidate.peak_bytes):
-            refused, size_bytes = (other := self._trial(candidate, others[0])).size
+    def measured(self, candidate: C, variant: int = 0) -> Trial[C]:
+        trial = self._trial(candidate, variant)
+        # A peak far above the model's may come from the compiler's ordering, which the next variant changes.
+        if variant + 1 < self._variants and not trial.measurement.fits(_SUSPICIOUS * candidate.peak_bytes):
+            refused, size_bytes = (other := self._trial(candidate, variant + 1)).size
             return other if not refused and (False, _SUSPICIOUS * size_bytes) < trial.size else trial
         return trial
 
-    def _trial(self, candidate: C, fence: bool) -> Trial[C]:
-        if (key := (candidate.steps, fence)) not in self._measured:
-            self._measured[key] = self._measure(candidate, fence)
-        return Trial(candidate, fence, self._measured[key])
+    def _trial(self, candidate: C, variant: int) -> Trial[C]:
+        if (key := (candidate.steps, variant)) not in self._measured:
+            self._measured[key] = self._measure(candidate, variant)
+        return Trial(candidate, variant, self._measured[key])
 
     def _probed(self, bracket: _Bracket[C]) -> _Bracket[C]:
-        fences = self._fences
+        variant = 0
         for _ in range(_MOST_PROBES):
             if (candidate := bracket.next_candidate()) is None:
                 break
-            bracket.record(trial := self.measured(candidate, fences))
-            fences = fences[fences.index(trial.fence) :]
+            bracket.record(trial := self.measured(candidate, variant))
+            variant = trial.variant
         return bracket
 
 

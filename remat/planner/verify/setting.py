@@ -11,7 +11,7 @@ from jax.sharding import AbstractMesh, AxisType
 
 from remat.graph.partitions import Partition
 from remat.planner.trace.operands import is_hidden, mesh_of, with_split
-from remat.planner.verify.measuring import Meter
+from remat.planner.verify.measuring import GradientStep
 
 
 @dataclass(frozen=True)
@@ -29,34 +29,30 @@ class Setting:
     varied: tuple[int, ...]
 
     @classmethod
-    def of(cls, meter: Meter) -> Setting:
-        target = meter.target
-        return cls(jax.__version__, target.kind, target.digest, mesh_axes(meter), meter.splits, meter.varied)
+    def of(cls, step: GradientStep) -> Setting:
+        target = step.target
+        return cls(jax.__version__, target.kind, target.digest, mesh_axes(step), step.splits, step.varied)
 
-    def lent_to(self, meter: Meter, devices: Sequence[jax.Device]) -> Meter:
-        """`meter`, with this setting's shardings and `devices` wherever a trace does not show its own."""
-        meter = dataclasses.replace(meter, examples=tuple(devices))
-        if not self.mesh or len(self.splits) != len(meter.structs):
-            return meter
-        hidden = [is_hidden(operand) for operand in meter.program.operands]
-        if mesh_axes(meter) == self.mesh:
-            mesh = mesh_of(meter.structs)
-            hidden = [
-                hides and struct.sharding is not None
-                for hides, struct in zip(hidden, meter.structs, strict=True)
-            ]
-        elif mesh_of(meter.structs) is None and jax.sharding.get_abstract_mesh().empty:
+    def lent_to(self, step: GradientStep, devices: Sequence[jax.Device]) -> GradientStep:
+        """`step`, with this setting's shardings and `devices` wherever a trace does not show its own."""
+        step = dataclasses.replace(step, examples=tuple(devices))
+        if not self.mesh or len(self.splits) != len(step.structs):
+            return step
+        hidden, mesh = list(map(is_hidden, step.program.operands)), mesh_of(step.structs)
+        if mesh is None and jax.sharding.get_abstract_mesh().empty:
             names, sizes = zip(*self.mesh, strict=True)
             # `jit(in_shardings=...)` leaves no sign in a trace.
             mesh = AbstractMesh(sizes, names, (AxisType.Auto,) * len(names))
+        elif mesh is not None and mesh_axes(step) == self.mesh:
+            hidden = [hides and x.sharding is not None for hides, x in zip(hidden, step.structs, strict=True)]
         else:
-            return meter
+            return step
         structs = tuple(
             with_split(struct, mesh, split) if hides else struct
-            for struct, split, hides in zip(meter.structs, self.splits, hidden, strict=True)
+            for struct, split, hides in zip(step.structs, self.splits, hidden, strict=True)
         )
-        lent = dataclasses.replace(meter, structs=structs)
-        return lent if lent.target.devices or mesh_axes(meter) else meter
+        lent = dataclasses.replace(step, structs=structs)
+        return lent if lent.target.devices or mesh_axes(step) else step
 
     def contrast(self, other: Setting) -> str:
         """How `other` differs, in words."""
@@ -74,6 +70,6 @@ class Setting:
         return "a constant, a derivative rule, a policy or remat's version differs"
 
 
-def mesh_axes(meter: Meter) -> tuple[tuple[str, int], ...]:
-    mesh = mesh_of(meter.structs)
+def mesh_axes(step: GradientStep) -> tuple[tuple[str, int], ...]:
+    mesh = mesh_of(step.structs)
     return tuple(mesh.shape.items()) if mesh is not None and mesh.size > 1 else ()

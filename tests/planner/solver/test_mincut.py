@@ -5,7 +5,8 @@ from fractions import Fraction
 import pytest
 
 from remat.planner.solver.mincut import cheapest_replay, replay_sets
-from remat.planner.solver.segment import Must, Node, Segment, Slot
+from remat.planner.solver.segment import Node, Segment, Slot
+from remat.planner.trace.musts import Must
 
 
 def random_segment(seed, musts=()):

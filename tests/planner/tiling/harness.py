@@ -23,6 +23,10 @@ def normal(*shape):
     return np.random.default_rng(shape).normal(size=shape).astype(np.float32)
 
 
+def first_refusal(tilings):
+    return next(iter(tilings.refusals.values()))
+
+
 def longest(group):
     return max(group.ways, key=lambda way: way.length)
 

@@ -76,7 +76,7 @@ def by_one_descent_step(b):
 def test_an_op_with_a_drawback_is_left_whole(middle, words):
     tilings = tilings_of(loss_through(middle), PARAMS, min_bytes=LARGE)
     assert not tilings.groups
-    assert any(words in refusal.reason for refusal in tilings.refusals)
+    assert any(words in reason for reason in tilings.refusals.values())
 
 
 def in_half(z):

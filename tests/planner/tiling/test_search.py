@@ -9,7 +9,7 @@ from jax import lax
 from remat.graph.toolkit import free_values
 from remat.planner.tiling.groups import tile_counts
 from tests.helpers import assert_trees_close
-from tests.planner.tiling.harness import compiled, normal, tiled, tilings_of
+from tests.planner.tiling.harness import compiled, first_refusal, normal, tiled, tilings_of
 
 BATCH, TOKENS, HEADS, WIDTH, VOCAB = 2, 40, 4, 8, 200
 PARAMS = {
@@ -82,7 +82,7 @@ def test_a_sharded_axis_is_never_tiled():
 
     tilings = tilings_of(transformer, PARAMS, min_bytes=20_000, is_sharded=lambda value, axis: True)
     assert not tilings.groups
-    assert "the axis is sharded" in tilings.refusals[0].reason
+    assert "the axis is sharded" in first_refusal(tilings)
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,7 @@ def test_a_sharded_axis_is_never_tiled():
 def test_a_refusal_names_the_cause(mix, words):
     tilings = tilings_of(lambda p: jnp.sin(mix(p["x"] @ p["embed"].T)).sum(), PARAMS, min_bytes=20_000)
     assert not tilings.groups
-    assert re.search(words, tilings.refusals[0].reason)
+    assert re.search(words, first_refusal(tilings))
 
 
 def test_side_effects_keep_their_order():
@@ -154,7 +154,7 @@ def test_a_custom_vjp_is_tiled_only_on_the_way_to_the_loss():
 
     recomputed = tilings_of(loss, PARAMS, min_bytes=20_000, is_loss=False)
     assert not recomputed.groups
-    assert "custom_vjp" in recomputed.refusals[0].reason
+    assert "custom_vjp" in first_refusal(recomputed)
 
 
 def with_rules(function, forward, backward):

@@ -7,7 +7,7 @@ import optax
 import pytest
 
 from tests.helpers import assert_trees_close
-from tests.planner.tiling.harness import compiled, normal, tiled
+from tests.planner.tiling.harness import compiled, first_refusal, normal, tiled
 
 TOKENS, WIDTH, VOCAB = 125, 8, 512
 
@@ -168,7 +168,7 @@ def test_dropout_has_the_same_bits():
     ours = check(loss, tuple(qkv), jax.random.key(0), is_loss=False, shrinks=1)
     graph, (group,) = ours.tilings.graph, ours.tilings.groups
     assert not any(op.name.startswith("random") for op in graph.ops[group.start : group.stop])
-    assert "Random bits" in ours.tilings.refusals[0].reason
+    assert "Random bits" in first_refusal(ours.tilings)
 
 
 MLPS = {

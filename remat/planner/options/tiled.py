@@ -1,0 +1,68 @@
+"""A block with the groups of ops that a plan may run in tiles. Steps number the ops of this form."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from remat.graph.ir import Value
+from remat.graph.toolkit import bodies_of
+from remat.planner.cost.block import Block
+from remat.planner.solver.steps import Tiles
+from remat.planner.tiling import Group, Tilings, find_groups
+
+# Tiling looks at values of at least this share of the largest.
+_TILEABLE_SHARE = 1 / 256
+_LEAST_TILEABLE_BYTES = 4096
+
+
+@dataclass(frozen=True, eq=False)
+class TiledBlock(Block):
+    """`tilings` is None if tiling is turned off."""
+
+    tilings: Tilings | None = None
+    _bodies: dict[int, tuple[TiledBlock, ...]] = field(default_factory=dict)
+
+    @cached_property
+    def groups(self) -> dict[int, Group]:
+        """By first op. One with a MUST_ choice is left out: its loop would replay, or skip a replay."""
+        found = self.tilings.groups if self.tilings else ()
+        return {g.start: g for g in found if not any(map(self.must, self.graph.ops[g.start : g.stop]))}
+
+    def bodies(self, index: int) -> tuple[TiledBlock, ...]:
+        if index not in self._bodies:
+            op, tile = self.graph.ops[index], self.tilings is not None
+            self._bodies[index] = tuple(tiled(self.inside(op, body), tile) for body in bodies_of(op))
+        return self._bodies[index]
+
+    def pieces(self, start: int, stop: int, tiles: Sequence[Tiles]) -> Iterator[tuple[int, Tiles | None]]:
+        """The index of each lone op in a run, and of the first op of each group that `tiles` names."""
+        by_start, index = {start + each.offset: each for each in tiles}, start
+        while index < stop:
+            yield index, by_start.get(index)
+            index = self.groups[index].stop if index in by_start else index + 1
+
+    def why_whole(self, value: Value) -> str:
+        """Why a plan that leaves `value` whole does not tile it."""
+        if self.tilings is None:
+            return "Tiling is turned off."
+        if any(value in way.sliced for group in self.groups.values() for way in group.ways):
+            return "It can be tiled, but that was not the cheapest way to meet the budget."
+        return self.tilings.refusals.get(
+            value, "No part of the graph around it is both separable and worth a loop."
+        )
+
+
+def tiled(block: Block, tile: bool) -> TiledBlock:
+    graph, tilings = block.graph, None
+    if tile:
+        largest = max((graph.size_bytes(value) for op in graph.ops for value in op.outputs), default=0)
+        tilings = find_groups(
+            graph,
+            loss=block.boundary.loss,
+            is_sharded=lambda value, axis: value < len(block.splits) and bool(block.splits[value][axis]),
+            min_bytes=max(int(largest * _TILEABLE_SHARE), _LEAST_TILEABLE_BYTES),
+        )
+        graph = tilings.graph
+    return TiledBlock(graph, block.musts, block.boundary, block.known_residuals, tilings)

@@ -11,7 +11,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
 
 from jax.extend.core import Primitive
 
@@ -37,22 +36,20 @@ __all__ = [
 @dataclass(frozen=True, repr=False)
 class _Ops(Policy):
     names: frozenset[str]
-    text: str
+    text: str | None = None  # For a policy of ours. Without it, the names are the user's.
 
     def verdict(self, site: Site) -> Verdict:
-        return Verdict.save_if(site.step.primitive.name in self.names)
+        return Verdict.save_if(site.op.primitive.name in self.names)
+
+    def op_names(self) -> tuple[str, ...]:
+        return () if self.text else tuple(self.names)
 
     def __repr__(self) -> str:
-        return self.text
-
-
-class _NamedOps(_Ops):
-    def op_names(self) -> tuple[str, ...]:
-        return tuple(self.names)
+        return self.text or f"selective({sorted(self.names)})"
 
 
 @dataclass(frozen=True, repr=False)
-class _Labels(Policy):
+class _ByLabel(Policy):
     names: frozenset[str]
     fate: Fate
 
@@ -69,7 +66,7 @@ class _Labels(Policy):
     def __invert__(self) -> Policy:
         if self.fate is Fate.OFFLOAD:
             return super().__invert__()
-        return _Labels(self.names, Fate.SAVE if self.fate is Fate.RECOMPUTE else Fate.RECOMPUTE)
+        return _ByLabel(self.names, Fate.SAVE if self.fate is Fate.RECOMPUTE else Fate.RECOMPUTE)
 
     def __repr__(self) -> str:
         return f"{self.fate.name.lower()}_names({', '.join(map(repr, self.labels()))})"
@@ -98,7 +95,7 @@ save_dots: Policy = _Ops(names_of(Kind.MATMUL) | {"scaled_matmul_wrapper"}, "sav
 
 def save_names(*labels: str) -> Policy:
     """Keep the values that `remat.name` gave one of `labels`. The ops that made them run once."""
-    return _Labels(_checked(labels), Fate.SAVE)
+    return _ByLabel(_checked(labels), Fate.SAVE)
 
 
 def recompute_names(*labels: str) -> Policy:
@@ -106,12 +103,12 @@ def recompute_names(*labels: str) -> Policy:
 
     What would be kept only in the place of one is dropped too, back to the nearest matrix product.
     """
-    return _Labels(_checked(labels), Fate.RECOMPUTE)
+    return _ByLabel(_checked(labels), Fate.RECOMPUTE)
 
 
 def offload_names(*labels: str) -> Policy:
     """Keep the values with one of `labels` in host memory, at the cost of a transfer each way."""
-    return _Labels(_checked(labels), Fate.OFFLOAD)
+    return _ByLabel(_checked(labels), Fate.OFFLOAD)
 
 
 def save_smaller_than(size: Size) -> Policy:
@@ -119,7 +116,7 @@ def save_smaller_than(size: Size) -> Policy:
     return _Smaller(parse_size(size))
 
 
-def selective(policy_fn_or_ops: Callable[..., Any] | Iterable[Primitive | str]) -> Policy:
+def selective(policy_fn_or_ops: Callable[..., object] | Iterable[Primitive | str]) -> Policy:
     """Decide op by op, as PyTorch's selective checkpointing does.
 
     `policy_fn(ctx, op, *args, **params)` gets a `SelectiveCheckpointContext`, the primitive, and its
@@ -134,8 +131,7 @@ def selective(policy_fn_or_ops: Callable[..., Any] | Iterable[Primitive | str]) 
         return Selective(policy_fn_or_ops)
     if isinstance(policy_fn_or_ops, str) or not isinstance(policy_fn_or_ops, Iterable):
         raise TypeError(f"selective takes a function or a list of primitives, but got {policy_fn_or_ops!r}.")
-    names = frozenset(map(_op_name, policy_fn_or_ops))
-    return _NamedOps(names, f"selective({sorted(names)})")
+    return _Ops(frozenset(map(_op_name, policy_fn_or_ops)))
 
 
 def _op_name(op: Primitive | str) -> str:

@@ -11,14 +11,31 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import Effect, Jaxpr, JaxprEqn, Primitive, set_current_trace
+from jax.extend.core import Effect, Jaxpr, JaxprEqn, Primitive, primitives, set_current_trace
 
-from remat._types import Array
-from remat.compat.jaxprs import with_params
+from remat._types import Array, Function, PyTree
+from remat.compat.jaxprs import op_name, with_params
 
 
 def is_high(eqn: JaxprEqn) -> bool:
     return "_prim" in eqn.params
+
+
+def usual_primitive(eqn: JaxprEqn) -> Primitive:
+    """The primitive that the op has outside these modes."""
+    return getattr(primitives, f"{op_name(eqn)}_p", eqn.primitive) if is_high(eqn) else eqn.primitive
+
+
+def skipping_zero_cotangents(eqn: JaxprEqn) -> JaxprEqn:
+    """A `custom_vjp` whose backward rule does not run when no result has a cotangent, as the old one's."""
+    if not is_high(eqn) or op_name(eqn) != "custom_vjp_call":
+        return eqn
+    rule = eqn.params["_prim"].bwd
+
+    def bwd(*args: PyTree) -> PyTree:
+        return rule(*args) if jax.tree.leaves(args[-1]) else (None, None)  # no cotangents, and no logs
+
+    return with_op_params(eqn, {"bwd": bwd})
 
 
 def with_op_params(eqn: JaxprEqn, changed: dict[str, object], lost: Collection[Effect] = ()) -> JaxprEqn:
@@ -51,4 +68,5 @@ class UnreplayedPrimitive(Primitive):
         if type(trace).__name__ != "RematTrace":
             return super().bind_with_trace(trace, args, *rest)  # type: ignore[no-untyped-call]
         with set_current_trace(trace.parent_trace):
-            return self.bind(*(trace.to_val_tracer_pair(x)[0] for x in args), **rest[-1])
+            bind: Function = self.bind
+            return bind(*(trace.to_val_tracer_pair(x)[0] for x in args), **rest[-1])

@@ -163,7 +163,7 @@ def sealed(function: Function, *args: PyTree) -> PyTree:
         return function(*jax.tree.unflatten(tree, [x for _, x in sorted((literals | arrays).items())]))
 
     def rule(primals: tuple[dict[int, Array]], tangents: tuple[dict[int, Array]]) -> tuple[PyTree, PyTree]:
-        dots = {number: dot for number, dot in tangents[0].items() if type(dot) is not SymbolicZero}
+        dots = {number: dot for number, dot in tangents[0].items() if not isinstance(dot, SymbolicZero)}
         moving = {number: primals[0][number] for number in dots}
         return call(*primals), jax.jvp(lambda moving: plain(primals[0] | moving), (moving,), (dots,))[1]
 

@@ -7,6 +7,10 @@ import jax
 # Before 0.12, linearising a scan inlines the `custom_jvp`s in it. Goes when that is the oldest version.
 LOOPS_DROP_JVP_RULES = jax.__version_info__ < (0, 12)
 
+# Before 0.12, a constant cotangent (that of `ys.sum()`) is built whole if a scan carries it. Goes when that
+# is the oldest version.
+LOOPS_BUILD_CONSTANT_CARRIES = jax.__version_info__ < (0, 12)
+
 # Before 0.11.2, XLA's CPU backend undoes an unrolled checkpoint. Goes when that is the oldest version.
 FENCE_NEEDED = jax.__version_info__ < (0, 11, 2)
 
@@ -21,6 +25,12 @@ def names_in_rules_are_saved() -> bool:
     Goes when that is the only implementation of `jax.checkpoint`.
     """
     return not jax.config.values.get("jax_remat3", False)
+
+
+def policy_name(policy: object) -> str | None:
+    """For one of `jax.checkpoint_policies`, its name, or that of the function that made it."""
+    name: str = getattr(policy, "__qualname__", type(policy).__name__)
+    return name.split(".")[0] if str(getattr(policy, "__module__", "")).startswith("jax.") else None
 
 
 def asks_custom_policies() -> bool:

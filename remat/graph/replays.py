@@ -13,7 +13,7 @@ from dataclasses import replace
 
 import jax
 from jax.extend.core import Effect as JaxEffect
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
 from remat._types import Array, FlatFunction
@@ -90,7 +90,7 @@ def _batched_print(
     return _print_p.bind(*operands, call=call, kinds=kinds), []
 
 
-_print_p = UnreplayedPrimitive("remat_print")
+_print_p: Primitive = UnreplayedPrimitive("remat_print")
 _print_p.def_impl(_print)
 _print_p.def_effectful_abstract_eval(lambda *_, call, kinds: ([], kinds))
 mlir.register_lowering(_print_p, mlir.lower_fun(_print), cacheable=False)

@@ -1,7 +1,8 @@
 """How many carries a loop's backward pass holds, and how many steps it repeats. Imports no JAX.
 
 A nested scan of widths (a, b, c) runs a * b * c steps, holds a + b + c carries, and repeats every step
-once per level. Below what nesting reaches, Griewank's binomial schedule repeats the fewest steps possible.
+once per level. Below what nesting reaches, Griewank's binomial schedule repeats the fewest steps possible
+(Griewank and Walther, "Algorithm 799: revolve", 2000).
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ _WIDEST_WHILE = 64
 
 
 @dataclass(frozen=True)
-class Nest:
+class NestedScans:
     """Nested scans that run one after another, each given by its widths, outermost first."""
 
     pieces: tuple[tuple[int, ...], ...]
@@ -71,7 +72,7 @@ def default_checkpoints(length: int) -> int:
     return max(2, math.ceil(2.1 * math.sqrt(length)) + 1)
 
 
-def nest(length: int, checkpoints: int) -> Nest | None:
+def nest(length: int, checkpoints: int) -> NestedScans | None:
     """The nest with the fewest replays, then the least code, that holds at most `checkpoints` carries.
 
     >>> nest(4096, 128).pieces, nest(13, 8).pieces, nest(4096, 12)
@@ -84,15 +85,15 @@ def nest(length: int, checkpoints: int) -> Nest | None:
 
 
 @functools.lru_cache(maxsize=256)
-def _nests(length: int, depth: int) -> tuple[Nest, ...]:
+def _nests(length: int, depth: int) -> tuple[NestedScans, ...]:
     """Nests of nearly equal widths. What the first piece leaves goes to ever shallower ones."""
     if length < 2**depth:
-        return (Nest(((length,),)),)
+        return (NestedScans(((length,),)),)
     root = round(length ** (1 / depth))
     spread = max(2, min(root // 3, 64)) if depth == 2 else 2
     widths = range(max(2, root - spread), root + spread + 1)
     inner = itertools.combinations_with_replacement(widths, depth - 1)
-    return tuple(Nest(tuple(_pieces(length, each))) for each in inner if math.prod(each) <= length)
+    return tuple(NestedScans(tuple(_pieces(length, each))) for each in inner if math.prod(each) <= length)
 
 
 def _pieces(length: int, inner: tuple[int, ...]) -> Iterator[tuple[int, ...]]:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import jax
+from jax.tree_util import KeyPath
 
+from remat._types import Array, PyTree
 from remat.trees.marks import is_array
 
 
@@ -14,16 +15,16 @@ from remat.trees.marks import is_array
 class Marked:
     """An array, the axis given for it, and its path as errors spell it."""
 
-    array: Any
+    array: Array
     axis: int
     where: str
 
 
-def marked(tree: Any, axes: Any, name: str, what: str) -> tuple[Any, dict[int, Marked]]:
+def marked(tree: PyTree, axes: PyTree, name: str, what: str) -> tuple[PyTree, dict[int, Marked]]:
     """`tree` with a stand-in for each array that has an axis, and the marks by the id of their stand-in."""
     marks = {}
 
-    def mark(path: Any, axis: Any, leaf: Any) -> Any:
+    def mark(path: KeyPath[object], axis: int, leaf: PyTree) -> PyTree:
         where = f"{what}{jax.tree_util.keystr(path)}"
         if not is_array(leaf):
             return leaf
@@ -40,7 +41,7 @@ def marked(tree: Any, axes: Any, name: str, what: str) -> tuple[Any, dict[int, M
         marks[id(stand_in)] = Marked(leaf, axis % leaf.ndim, where)
         return stand_in
 
-    def mark_all(prefix: Any, axis: Any, subtree: Any) -> Any:
+    def mark_all(prefix: KeyPath[object], axis: int | None, subtree: PyTree) -> PyTree:
         if axis is None:
             return subtree
         if isinstance(axis, bool) or not hasattr(axis, "__index__"):
@@ -57,5 +58,5 @@ def marked(tree: Any, axes: Any, name: str, what: str) -> tuple[Any, dict[int, M
     return jax.tree.map_with_path(mark_all, axes, tree, is_leaf=_is_none), marks
 
 
-def _is_none(node: Any) -> bool:
+def _is_none(node: PyTree) -> bool:
     return node is None

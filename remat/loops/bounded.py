@@ -1,35 +1,41 @@
-"""`while_loop`: a loop with a bound on its steps, which makes it differentiable in reverse."""
+"""`while_loop`: a loop with a bound on its steps, which makes it differentiable in reverse.
+
+A scan of conditionals would pay for every step up to the bound. Nested ones skip whole blocks, as in Patrick
+Kidger's `bounded_while_loop` for Diffrax: 5 steps of at most 27, at widths (3, 3, 3), go
+
+    ((1 2 3) (4 5 -) -) - -
+"""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from remat._types import Array, Function, PyTree
 from remat.loops.arithmetic import default_checkpoints, while_nests
 from remat.loops.binomial import Binomial
-from remat.loops.body import Arrays, Body, compiled
+from remat.loops.body import Arrays, LoopBody, compiled
 from remat.loops.carries import as_arrays
-from remat.loops.checks import can_repeat, checked_count
-from remat.loops.lanes import any_lane, fail_if, per_lane, where_active
-from remat.loops.state import Loop
+from remat.loops.checks import checked_count
+from remat.loops.predicates import any_active, fail_if, varying_like, where_active
+from remat.loops.state import LiftedLoop
 from remat.trees.callables import as_tree
 
 
 def while_loop(
-    cond: Callable[[Any], Any],
-    body: Callable[[Any], Any],
-    init: Any,
+    cond: Function,
+    body: Function,
+    init: PyTree,
     *,
     max_steps: int,
     checkpoints: int | None = None,
     throw: bool = True,
-) -> Any:
+) -> PyTree:
     """`lax.while_loop` with reverse-mode derivatives, at the memory and in the modes of `remat.scan`.
 
     Its time follows the steps taken, not `max_steps`. Reaching `max_steps` with `cond` still true raises
@@ -45,12 +51,10 @@ def while_loop(
         checkpoints = default_checkpoints(max_steps)
     checkpoints = checked_count(checkpoints, "checkpoints", at_least=2)
     active = _truth(cond(init := as_arrays(init)))
-    loop = Loop(
-        functools.partial(_step, as_tree(cond), as_tree(body)), per_lane(active, init), None, max_steps
-    )
-    bounded = _Bounded(loop.body, max_steps, checkpoints)
-    repeats = max_steps > 0 and can_repeat(loop.body, "while_loop")
-    run = compiled(_run, bounded=bounded, repeats=repeats)
+    step = functools.partial(_step, as_tree(cond), as_tree(body))
+    loop = LiftedLoop(step, varying_like(active, init), None, max_steps)
+    repeats = max_steps > 0 and loop.body.can_repeat("while_loop")
+    run = compiled(_Bounded(loop.body, max_steps, checkpoints if repeats else None))
     active, *carry = run(loop.consts, [active, *loop.init])
     if throw:
         message = (
@@ -61,20 +65,14 @@ def while_loop(
     return loop.finish(carry, [active])[0]
 
 
-def _run(consts: Arrays, going: Arrays, *, bounded: _Bounded, repeats: bool) -> Arrays:
-    return (bounded.checkpointed if repeats else bounded.plain)(consts, [jnp.int32(0), *going])[1:]
-
-
-def _step(cond: Any, body: Any, carry: Any, _: None) -> tuple[Any, Any]:
+def _step(cond: Function, body: Function, carry: PyTree, _: None) -> tuple[PyTree, Array]:
     carry = body(carry)
     return carry, _truth(cond(as_arrays(carry)))
 
 
-def _truth(answer: Any) -> Any:
-    if not isinstance(answer, bool) and (getattr(answer, "shape", None), getattr(answer, "dtype", None)) != (
-        (),
-        bool,
-    ):
+def _truth(answer: Array | bool) -> Array:
+    kind = getattr(answer, "shape", None), getattr(answer, "dtype", None)
+    if not isinstance(answer, bool) and kind != ((), bool):
         raise TypeError(f"while_loop's cond must return one boolean, but it returned {answer!r:.200}.")
     return jnp.asarray(answer)
 
@@ -83,13 +81,19 @@ def _truth(answer: Any) -> Any:
 class _Bounded:
     """The ways to run a while loop. Its state is `[steps taken, whether to go on, *carry]`."""
 
-    body: Body
+    body: LoopBody
     max_steps: int
-    checkpoints: int
+    checkpoints: int | None  # With none, no step is repeated.
 
-    def goes_on(self, state: Arrays) -> Any:
+    def __call__(self, consts: Arrays, going: Arrays) -> Arrays:
+        state = [jnp.int32(0), *going]
+        if self.checkpoints is None:
+            return self.plain(consts, state)[1:]
+        return self.checkpointed(self.checkpoints, consts, state)[1:]
+
+    def goes_on(self, state: Arrays) -> Array:
         # One answer for the whole batch keeps a conditional from becoming a select, which skips nothing.
-        return any_lane(state[1]) & (state[0] < self.max_steps)
+        return any_active(state[1]) & (state[0] < self.max_steps)
 
     def step(self, consts: Arrays, state: Arrays) -> Arrays:
         def advance(going: Arrays) -> Arrays:
@@ -101,12 +105,12 @@ class _Bounded:
     def plain(self, consts: Arrays, state: Arrays) -> Arrays:
         return lax.while_loop(self.goes_on, functools.partial(self.step, consts), state)
 
-    def checkpointed(self, consts: Arrays, state: Arrays) -> Arrays:
+    def checkpointed(self, checkpoints: int, consts: Arrays, state: Arrays) -> Arrays:
         nests = while_nests(self.max_steps)
-        if fitting := [widths for widths in nests if sum(widths) <= self.checkpoints]:
+        if fitting := [widths for widths in nests if sum(widths) <= checkpoints]:
             return replace(self, body=self.body.for_checkpoints())._nested(fitting[0], consts, state)
 
-        def forward(consts: Arrays, state: Arrays, _: Arrays) -> tuple[Arrays, Arrays, Any]:
+        def forward(consts: Arrays, state: Arrays, _: Arrays) -> tuple[Arrays, Arrays, Array]:
             state = self.plain(consts, state)
             return state, [], state[0]
 
@@ -115,9 +119,8 @@ class _Bounded:
         def step(consts: Arrays, state: Arrays, _: Arrays) -> tuple[Arrays, Arrays]:
             return again.step(consts, state), []
 
-        return Binomial(forward, step, self.max_steps, self.checkpoints, min(map(sum, nests)))(
-            consts, state, []
-        )[0]
+        binomial = Binomial(forward, step, self.max_steps, checkpoints, min(map(sum, nests)))
+        return binomial(consts, state, [])[0]
 
     def _nested(self, widths: tuple[int, ...], consts: Arrays, state: Arrays) -> Arrays:
         run: Callable[[Arrays], Arrays] = functools.partial(self.step, consts)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import KeyPath
 
+from remat._types import Aval, PyTree
 from remat.graph.ir import Value
 from remat.trees import nnx
 from remat.trees.marks import is_array, is_frozen, without_gradient
@@ -21,15 +23,15 @@ class Output:
     """An array that a step returns."""
 
     value: Value
-    aval: Any
+    aval: Aval
 
 
-def as_arrays(tree: Any) -> Any:
+def as_arrays(tree: PyTree) -> PyTree:
     """Python numbers as arrays, as in `lax.scan`, except inside modules, where they are settings."""
     return jax.tree.map(lambda x: jnp.asarray(x) if _is_number(x) else x, tree, is_leaf=_is_module)
 
 
-def matched(state: Any, after: Any, *, may_promote: bool) -> Any | None:
+def matched(state: PyTree, after: PyTree, *, may_promote: bool) -> PyTree | None:
     """None if a step keeps the state's types, else the state promoted so that it might."""
     if not same_structure(state, after):
         if may_promote and (thawed := _thawed_like(state, after)) is not None:
@@ -44,12 +46,12 @@ def matched(state: Any, after: Any, *, may_promote: bool) -> Any | None:
     return None if unchanged else promoted
 
 
-def same_structure(first: Any, second: Any, is_leaf: Any = None) -> bool:
-    structure: Any = jax.tree.structure(first, is_leaf)
+def same_structure(first: PyTree, second: PyTree, is_leaf: Callable[[PyTree], bool] | None = None) -> bool:
+    structure: object = jax.tree.structure(first, is_leaf)
     return bool(structure == jax.tree.structure(second, is_leaf))
 
 
-def _promoted(path: tuple[Any, ...], before: Any, after: Any, may_promote: bool) -> Any:
+def _promoted(path: KeyPath[PyTree], before: PyTree, after: PyTree, may_promote: bool) -> PyTree:
     if is_array(before) and isinstance(after, Output):
         aval = jax.typeof(before)
         if (aval.shape, aval.dtype) == (after.aval.shape, after.aval.dtype):
@@ -66,26 +68,26 @@ def _promoted(path: tuple[Any, ...], before: Any, after: Any, may_promote: bool)
     )
 
 
-def _thawed_like(state: Any, after: Any) -> Any | None:
+def _thawed_like(state: PyTree, after: PyTree) -> PyTree | None:
     """`state` without the frozen marks that a step drops, if those are the only difference."""
     if not same_structure(state, after, is_frozen):
         return None
 
-    def thaw(before: Any, out: Any) -> Any:
+    def thaw(before: PyTree, out: PyTree) -> PyTree:
         return without_gradient(before.value) if is_frozen(before) and not is_frozen(out) else before
 
     return jax.tree.map(thaw, state, after, is_leaf=is_frozen)
 
 
-def _show(leaf: Any) -> str:
+def _show(leaf: PyTree) -> str:
     aval = leaf.aval if isinstance(leaf, Output) else jax.typeof(leaf) if is_array(leaf) else None
     return repr(leaf) if aval is None else aval.str_short()
 
 
-def _is_number(leaf: Any) -> bool:
+def _is_number(leaf: PyTree) -> bool:
     return isinstance(leaf, int | float | complex)
 
 
-def _is_module(node: Any) -> bool:
+def _is_module(node: PyTree) -> bool:
     equinox = sys.modules.get("equinox")
     return nnx.is_object(node) or (equinox is not None and isinstance(node, equinox.Module))

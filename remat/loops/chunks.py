@@ -3,37 +3,38 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from remat._types import Array, Aval, DType, Function, PyTree
 from remat.graph.ir import Graph, flatten, is_call_or_checkpoint
 from remat.graph.microbatches import equal_to, tracing_for_proof
 from remat.loops.axes import Marked, marked
-from remat.loops.body import Arrays, Body, trace
+from remat.loops.body import Arrays, LoopBody, trace
 from remat.loops.carries import as_arrays
-from remat.loops.checks import can_repeat, checked_count
-from remat.loops.errors import run_checked
+from remat.loops.checks import checked_count
 from remat.loops.exactness import check_foldable, drawn_keys, hides_key, with_folded_keys
+from remat.loops.runs import SliceRun, run_slices
 from remat.loops.shardings import sharded_along, sharded_as, slice_type, unsharded
-from remat.loops.spans import Span
+from remat.regions.wrapping import wrapping
 from remat.trees.callables import as_tree
 from remat.trees.calls import Call, lift
 
 
 def chunked(
-    fun: Callable[..., Any],
+    fun: Function,
     *,
     size: int,
-    in_axes: Any = 0,
-    out_axes: Any = 0,
+    in_axes: PyTree = 0,
+    out_axes: PyTree = 0,
     reduce: Literal["sum"] | None = None,
     exact: bool = True,
-) -> Callable[..., Any]:
+) -> Function:
     """Run `fun` on slices of `size` along `in_axes`, and join the results along `out_axes` or add them.
 
     The axes are given as for `jax.vmap`; None, and any keyword argument, goes whole to every slice. The
@@ -50,43 +51,43 @@ def chunked(
     size = checked_count(size, "size", at_least=1)
     if reduce not in (None, "sum"):
         raise ValueError(f"reduce must be None, to join the results, or 'sum', to add them; got {reduce!r}.")
-
     if not isinstance(exact, bool):
         raise TypeError(f"exact must be True or False, but it is {exact!r}.")
-
-    @functools.wraps(fun, updated=())
-    def run(*args: Any, **kwargs: Any) -> Any:
-        sliced = _Sliced.of(fun, args, kwargs, tuple(in_axes) if isinstance(in_axes, list) else in_axes)
-        if sliced.length == 0:
-            return fun(*args, **kwargs)
-        spans = list(_spans(sliced.length, size))
-        traces = [sliced.traced(rows) for _, _, rows in spans]
-        axes = None if reduce else _result_axes(sliced.call, traces[0][0], out_axes)
-        if size >= sliced.length:
-            keys = []
-        elif exact:
-            keys = sliced.drawn_keys([rows for _, _, rows in spans], axes)
-        else:
-            keys = [const for _, consts in traces for const in consts if _is_typed_key(const)]
-        pairs = zip(traces, spans, strict=True)
-        parts = [sliced.over(*traced, keys, *span, summed=axes is None) for traced, span in pairs]
-        outputs = [list(each) for each in zip(*(part.outputs for part in parts), strict=True)]
-        if axes is None:
-            results = [*map(_added, outputs, parts[0].dtypes)]
-        else:
-            results = sliced.placed([*map(_joined, outputs, axes)], axes)
-        call = sliced.call
-        return call.result(equal_to(results, call.pure, sliced.arrays) if exact else results)
-
-    return run
+    in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
+    return wrapping(fun, functools.partial(_in_slices, size, in_axes, out_axes, bool(reduce), exact))
 
 
-@dataclass(frozen=True)
-class _Part:
-    """For a run of equal slices: each result's sum or stack, and the dtype that the function gave it."""
-
-    outputs: Arrays
-    dtypes: list[Any]
+def _in_slices(
+    size: int,
+    in_axes: PyTree,
+    out_axes: PyTree,
+    summed: bool,
+    exact: bool,
+    fun: Function,
+    /,
+    *args: PyTree,
+    **kwargs: PyTree,
+) -> PyTree:
+    sliced = _Sliced.of(fun, args, kwargs, in_axes)
+    if sliced.length == 0:
+        return fun(*args, **kwargs)
+    spans, call = list(_spans(sliced.length, size)), sliced.call
+    traces = [sliced.traced(rows) for _, _, rows in spans]
+    types = traces[0][0].y_types
+    axes = None if summed else _result_axes(call, types, out_axes)
+    if size >= sliced.length:
+        keys = []
+    elif exact:
+        keys = sliced.drawn_keys([rows for _, _, rows in spans], axes)
+    else:
+        keys = [const for _, consts in traces for const in consts if _is_typed_key(const)]
+    runs = (sliced.over(*traced, keys, *span, summed) for traced, span in zip(traces, spans, strict=True))
+    outputs = list(zip(*runs, strict=True))
+    if axes is None:
+        results = [_added(totals, aval.dtype) for totals, aval in zip(outputs, types, strict=True)]
+    else:
+        results = sliced.placed([*map(_joined, outputs, axes)], axes)
+    return call.result(equal_to(results, call.pure, sliced.arrays) if exact else results)
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ class _Sliced:
     length: int
 
     @classmethod
-    def of(cls, fun: Callable[..., Any], args: Any, kwargs: Any, in_axes: Any) -> _Sliced:
+    def of(cls, fun: Function, args: PyTree, kwargs: PyTree, in_axes: PyTree) -> _Sliced:
         stand_ins, marks = marked(args, in_axes, "in_axes", "args")
         call = lift(functools.partial(_array_results, as_tree(fun)), stand_ins, kwargs)
         if not marks:
@@ -130,23 +131,13 @@ class _Sliced:
                 "each slice as if it stood alone."
             )
             raise
-        arrays = {**whole.constants, **dict(zip(whole.inputs, self.arrays, strict=True))}
-        return [
-            arrays[value]
-            for value in drawn_keys(whole, slices, {i: m.axis for i, m in self.marks.items()}, joined)
-        ]
+        arrays = whole.environment(self.arrays)
+        axes = {i: mark.axis for i, mark in self.marks.items()}
+        return [arrays[value] for value in drawn_keys(whole, slices, axes, joined)]
 
     def over(
-        self,
-        body: Body,
-        consts: Arrays,
-        keys: Arrays,
-        start: int,
-        count: int,
-        size: int,
-        *,
-        summed: bool,
-    ) -> _Part:
+        self, body: LoopBody, consts: Arrays, keys: Arrays, start: int, count: int, size: int, summed: bool
+    ) -> Arrays:
         """Run `count` slices of `size`, from `start` on, each with its own of these `keys`."""
         arrays, axes = zip(*((mark.array, mark.axis) for mark in self.marks.values()), strict=True)
         check_foldable(body, keys)
@@ -154,19 +145,17 @@ class _Sliced:
             # A slice learns where it is from one more sliced array.
             body = with_folded_keys(body, own, size)
             arrays, axes = (*arrays, jnp.arange(self.length, dtype=jnp.uint32)), (*axes, 0)
-        span = Span(body, axes, start, count, size, summed, can_repeat(body, "chunked"))
-        outputs = run_checked(consts, list(arrays), span)
-        return _Part(outputs, [body.graph.avals[value].dtype for value in body.y])
+        run = SliceRun(body, axes, start, count, size, summed, body.can_repeat("chunked"))
+        return run_slices(run, consts, list(arrays))
 
     def placed(self, results: Arrays, axes: list[int]) -> Arrays:
         """Shard joined results over Explicit axes as the function would have, had it run whole."""
         if not any(jax.typeof(mark.array).sharding.spec[mark.axis] for mark in self.marks.values()):
             first = next(iter(self.marks.values()))
             return [sharded_along(x, a, first.array, first.axis) for x, a in zip(results, axes, strict=True)]
-        body, _ = self.traced(self.length)
-        return [sharded_as(x, body.graph.avals[value]) for x, value in zip(results, body.y, strict=True)]
+        return [*map(sharded_as, results, self.traced(self.length)[0].y_types)]
 
-    def _avals(self, size: int) -> list[Any]:
+    def _avals(self, size: int) -> list[Aval]:
         slices = {i: slice_type(mark.array, mark.axis, size) for i, mark in self.marks.items()}
         return [slices.get(i) or jax.typeof(array) for i, array in enumerate(self.call.arrays)]
 
@@ -174,7 +163,7 @@ class _Sliced:
         with tracing_for_proof():
             return flatten(jax.make_jaxpr(self.call.pure)(*self._avals(size)), is_call_or_checkpoint)
 
-    def traced(self, size: int) -> tuple[Body, Arrays]:
+    def traced(self, size: int) -> tuple[LoopBody, Arrays]:
         arrays = self.call.arrays
         graph, closed = trace(self.call.pure, self._avals(size), hides_key)
         if self.call.mutates_state:
@@ -184,7 +173,7 @@ class _Sliced:
             )
         consts = closed | {graph.inputs[i]: array for i, array in enumerate(arrays) if i not in self.marks}
         x = tuple(graph.inputs[i] for i in self.marks)
-        return Body(graph, tuple(consts), (), x, (), graph.outputs), list(consts.values())
+        return LoopBody.of(graph, consts, (), x), list(consts.values())
 
 
 def _spans(length: int, size: int) -> Iterator[tuple[int, int, int]]:
@@ -196,16 +185,16 @@ def _spans(length: int, size: int) -> Iterator[tuple[int, int, int]]:
         yield count * size, 1, rest
 
 
-def _is_typed_key(array: Any) -> bool:
+def _is_typed_key(array: Array) -> bool:
     return not isinstance(array, jax.Ref) and bool(jnp.issubdtype(array.dtype, jax.dtypes.prng_key))
 
 
-def _array_results(fun: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _array_results(fun: Function, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
     return as_arrays(fun(*args, **kwargs))
 
 
-def _result_axes(call: Call, body: Body, out_axes: Any) -> list[int]:
-    slices = [jax.ShapeDtypeStruct(body.graph.avals[y].shape, body.graph.avals[y].dtype) for y in body.y]
+def _result_axes(call: Call, types: list[Aval], out_axes: PyTree) -> list[int]:
+    slices = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in types]
     _, marks = marked(call.result(slices), out_axes, "out_axes", "result")
     axes = {id(mark.array): mark.axis for mark in marks.values()}
     if len(axes) < len(slices):
@@ -215,11 +204,11 @@ def _result_axes(call: Call, body: Body, out_axes: Any) -> list[int]:
     return [axes[id(each)] for each in slices]
 
 
-def _joined(stacks: Sequence[Any], axis: int) -> Any:
+def _joined(stacks: Sequence[Array], axis: int) -> Array:
     merged = (lax.collapse(jnp.moveaxis(unsharded(s, axis + 1), 0, axis), axis, axis + 2) for s in stacks)
     return lax.concatenate(list(merged), axis)
 
 
-def _added(totals: Sequence[Any], dtype: Any) -> Any:
+def _added(totals: Sequence[Array], dtype: DType) -> Array:
     total = functools.reduce(jnp.add, totals)
     return total if dtype == jnp.bool_ else total.astype(dtype)

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
 
+from remat._types import Array, Aval
 from remat.compat.jaxprs import inner_eqns, inner_jaxprs, open_jaxpr
 from remat.graph.ir import Graph, Value, flatten, is_inexact, is_plain_call
 from remat.graph.microbatches import Claim, Refusal, prove
 from remat.graph.toolkit import free_values, makers
-from remat.loops.body import Body
+from remat.loops.body import Arrays, LoopBody
 
 
 def drawn_keys(
@@ -68,7 +68,7 @@ def hides_key(eqn: JaxprEqn) -> bool:
     return is_plain_call(eqn) and any(map(_is_key, _inner_constants(eqn)))
 
 
-def check_foldable(body: Body, keys: Sequence[Any]) -> None:
+def check_foldable(body: LoopBody, keys: Sequence[Array]) -> None:
     for op in body.graph.ops:
         if any(const is key for const in _inner_constants(op.eqn) for key in keys):
             raise ValueError(
@@ -77,35 +77,33 @@ def check_foldable(body: Body, keys: Sequence[Any]) -> None:
             )
 
 
-def _inner_constants(eqn: JaxprEqn) -> Iterator[Any]:
+def _inner_constants(eqn: JaxprEqn) -> Iterator[Array]:
     for each in (eqn, *inner_eqns(eqn)):
         for body in inner_jaxprs(each):
             yield from open_jaxpr(body)[2]
 
 
-def with_folded_keys(body: Body, own: Sequence[bool], size: int) -> Body:
+def with_folded_keys(body: LoopBody, own: Sequence[bool], size: int) -> LoopBody:
     """`body` with a last sliced array of positions, the first of which is folded into its `own` keys."""
-    count = len(body.consts)
 
-    def folded(*arrays: Any) -> Sequence[Any]:
-        pairs = zip(arrays[:count], own, strict=True)
-        consts = [_folded(const, arrays[-1][0]) if flag else const for const, flag in pairs]
-        return replace(body.graph, inputs=(*body.consts, *body.x))(*consts, *arrays[count:-1])
+    def folded(*arrays: Array) -> Arrays:
+        consts = [_folded(x, arrays[-1][0]) if flag else x for x, flag in zip(arrays, own, strict=False)]
+        return body.graph(*consts, *arrays[len(own) : -1])
 
-    avals = [body.graph.avals[value] for value in (*body.consts, *body.x)]
-    graph = flatten(
-        jax.make_jaxpr(folded)(*avals, jax.ShapeDtypeStruct((size,), jnp.uint32)), lambda _: False
-    )
-    return Body(graph, graph.inputs[:count], (), graph.inputs[count:], (), graph.outputs)
+    avals = [
+        *(body.graph.avals[value] for value in body.graph.inputs),
+        jax.ShapeDtypeStruct((size,), jnp.uint32),
+    ]
+    return LoopBody(flatten(jax.make_jaxpr(folded)(*avals), lambda _: False), 0, body.x_count + 1)
 
 
-def _folded(keys: Any, number: Any) -> Any:
+def _folded(keys: Array, number: Array) -> Array:
     if keys.ndim > (keys.dtype == jnp.uint32):
         return jax.vmap(_folded, (0, None))(keys, number)
     return jax.random.fold_in(keys, number)
 
 
-def _is_key(aval: Any) -> bool:
+def _is_key(aval: Aval | Array) -> bool:
     """Whether an array is random keys, or has the form of old-style ones."""
     if not hasattr(aval, "dtype") or isinstance(aval, jax.ref.AbstractRef):
         return False
@@ -120,20 +118,17 @@ def _is_count(graphs: Mapping[int, Graph], position: int) -> bool:
         value = graph.outputs[position]
         ops = makers(graph.ops, [value])
         read = [graph.constants.get(v) for v in (free_values(ops) if ops else [value])]
-        if (
-            graph.avals[value].shape
-            or len(ops) > 4
-            or any(x is None or isinstance(x, jax.core.Tracer) for x in read)
-        ):
+        is_known = all(x is not None and not isinstance(x, jax.core.Tracer) for x in read)
+        if graph.avals[value].shape or len(ops) > 4 or not is_known:
             return False
         with jax.ensure_compile_time_eval():
-            (count,) = replace(graph, inputs=(), outputs=(value,), ops=tuple(ops))()
+            (count,) = replace(graph, inputs=(), outputs=(value,), ops=ops)()
         rates.append(np.asarray(count, complex) / rows)
     return bool(np.allclose(rates, rates[0], rtol=1e-6, atol=0))
 
 
 def _error(whole: Graph, value: Value, problem: str) -> ValueError:
-    op = next((op for op in whole.ops if value in op.outputs), None)
+    op = whole.producers.get(value)
     where = f"The result of `{op.name}` at {op.source}" if op else "A result"
     return ValueError(
         f"{where} {problem}, and running in slices would change it. Return a sum, or an entry for each row "

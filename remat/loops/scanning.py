@@ -4,32 +4,33 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from remat._types import Array, PyTree
 from remat.loops.arithmetic import default_checkpoints, loop_options, nest
 from remat.loops.binomial import Binomial
-from remat.loops.body import Arrays, Body, compiled
+from remat.loops.body import Arrays, LoopBody, compiled
 from remat.loops.carries import as_arrays
-from remat.loops.checks import can_repeat, checked_count
+from remat.loops.checks import checked_count
 from remat.loops.nested import nested_scan
-from remat.loops.state import Loop
+from remat.loops.state import LiftedLoop
 from remat.trees.marks import is_array
 
 
 def scan(
-    f: Callable[[Any, Any], tuple[Any, Any]],
-    init: Any,
-    xs: Any = None,
+    f: Callable[[PyTree, PyTree], tuple[PyTree, PyTree]],
+    init: PyTree,
+    xs: PyTree = None,
     length: int | None = None,
     reverse: bool = False,
     *,
     checkpoints: int | None = None,
     unroll: int | bool = 1,
-) -> tuple[Any, Any]:
+) -> tuple[PyTree, PyTree]:
     """`lax.scan`, whose gradient holds about 2√T carries instead of T, for two more forward passes.
 
     `checkpoints=n` holds at most 2n + 16 and repeats more steps. Every derivative mode works while nested
@@ -45,42 +46,44 @@ def scan(
     if checkpoints is None:
         checkpoints = default_checkpoints(length)
     checkpoints = checked_count(checkpoints, "checkpoints", at_least=2)
-    loop = Loop(f, init, xs, length)
-    options: dict[str, Any] = {"body": loop.body, "reverse": bool(reverse), "unroll": unroll}
-    if length == 0 or not can_repeat(loop.body, "scan"):
-        run = compiled(_plain_scan, length=length, **options)
-    elif (chosen := nest(length, checkpoints)) is not None:
-        run = compiled(nested_scan, nest=chosen, **options)
-    else:
-        run = compiled(_binomial_scan, length=length, checkpoints=checkpoints, **options)
+    loop = LiftedLoop(f, init, xs, length)
+    repeats = length > 0 and loop.body.can_repeat("scan")
+    run = compiled(_Scan(loop.body, length, bool(reverse), unroll, checkpoints if repeats else None))
     return loop.finish(*run(loop.consts, loop.init, loop.xs))
 
 
-def _plain_scan(consts: Arrays, init: Arrays, xs: Arrays, *, body: Body, **options: Any) -> Any:
-    return lax.scan(functools.partial(body, consts), init, xs, **options)
+@dataclass(frozen=True)
+class _Scan:
+    """The ways to run a scan. With no `checkpoints`, no step is repeated."""
 
+    body: LoopBody
+    length: int
+    reverse: bool
+    unroll: int | bool
+    checkpoints: int | None
 
-def _binomial_scan(
-    consts: Arrays,
-    init: Arrays,
-    xs: Arrays,
-    *,
-    body: Body,
-    length: int,
-    checkpoints: int,
-    reverse: bool,
-    unroll: Any,
-) -> Any:
-    def forward(*operands: Arrays) -> Any:
-        return *_plain_scan(*operands, body=body, length=length, reverse=reverse, unroll=unroll), jnp.int32(
-            length
+    def __call__(self, consts: Arrays, init: Arrays, xs: Arrays) -> tuple[Arrays, Arrays]:
+        if self.checkpoints is None:
+            return self._plain(consts, init, xs)
+        if chosen := nest(self.length, self.checkpoints):
+            return nested_scan(consts, init, xs, self.body, chosen, self.reverse, self.unroll)
+
+        def forward(*operands: Arrays) -> tuple[Arrays, Arrays, Array]:
+            return *self._plain(*operands), jnp.int32(self.length)
+
+        for_all_modes = loop_options(self.length)[-1].checkpoints
+        binomial = Binomial(
+            forward, self.body.silenced(), self.length, self.checkpoints, for_all_modes, self.reverse
+        )
+        return binomial(consts, init, xs)
+
+    def _plain(self, consts: Arrays, init: Arrays, xs: Arrays) -> tuple[Arrays, Arrays]:
+        return lax.scan(
+            functools.partial(self.body, consts), init, xs, self.length, self.reverse, self.unroll
         )
 
-    for_all_modes = loop_options(length)[-1].checkpoints
-    return Binomial(forward, body.silenced(), length, checkpoints, for_all_modes, reverse)(consts, init, xs)
 
-
-def _length(xs: Any, length: int | None) -> int:
+def _length(xs: PyTree, length: int | None) -> int:
     sizes = {} if length is None else {"length": checked_count(length, "length", at_least=0)}
     for path, leaf in jax.tree.leaves_with_path(as_arrays(xs)):
         where = f"xs{jax.tree_util.keystr(path)}"

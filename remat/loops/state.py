@@ -1,49 +1,50 @@
-"""A user's loop, whose function, carry and inputs may be models, as a `Body` and its arrays."""
+"""A user's loop, whose function, carry and inputs may be models, as a `LoopBody` and its arrays."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import jax
 from jax.extend.core import mapped_aval
 
-from remat.graph.ir import Graph, Value, run
-from remat.graph.toolkit import free_values, needed_ops
-from remat.loops.body import Arrays, Body, trace
+from remat._types import Array, Aval, Function, PyTree
+from remat.compat.subclassing import linen_draws
+from remat.graph.ir import Env, Graph, Value, run
+from remat.graph.toolkit import free_values, makers
+from remat.loops.body import Arrays, LoopBody, trace
 from remat.loops.carries import Output, as_arrays, matched, same_structure
 from remat.trees import linen, nnx
 from remat.trees.callables import as_tree
 from remat.trees.calls import tracing_models
-from remat.trees.partition import Static, partition, unwrapped
+from remat.trees.partition import partition, unwrapped
 
 
 @dataclass(frozen=True)
-class _Step:
+class _StepTrace:
     """What one trace of the user's function showed. Its graph returns the arrays of `after`."""
 
     graph: Graph
-    closed: dict[Value, Any]
-    after: Any  # (state, x, y, Linen variables it created), with graph values in place of arrays
+    closed: Env
+    after: PyTree  # (state, x, y, Linen variables it created), with graph values in place of arrays
     created: list[linen.Path]
     mutated: list[int]  # NNX entries changed in place
     same_objects: list[bool]  # for each NNX object, whether the step left that very object in its place
 
 
-class Loop:
+class LiftedLoop:
     """`fun(carry, x) -> (carry, y)` over `xs`, split into `body`, `consts`, `init` and `xs`.
 
     The state is everything a step may change: the arrays of `fun`, the user's carry, and mutable Linen
     variables. Only what a step really changes is carried. What it changes in `x` is stacked, like `y`.
     """
 
-    def __init__(self, fun: Callable[..., Any], init: Any, xs: Any, length: int) -> None:
+    def __init__(self, fun: Function, init: PyTree, xs: PyTree, length: int) -> None:
         (own, init, xs), self._objects = nnx.take_apart((as_tree(fun), as_arrays(init), as_arrays(xs)))
         self._variables = linen.Variables.of(map(unwrapped, jax.tree.leaves((own, init))))
         self.xs, self._xs_static = partition(xs)
         self._state = own, init, list(self._variables.before.values())
-        x_avals = [mapped_aval(length, 0, jax.typeof(x)) for x in self.xs]
+        x_avals: list[PyTree] = [mapped_aval(length, 0, jax.typeof(x)) for x in self.xs]
         for attempts_left in (2, 1, 0):  # trace again if the state must change type to match the step's
             self._step = self._traced(x_avals)
             state = matched(self._state, self._step.after[0], may_promote=attempts_left > 0)
@@ -52,19 +53,19 @@ class Loop:
             self._state = state
         self._split()
 
-    def _traced(self, x_avals: Sequence[Any]) -> _Step:
+    def _traced(self, x_avals: Sequence[Aval]) -> _StepTrace:
         arrays, static = partition(self._state)
-        seen: list[Any] = []
+        seen: list[PyTree] = []
 
-        def pure(*inputs: Any) -> Arrays:
+        def pure(*inputs: Array) -> Arrays:
             own, carry, held = static.fill(inputs[: len(arrays)])
             operands = own, carry, self._xs_static.fill(inputs[len(arrays) :])
             (fun, carry, x), before = nnx.put_together(operands, self._objects)
             self._variables.write(list(zip(self._variables.before, held, strict=True)))
-            draws = self._linen_draws()
+            draws = linen_draws(self._variables.roots)
             with tracing_models(self._variables) as written:
                 carry, y = _pair(fun(carry, x))
-            if self._linen_draws() != draws:
+            if linen_draws(self._variables.roots) != draws:
                 raise ValueError(
                     "The loop's body draws from a Linen random stream, which would give every step the same "
                     "numbers. Put keys in `xs` or the carry, and pass them on: nn.Dropout(...)(x, rng=key)."
@@ -77,14 +78,8 @@ class Loop:
             return outputs
 
         graph, closed = trace(pure, [*map(jax.typeof, arrays), *x_avals])
-        after_static: Static = seen[0]
-        return _Step(
-            graph, closed, after_static.fill(Output(v, graph.avals[v]) for v in graph.outputs), *seen[1:]
-        )
-
-    def _linen_draws(self) -> int:
-        """How many keys the Linen modules have drawn, other than to initialise parameters."""
-        return sum(_draws(root.rng_counters) for root in self._variables.roots)
+        after = seen[0].fill(Output(value, graph.avals[value]) for value in graph.outputs)
+        return _StepTrace(graph, closed, after, *seen[1:])
 
     def _split(self) -> None:
         step, arrays = self._step, partition(self._state)[0]
@@ -94,21 +89,15 @@ class Loop:
             x_out = x_in  # the step rearranged its own copy of a container
         self._moving = [i for i, value in enumerate(state_in) if state_out[i] != value]
         self._rewritten = [i for i, value in enumerate(x_in) if x_out[i] != value]
-        self._fixed = step.closed | {
-            v: a for v, a, out in zip(state_in, arrays, state_out, strict=True) if v == out
-        }
+        fixed = {v: array for v, array, out in zip(state_in, arrays, state_out, strict=True) if v == out}
+        self._fixed = step.closed | fixed
         self.consts = list(self._fixed.values())
         self.init = [arrays[i] for i in self._moving]
-        self.body = Body(
-            step.graph,
-            consts=tuple(self._fixed),
-            carry=tuple(state_in[i] for i in self._moving),
-            x=x_in,
-            next_carry=tuple(state_out[i] for i in self._moving),
-            y=(*(x_out[i] for i in self._rewritten), *y_out),
-        )
+        outputs = (*(state_out[i] for i in self._moving), *(x_out[i] for i in self._rewritten), *y_out)
+        carry = [state_in[i] for i in self._moving]
+        self.body = LoopBody.of(replace(step.graph, outputs=outputs), self._fixed, carry, x_in)
 
-    def finish(self, carry: Arrays, ys: Arrays) -> tuple[Any, Any]:
+    def finish(self, carry: Arrays, ys: Arrays) -> tuple[PyTree, PyTree]:
         """Write new module state to the caller's modules, and return the user's carry and ys."""
         (arrays, static), step = partition(self._state), self._step
         own, final, held = static.fill(_replaced(arrays, self._moving, carry))
@@ -126,7 +115,7 @@ class Loop:
         step, changes = self._step, []
         for path, variable in zip(step.created, step.after[3], strict=True):
             wanted = _values(variable)
-            ops = needed_ops([op for op in step.graph.ops if not op.has_side_effects], wanted)
+            ops = makers([op for op in step.graph.ops if not op.has_side_effects], wanted)
             env = {**step.graph.constants, **self._fixed}
             made = {value for op in ops for value in op.outputs}
             if not {*free_values(ops), *wanted} <= {*env, *made}:
@@ -140,21 +129,17 @@ class Loop:
         return changes
 
 
-def _draws(counters: dict[Any, Any]) -> int:
-    return sum(_draws(n) if isinstance(n, dict) else n for name, n in counters.items() if name != "params")
-
-
-def _pair(result: Any) -> tuple[Any, Any]:
+def _pair(result: PyTree) -> tuple[PyTree, PyTree]:
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise TypeError(f"scan's function must return a pair (carry, y), but it returned {result!r:.200}.")
     return result[0], result[1]
 
 
-def _values(tree: Any) -> tuple[Value, ...]:
+def _values(tree: PyTree) -> tuple[Value, ...]:
     return tuple(leaf.value for leaf in jax.tree.leaves(tree) if isinstance(leaf, Output))
 
 
-def _filled(tree: Any, arrays: Arrays) -> Any:
+def _filled(tree: PyTree, arrays: Arrays) -> PyTree:
     remaining = iter(arrays)
     return jax.tree.map(lambda leaf: next(remaining) if isinstance(leaf, Output) else leaf, tree)
 
@@ -164,5 +149,5 @@ def _replaced(arrays: Arrays, positions: Sequence[int], new: Arrays) -> Arrays:
     return [changes.get(position, array) for position, array in enumerate(arrays)]
 
 
-def _content(entry: Any) -> Any:
+def _content(entry: PyTree) -> PyTree:
     return entry.get_raw_value() if nnx.is_object(entry) else entry

@@ -5,15 +5,17 @@ from __future__ import annotations
 import difflib
 import functools
 from collections.abc import Collection
-from typing import Any
+from dataclasses import replace
 
 import jax
 from jax.extend.core import Primitive, primitives
 
-from remat.compat.jaxprs import all_eqns, op_name, op_params
+from remat._types import Aval
+from remat.compat.hijax import is_high
+from remat.compat.jaxprs import all_eqns, aval_of, op_name, op_params
 from remat.compat.versions import names_in_rules_are_saved
 from remat.graph.ir import Graph
-from remat.graph.primitives import Kind, names_of
+from remat.graph.primitives import Kind
 from remat.graph.sources import warn
 from remat.regions.deciding import Decisions
 from remat.regions.emitting import labels_in
@@ -31,7 +33,7 @@ def warn_of_typos(policy: Policy, decisions: Decisions, region: str) -> None:
             hint = _nearest(label, present) or "The region has no labels; add one with remat.name."
             warn(f"The label {label!r} matches nothing in the region {region}. {hint}")
     if names := {name for part in policy.parts() for name in part.op_names()}:
-        used = {site.step.primitive.name for body in decisions.walk() for site in body.sites.values()}
+        used = {site.op.primitive.name for body in decisions.walk() for site in body.sites.values()}
         for name in sorted(names - used - _jax_primitives()):
             hint = _nearest(name, used | _jax_primitives())
             warn(f"No primitive in JAX or in the region {region} is called {name!r}. {hint}")
@@ -39,14 +41,21 @@ def warn_of_typos(policy: Policy, decisions: Decisions, region: str) -> None:
 
 def warn_of_unreachable_labels(policy: Policy, decisions: Decisions, region: str) -> None:
     """Warn of labels inside custom derivative rules, if this mode of JAX cannot save them."""
-    used = {op.eqn.primitive.name for body in decisions.walk() for op in body.graph.ops}
-    by_label = any(part.labels() for part in policy.parts())
-    if names_in_rules_are_saved() or not used & (
-        names_of(Kind.CUSTOM_RULE) if by_label else {"custom_vjp_call"}
-    ):
+    if names_in_rules_are_saved():
         return
+    by_label = any(part.labels() for part in policy.parts())
+    hidden: dict[str, Aval] = {}
+    for body in decisions.walk():
+        for op in body.graph.ops:
+            # Names are found in the forward rule of the new `custom_vjp`.
+            if op.is_a(Kind.CUSTOM_RULE) and (
+                by_label if op.name == "custom_jvp_call" else not is_high(op.eqn)
+            ):
+                hidden |= _names_in_rules(
+                    replace(body.graph, inputs=op.inputs, outputs=op.outputs, ops=(op,))
+                )
     reached = {label for body in decisions.walk() for site in body.sites.values() for label in site.labels}
-    for label, aval in sorted(_names_in_rules(decisions.graph).items()):
+    for label, aval in sorted(hidden.items()):
         if label not in reached and policy.verdict(Site.of_name(label, aval)).fate >= Fate.SAVE:
             warn(
                 f"With JAX_REMAT3=1, JAX cannot keep {label!r} in the region {region}, because it is inside "
@@ -59,13 +68,13 @@ def _nearest(word: str, known: Collection[str]) -> str:
     return f"The nearest is {matches[0]!r}." if matches else ""
 
 
-def _names_in_rules(graph: Graph) -> dict[str, Any]:
+def _names_in_rules(graph: Graph) -> dict[str, Aval]:
     """Each label and its type, with those that only differentiation brings out of custom rules."""
     try:
         jaxpr = jax.make_jaxpr(lambda *args: jax.vjp(graph, *args))(*(graph.avals[v] for v in graph.inputs))
     except Exception:  # A region need not be differentiable. If it must be, JAX will say so.
         return {}
-    return {op_params(e)["name"]: e.outvars[0].aval for e in all_eqns(jaxpr) if op_name(e) == "name"}
+    return {op_params(e)["name"]: aval_of(e.outvars[0]) for e in all_eqns(jaxpr) if op_name(e) == "name"}
 
 
 @functools.cache

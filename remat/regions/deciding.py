@@ -1,28 +1,36 @@
-"""A policy's verdict on each value of a region, inner control flow included."""
+"""A policy's verdict on each value of a region, inner control flow included.
+
+For `sin(name(tanh(x @ w), "h"))`:
+
+                              x @ w        tanh         sin
+    save_dots                 saved        recomputed   recomputed
+    save_names("h")           recomputed   saved        recomputed
+    recompute_names("h")      recomputed   recomputed   as usual
+
+The last drops the product too, since keeping it would only put it in the place of "h".
+"""
 
 from __future__ import annotations
 
-import functools
 import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TypeAlias
 
-from jax.extend.core import primitives
+from jax.extend.core import Jaxpr
 
-from remat.compat.bodies import body_of
+from remat.compat.hijax import usual_primitive
 from remat.compat.jaxprs import inner_eqns
 from remat.graph.cpu import unfenced
 from remat.graph.ir import Graph, Op, Value, flatten
 from remat.graph.linearity import is_linear_op, is_multilinear_op
 from remat.graph.primitives import Kind, is_a
-from remat.graph.sources import source_of
-from remat.graph.toolkit import (
-    needed_ops,
-)
-from remat.regions.policy import Fate, Policy, Site, Step, Verdict
+from remat.graph.toolkit import REBUILDABLE, bodies_of, needed_ops
+from remat.regions.policy import Fate, OpView, Policy, Site, Verdict
 from remat.regions.saving import is_differentiable
+
+_LabelsByValue: TypeAlias = dict[Value, frozenset[str]]
 
 _DROPPED = Verdict(Fate.RECOMPUTE)
 
@@ -54,19 +62,19 @@ def decide(graph: Graph, policy: Policy) -> Decisions:
         if bodies := _bodies(op):
             decisions.inner[op] = [decide(flatten(body), policy) for body in bodies]
         elif op.name != "platform_index":
-            step = _step(op)
+            view = _view(op)
             for value in (value for value in op.outputs if value not in original):
-                site = Site(step, graph.avals[value], labels[value], copy_labels[value])
+                site = Site(view, graph.avals[value], labels[value], copy_labels[value])
                 decisions.sites[value], decisions.verdicts[value] = site, policy.verdict(site)
     _drop_stand_ins(decisions)
     return decisions
 
 
-def replayed(decisions: Decisions, outputs_needed: bool = False) -> list[Step]:
-    """The steps that the backward pass runs again, for their results or for their derivatives."""
+def replayed(decisions: Decisions, outputs_needed: bool = False) -> list[OpView]:
+    """The ops that the backward pass runs again, for their results or for their derivatives."""
     graph = decisions.graph
     needed = set(graph.outputs if outputs_needed else ())
-    found: list[Step] = []
+    found: list[OpView] = []
     for op in reversed(graph.ops):
         dropped = [value for value in op.outputs if decisions.fate(value) is Fate.RECOMPUTE]
         runs = not needed.isdisjoint(dropped)
@@ -76,40 +84,28 @@ def replayed(decisions: Decisions, outputs_needed: bool = False) -> list[Step]:
         if runs or reads_operands:
             needed.update(op.inputs)
         if runs or (dropped and reads_operands and not is_multilinear_op(op)):
-            found += [decisions.sites[value].step for value in dropped[:1] if value in decisions.sites]
+            found += [decisions.sites[value].op for value in dropped[:1] if value in decisions.sites]
     return found[::-1]
 
 
-def _bodies(op: Op) -> list[Any]:
+def _bodies(op: Op) -> list[Jaxpr]:
     """The jaxprs of `op` that a policy reaches into. Any other op is judged as a whole."""
     if (body := unfenced(op.eqn)) is not None:
         return [body]
-    if op.name == "cond":
-        return list(op.params["branches"])
-    if op.name in ("scan", "jit", "shard_map", "checkpoint") and not op.params.get("differentiated"):
-        return [body_of(op.eqn)]
-    return []
+    opens = op.name in REBUILDABLE and not op.params.get("differentiated")
+    return [body.jaxpr for body in bodies_of(op)] if opens else []
 
 
-def _step(op: Op) -> Step:
-    # Under JAX_REMAT3=1, names and custom rules share one primitive; policies see the usual ones.
-    shared = op.name != op.eqn.primitive.name
-    return Step(
-        getattr(primitives, f"{op.name}_p", op.eqn.primitive) if shared else op.eqn.primitive,
-        op.params,
-        tuple(atom.aval for atom in op.eqn.invars),
-        tuple(var.aval for var in op.eqn.outvars),
-        functools.partial(source_of, (*op.callers, op.eqn)),
-    )
+def _view(op: Op) -> OpView:
+    avals, count = tuple(op.avals), len(op.inputs)
+    return OpView(usual_primitive(op.eqn), op.params, avals[:count], avals[count:], lambda: op.source)
 
 
-def _labels(
-    graph: Graph,
-) -> tuple[dict[Value, Value], dict[Value, frozenset[str]], dict[Value, frozenset[str]]]:
+def _labels(graph: Graph) -> tuple[dict[Value, Value], _LabelsByValue, _LabelsByValue]:
     """`Decisions.original`, the labels on each value, and those on it or a rearranged copy."""
     made = {value for op in graph.ops if not _bodies(op) for value in op.outputs}
     original: dict[Value, Value] = {}
-    labels: dict[Value, frozenset[str]] = defaultdict(frozenset)
+    labels: _LabelsByValue = defaultdict(frozenset)
     for op in graph.ops:
         if op.name == "name":
             (operand,), (result,) = op.inputs, op.outputs
@@ -138,7 +134,7 @@ def _drop_stand_ins(decisions: Decisions) -> None:
         if is_alias and op.outputs[0] not in wanted:
             continue
         replays = all(decisions.fate(value) is Fate.RECOMPUTE for value in op.outputs)
-        cheap = replays and op not in decisions.inner and not _holds_matmul(op.eqn)
+        cheap = replays and op not in decisions.inner and not _holds_matmul(op)
         size = max((_elements(graph, value) for value in op.outputs), default=0)
         wanted.update(v for v in op.inputs if not cheap or _elements(graph, v) < size)
     for op in graph.ops:  # A view costs nothing to make again.
@@ -147,11 +143,9 @@ def _drop_stand_ins(decisions: Decisions) -> None:
             verdicts[op.outputs[0]] = _DROPPED
 
 
-def _holds_matmul(eqn: Any) -> bool:
-    return any(is_a(each, Kind.MATMUL) for each in (eqn, *inner_eqns(eqn)))
+def _holds_matmul(op: Op) -> bool:
+    return any(is_a(eqn, Kind.MATMUL) for eqn in (op.eqn, *inner_eqns(op.eqn)))
 
 
 def _elements(graph: Graph, value: Value) -> int:
-    return math.prod(
-        size if isinstance(size, int) else 1 for size in getattr(graph.avals[value], "shape", ())
-    )
+    return math.prod(size for size in getattr(graph.avals[value], "shape", ()) if isinstance(size, int))

@@ -1,26 +1,30 @@
-"""Keeping prints, callbacks and mutable arrays out of a checkpoint, whose replay would repeat them."""
+"""Keeping prints, callbacks and mutable arrays out of a checkpoint, whose replay would repeat them.
+
+k = io_callback(draw, ...)                    k = io_callback(draw, ...)
+h = sin(k * x)                   becomes      h, y = checkpoint(the two sines)(x, k)
+debug.print("{}", h)                          debug.print("{}", h)
+y = sin(h)
+"""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
+from jax.extend.core import Jaxpr
 
+from remat._types import Array, Aval, FlatFunction
 from remat.graph.ir import Graph, Op, run
 from remat.graph.primitives import Effect, effects_of
-from remat.graph.toolkit import (
-    free_values,
-    needed_ops,
-)
+from remat.graph.toolkit import free_values, needed_ops
 
 
-def has_effects(jaxpr: Any) -> bool:
+def has_effects(jaxpr: Jaxpr) -> bool:
     return any(effects_of(eqn) & (Effect.PRINT | Effect.CALLBACK | Effect.ACCESS) for eqn in jaxpr.eqns)
 
 
-def around(graph: Graph, wrap: Callable[[Graph], Callable[..., Any]]) -> Callable[..., list[Any]]:
+def around(graph: Graph, wrap: Callable[[Graph], FlatFunction]) -> FlatFunction:
     """`graph` as a function that runs its effects itself, in order, and the rest through `wrap`.
 
     A callback that returns nothing runs afterwards, on extra results of the wrapped part. Any other
@@ -38,7 +42,7 @@ def around(graph: Graph, wrap: Callable[[Graph], Callable[..., Any]]) -> Callabl
     given = tuple(value for value in made if not _is_ref(graph.avals[value]))
     inside = wrap(dataclasses.replace(graph, inputs=graph.inputs + given, outputs=outputs, ops=ops))
 
-    def body(*args: Any) -> list[Any]:
+    def body(*args: Array) -> list[Array]:
         env = graph.environment(args)
         run(before, env)
         env.update(zip(outputs, inside(*args, *(env[value] for value in given)), strict=True))
@@ -49,7 +53,7 @@ def around(graph: Graph, wrap: Callable[[Graph], Callable[..., Any]]) -> Callabl
 
 
 def _must_run_first(op: Op) -> bool:
-    if any(_is_ref(atom.aval) for atom in (*op.eqn.invars, *op.eqn.outvars)):
+    if any(map(_is_ref, op.avals)):
         return True
     return Effect.CALLBACK in effects_of(op.eqn) and not _can_run_last(op)
 
@@ -59,5 +63,5 @@ def _can_run_last(op: Op) -> bool:
     return bool(effects) and effects in Effect.PRINT | Effect.CALLBACK and not op.outputs
 
 
-def _is_ref(aval: Any) -> bool:
+def _is_ref(aval: Aval) -> bool:
     return isinstance(aval, jax.ref.AbstractRef)

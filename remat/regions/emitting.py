@@ -1,29 +1,29 @@
-"""Decisions, carried out: a body that names what is kept, and a JAX policy that keeps those names."""
+"""Decisions, carried out: a body that names what is kept, and a JAX policy that keeps those names.
+
+With `save_dots`, `sin(x @ w)` becomes `sin(name(x @ w, "remat.kept0"))`, under a policy that saves that name.
+Names are all that every implementation of `jax.checkpoint` asks a policy about.
+"""
 
 from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
+from jax.ad_checkpoint import Offloadable
 from jax.extend.core import Primitive, primitives
 
+from remat._types import Array, Aval, FlatFunction
 from remat.compat.jaxprs import inner_eqns, op_name, op_params
 from remat.graph.cpu import fenced, unfenced
-from remat.graph.cpu.spellings import CONVOLUTION
-from remat.graph.ir import Op
+from remat.graph.ir import Op, Value
 from remat.graph.primitives import Kind, names_of
-from remat.graph.toolkit import (
-    with_bodies,
-)
+from remat.graph.toolkit import with_bodies
 from remat.regions.deciding import Decisions
 from remat.regions.dissolving import MUST_OFFLOAD_LABEL, MUST_RECOMPUTE_LABEL, MUST_SAVE_LABEL
-from remat.regions.policy import Fate, Policy, Site, Step, Verdict
+from remat.regions.policy import Fate, OpView, Policy, Site, Verdict
 from remat.regions.saving import bind_saved, is_complex, kept, named
-
-Binder = Callable[[Op, Sequence[Any], Decisions], list[Any]]
 
 _MUST_LABELS = {
     Fate.SAVE: MUST_SAVE_LABEL,
@@ -40,13 +40,13 @@ class Keeper:
     """
 
     policy: Policy
-    answers: frozenset[tuple[str, Any]]  # For each label in the body.
+    answers: frozenset[tuple[str, bool | Offloadable]]  # For each label in the body.
     own_prefix: str
     judged: frozenset[str]  # No matmuls if one in the body is dropped, since none can be told from it.
     on_use: Callable[[], None] | None = field(default=None, compare=False)
 
     @classmethod
-    def of(cls, decisions: Decisions, policy: Policy, fences: bool) -> Keeper:
+    def of(cls, decisions: Decisions, policy: Policy, respelled: Collection[str]) -> Keeper:
         """A user's label does the keeping where all its values share a fate, and ours elsewhere."""
         judged = [(b.sites[value], v) for b in decisions.walk() for value, v in b.verdicts.items()]
         taken = labels_in(decisions.graph.ops)  # Inner regions' labels among them.
@@ -59,25 +59,25 @@ class Keeper:
         answers = frozenset(
             (label, found.pop() if len(found) == 1 else False) for label, found in fates.items()
         )
-        dropped = {site.step.primitive.name for site, verdict in judged if not verdict.for_jax}
+        dropped = {site.op.primitive.name for site, verdict in judged if not verdict.for_jax}
         matmuls = names_of(Kind.MATMUL) if dropped.isdisjoint(names_of(Kind.MATMUL)) else frozenset()
-        # Behind a fence a convolution is respelled, and its raw result would be kept beside the named one.
-        if fences and not _hides_convolution(decisions):
-            matmuls -= {CONVOLUTION}
+        # A respelled op's raw result would be kept beside the named one. Within a custom rule it has no name.
+        closed = (op for body in decisions.walk() for op in body.graph.ops if op not in body.inner)
+        matmuls -= {*respelled} - {op_name(eqn) for op in closed for eqn in inner_eqns(op.eqn)}
         return cls(policy, answers, prefix, matmuls)
 
-    def __call__(self, primitive: Primitive, /, *operands: Any, **params: Any) -> Any:
+    def __call__(self, primitive: Primitive, /, *operands: Aval, **params: object) -> bool | Offloadable:
         if self.on_use is not None:
             self.on_use()
         if any(map(is_complex, operands)):  # `bind_saved` keeps these as two real arrays.
             return False
         if primitive is primitives.name_p:
-            if (answer := dict(self.answers).get(params["name"])) is not None:
+            if (answer := dict(self.answers).get(label := str(params["name"]))) is not None:
                 return answer
-            site = Site.of_name(params["name"], operands[0])
+            site = Site.of_name(label, operands[0])
         elif primitive.name in self.judged:
             result, _ = primitive.abstract_eval(*operands, **params)
-            site = Site(Step(primitive, params, operands, (result,)), result)
+            site = Site(OpView(primitive, params, operands, (result,)), result)
         else:
             return False
         return self.policy.verdict(site).for_jax
@@ -85,7 +85,7 @@ class Keeper:
     def __repr__(self) -> str:
         return repr(self.policy)
 
-    def bind(self, op: Op, operands: Sequence[Any], decisions: Decisions) -> list[Any]:
+    def bind(self, op: Op, operands: Sequence[Array], decisions: Decisions) -> list[Array]:
         """Apply `op`, with each result that is kept under a label that this policy keeps."""
         if op.name == "name":
             (result,) = op.outputs
@@ -99,7 +99,7 @@ class Keeper:
         by_label = any(decisions.sites[value].labels for value in op.outputs)
         return bind_saved(op, operands, labels, residuals=not by_label)
 
-    def _label(self, decisions: Decisions, value: int) -> str | None:
+    def _label(self, decisions: Decisions, value: Value) -> str | None:
         if value not in decisions.verdicts or not (verdict := decisions.verdicts[value]).for_jax:
             return None
         usable = (
@@ -108,29 +108,27 @@ class Keeper:
         return min(usable, default=_own_label(self.own_prefix, verdict))
 
 
-def bind_musts(op: Op, operands: Sequence[Any], decisions: Decisions) -> list[Any]:
+def bind_musts(op: Op, operands: Sequence[Array], decisions: Decisions) -> list[Array]:
     """Apply `op`, and name the results about which the policy insists."""
     verdicts = [decisions.verdicts.get(value) for value in op.outputs]
     return named(op, op.bind(*operands), [_MUST_LABELS[v.fate] if v and v.must else None for v in verdicts])
 
 
-def emit(decisions: Decisions, bind: Binder, *, fences: bool = True) -> Callable[..., list[Any]]:
+def emit(
+    decisions: Decisions, bind: Callable[[Op, list[Array], Decisions], list[Array]], *, fences: bool = True
+) -> FlatFunction:
     """The graph as a function that applies each op with `bind`, inner fences left out on request."""
-    graph = decisions.graph
 
-    def body(*args: Any) -> list[Any]:
-        env = graph.environment(args)
-        for op in graph.ops:
-            operands = [env[value] for value in op.inputs]
-            if op in decisions.inner:
-                bodies = [emit(inner, bind, fences=fences) for inner in decisions.inner[op]]
-                results = _with_bodies(op, bodies, operands, fences)
-            else:
-                results = bind(op, operands, decisions)
-            env.update(zip(op.outputs, results, strict=True))
-        return [env[value] for value in graph.outputs]
+    def apply(op: Op, operands: list[Array]) -> list[Array]:
+        if op not in decisions.inner:
+            return bind(op, operands, decisions)
+        bodies = [emit(inner, bind, fences=fences) for inner in decisions.inner[op]]
+        if unfenced(op.eqn) is None:
+            return with_bodies(op, bodies, operands)
+        with op.context():
+            return list((fenced(bodies[0]) if fences else bodies[0])(*operands[1:]))
 
-    return body
+    return lambda *args: decisions.graph(*args, apply=apply)
 
 
 def labels_in(ops: Sequence[Op]) -> set[str]:
@@ -139,21 +137,7 @@ def labels_in(ops: Sequence[Op]) -> set[str]:
     return {op_params(eqn)["name"] for eqn in eqns if op_name(eqn) == "name"}
 
 
-def _hides_convolution(decisions: Decisions) -> bool:
-    """Whether there is one that gets no label, as within a custom rule."""
-    closed = (op for body in decisions.walk() for op in body.graph.ops if op not in body.inner)
-    return any(op_name(eqn) == CONVOLUTION for op in closed for eqn in inner_eqns(op.eqn))
-
-
 def _own_label(prefix: str, verdict: Verdict) -> str:
     if verdict.fate is Fate.OFFLOAD:
         return f"{prefix}.on_{verdict.route[1]}"
     return prefix if verdict.for_jax else f"{prefix}.not"
-
-
-def _with_bodies(op: Op, bodies: list[Callable[..., Any]], operands: list[Any], fences: bool) -> list[Any]:
-    """Apply an op that has jaxprs, with `bodies` in their place."""
-    if unfenced(op.eqn) is None:
-        return with_bodies(op, bodies, operands)
-    with op.context():
-        return list((fenced(bodies[0]) if fences else bodies[0])(*operands[1:]))

@@ -1,16 +1,24 @@
-"""The flag that tells code whether it is inside a region."""
+"""The flag that tells code whether it is inside a region.
+
+A custom derivative rule must see the flag that its function saw, or value and gradient would disagree. JAX
+calls it later, so each rule is wrapped to set the flag again: in a region's trace by an edit, and under
+`recompute_context`, which traces nothing, on its way to the transformation that will call it.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 import jax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import Jaxpr, JaxprEqn
 
-from remat.graph.editing import with_edited_rules
+from remat._types import Array, FlatFunction
+from remat.compat.transforms import interposed
+from remat.graph.editing import edited, with_edited_bodies, with_edited_rules
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -38,20 +46,20 @@ class RecomputeContext(threading.local):
     """
 
     def __init__(self) -> None:
-        self._entries: list[Any] = []  # JAX's entry objects hold one old value each, so they cannot nest.
+        self._entries: list[contextlib.ExitStack] = []
 
     @property
     def active(self) -> bool:
         return is_in_recompute()
 
     def __enter__(self) -> RecomputeContext:
-        entry = _flag(True)
-        entry.__enter__()
-        self._entries.append(entry)
+        self._entries.append(entry := contextlib.ExitStack())
+        entry.enter_context(_flag(True))
+        entry.enter_context(interposed(_flagging_at_any_depth, lambda: self))
         return self
 
-    def __exit__(self, *exception: Any) -> None:
-        self._entries.pop().__exit__(*exception)
+    def __exit__(self, *exception: object) -> None:
+        self._entries.pop().close()
 
     def __call__(self, fun: Callable[P, R]) -> Callable[P, R]:
         @functools.wraps(fun)
@@ -68,6 +76,15 @@ class RecomputeContext(threading.local):
 recompute_context = RecomputeContext()
 
 
-def flagging_rules(eqn: JaxprEqn) -> JaxprEqn:
-    """An edit that shows custom derivative rules the flag, although JAX traces them after the region ends."""
-    return with_edited_rules(eqn, flagging_rules, lambda: recompute_context)
+def flagged_trace(fun: FlatFunction, *arrays: Array) -> Jaxpr:
+    """The jaxpr of `fun` with the flag set, for it and for its custom rules."""
+    with _flag(True):
+        return edited(jax.make_jaxpr(fun)(*arrays), _flagging_rules)
+
+
+def _flagging_rules(eqn: JaxprEqn) -> JaxprEqn:
+    return with_edited_rules(eqn, _flagging_rules, lambda: recompute_context)
+
+
+def _flagging_at_any_depth(eqn: JaxprEqn) -> JaxprEqn:
+    return _flagging_rules(with_edited_bodies(eqn, _flagging_rules))

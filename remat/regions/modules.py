@@ -9,42 +9,55 @@ import functools
 import inspect
 import sys
 import types
-from typing import Any
+from typing import TypeVar
 
+from remat._types import Function, PyTree
+from remat.compat.subclassing import with_call
 from remat.regions.running import Region
+from remat.regions.wrapping import is_importable
 
-_BASES = {"flax.nnx": "Module", "flax.linen": "Module", "equinox": "Module"}
+M = TypeVar("M")
+
+_LIBRARIES = ("flax.nnx", "flax.linen", "equinox")
 
 
-def is_module_class(cls: Any) -> bool:
-    bases = (
-        getattr(sys.modules[library], name) for library, name in _BASES.items() if library in sys.modules
-    )
-    return isinstance(cls, type) and issubclass(cls, tuple(bases)) and _call_of(cls) is not None
+def is_module_class(cls: object) -> bool:
+    bases = tuple(sys.modules[library].Module for library in _LIBRARIES if library in sys.modules)
+    return isinstance(cls, type) and issubclass(cls, bases) and bool(_calls_of(cls))
 
 
 @functools.lru_cache(maxsize=1024)
 def checkpointed_class(cls: type, region: Region) -> type:
-    """A subclass whose `__call__` is a region. Linen names parameters after the class, so the name stays."""
-    method = _call_of(cls)
+    """A subclass whose `__call__` is a region."""
+    method = _calls_of(cls)[0]
 
-    def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    @functools.wraps(method, updated=())
+    def call(self: object, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
         return region(types.MethodType(method, self), *args, **kwargs)
 
-    functools.update_wrapper(__call__, method, updated=())
-    __call__.nowrap = True  # type: ignore[attr-defined]  # Or Linen would enter the module twice.
-    members = {"__call__": __call__, "__module__": cls.__module__, "__qualname__": cls.__qualname__}
-    options = {"pytree": False} if getattr(cls, "_pytree__is_pytree", True) is False else {}
-    return types.new_class(cls.__name__, (cls,), options, lambda namespace: namespace.update(members))
+    def reduce(self: object, protocol: int) -> PyTree:
+        """Unless it has taken the name of `cls`, as a decorator's result does, `pickle` cannot find it."""
+        usual: PyTree = super(subclass, self).__reduce_ex__(protocol)  # type: ignore[arg-type]
+        return (
+            usual
+            if type(self) is not subclass or is_importable(subclass)
+            else (_blank, (cls, region), *usual[2:])
+        )
+
+    subclass = with_call(cls, call, __reduce_ex__=reduce)
+    return subclass
 
 
-def checkpointed_module(module: Any, region: Region) -> Any:
+def checkpointed_module(module: M, region: Region) -> M:
     """A twin of `module` that shares its attributes, so that a change to either shows in both."""
-    twin: Any = object.__new__(checkpointed_class(type(module), region))  # type: ignore[arg-type]
+    twin = _blank(type(module), region)
     object.__setattr__(twin, "__dict__", vars(module))
     return twin
 
 
-def _call_of(cls: type) -> Any:
-    found = (vars(base)["__call__"] for base in inspect.getmro(cls) if "__call__" in vars(base))
-    return next(found, None)
+def _blank(cls: type[M], region: Region) -> M:
+    return object.__new__(checkpointed_class(cls, region))  # type: ignore[arg-type]
+
+
+def _calls_of(cls: type) -> list[Function]:
+    return [vars(base)["__call__"] for base in inspect.getmro(cls) if "__call__" in vars(base)]

@@ -1,18 +1,24 @@
-"""What a policy is: a frozen value that gives a verdict on each value that a region computes."""
+"""What a policy is: a frozen value that gives a verdict on each value that a region computes.
+
+Unlike a JAX policy, it is asked about a value together with its labels, so the two kinds of test combine:
+in `name(x @ w, "a")`, both `save_dots` and `save_names("a")` are about the same `Site`.
+"""
 
 from __future__ import annotations
 
 import abc
 import enum
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 from jax.ad_checkpoint import Offloadable, Recompute, Saveable
 from jax.extend.core import Primitive, primitives
 
-from remat.graph.sources import warn
+from remat._types import Aval, Params
+from remat.compat.versions import policy_name
+from remat.graph.sources import Source, warn
 
 
 class Fate(enum.IntEnum):
@@ -35,36 +41,40 @@ class Verdict:
         return cls(Fate.SAVE if condition else Fate.RECOMPUTE)
 
     @property
-    def for_jax(self) -> Any:
+    def for_jax(self) -> bool | Offloadable:
         return Offloadable(*self.route) if self.fate is Fate.OFFLOAD else self.fate is not Fate.RECOMPUTE
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
-    """An op, by the types of its operands and results. `answers` holds what users' functions said of it."""
+class OpView:
+    """An op, by the types of its operands and results, and what users' functions have said of it."""
 
     primitive: Primitive
-    params: Mapping[str, Any]
-    operands: tuple[Any, ...]
-    results: tuple[Any, ...]
-    source: Callable[[], object] | None = None  # None inside a custom derivative rule.
-    answers: dict[Any, Any] = field(default_factory=dict)
+    params: Params
+    operands: tuple[Aval, ...]
+    results: tuple[Aval, ...]
+    source: Callable[[], Source] | None = None  # None inside a custom derivative rule.
+    answers: dict[Policy, Verdict] = field(default_factory=dict)
+    confirmations: list[Callable[[], None]] = field(default_factory=list)  # To call if it is replayed.
+
+    def __str__(self) -> str:
+        return f"{self.primitive.name} at {self.source() if self.source else 'a custom rule'}"
 
 
 @dataclass(frozen=True)
 class Site:
-    """One result of a step, with the labels on it, and those on it or any reshaped copy of it."""
+    """One result of an op, with the labels on it, and those on it or any reshaped copy of it."""
 
-    step: Step
-    aval: Any
+    op: OpView
+    aval: Aval
     labels: frozenset[str] = frozenset()
     copy_labels: frozenset[str] = frozenset()
 
     @classmethod
-    def of_name(cls, label: str, aval: Any) -> Site:
+    def of_name(cls, label: str, aval: Aval) -> Site:
         """A named value inside a custom derivative rule."""
         labels = frozenset([label])
-        return cls(Step(primitives.name_p, {"name": label}, (aval,), (aval,)), aval, labels, labels)
+        return cls(OpView(primitives.name_p, {"name": label}, (aval,), (aval,)), aval, labels, labels)
 
 
 class Policy(abc.ABC):
@@ -86,16 +96,16 @@ class Policy(abc.ABC):
         return ()
 
     def __or__(self, other: PolicyLike) -> Policy:
-        return _Either(self, as_policy(other))
+        return _Combination(self, "|", as_policy(other))
 
     def __ror__(self, other: PolicyLike) -> Policy:
-        return _Either(as_policy(other), self)
+        return _Combination(as_policy(other), "|", self)
 
     def __and__(self, other: PolicyLike) -> Policy:
-        return _Both(self, as_policy(other))
+        return _Combination(self, "&", as_policy(other))
 
     def __rand__(self, other: PolicyLike) -> Policy:
-        return _Both(as_policy(other), self)
+        return _Combination(as_policy(other), "&", self)
 
     def __invert__(self) -> Policy:
         return _Not(self)
@@ -104,7 +114,7 @@ class Policy(abc.ABC):
         raise TypeError("A policy has no truth value. Combine policies with |, & and ~, not or, and and not.")
 
 
-PolicyLike: TypeAlias = Policy | Callable[..., Any]
+PolicyLike: TypeAlias = Policy | Callable[..., object]
 
 
 @dataclass(frozen=True, repr=False)
@@ -126,30 +136,22 @@ SAVE_EVERYTHING: Policy = _Always(Fate.USUAL)
 
 
 @dataclass(frozen=True, repr=False)
-class _Pair(Policy):
+class _Combination(Policy):
     left: Policy
+    symbol: str
     right: Policy
+
+    def verdict(self, site: Site) -> Verdict:
+        verdicts = self.left.verdict(site), self.right.verdict(site)
+        vetoes = [verdict for verdict in verdicts if self.symbol == "&" and verdict.fate is Fate.RECOMPUTE]
+        return max(vetoes or verdicts)
 
     def parts(self) -> Iterator[Policy]:
         yield from self.left.parts()
         yield from self.right.parts()
 
-
-class _Either(_Pair):
-    def verdict(self, site: Site) -> Verdict:
-        return max(self.left.verdict(site), self.right.verdict(site))
-
     def __repr__(self) -> str:
-        return f"{_operand(self.left)} | {_operand(self.right)}"
-
-
-class _Both(_Pair):
-    def verdict(self, site: Site) -> Verdict:
-        verdicts = self.left.verdict(site), self.right.verdict(site)
-        return max([verdict for verdict in verdicts if verdict.fate is Fate.RECOMPUTE] or verdicts)
-
-    def __repr__(self) -> str:
-        return f"{_operand(self.left)} & {_operand(self.right)}"
+        return f"{_operand(self.left)} {self.symbol} {_operand(self.right)}"
 
 
 @dataclass(frozen=True, repr=False)
@@ -173,16 +175,15 @@ class _Not(Policy):
 class _FromJax(Policy):
     """A function in the style of `jax.checkpoint_policies`."""
 
-    function: Callable[..., Any] = field(hash=False)
+    function: Callable[..., object] = field(hash=False)
 
     def verdict(self, site: Site) -> Verdict:
-        step = site.step
-        answers = [self.function(step.primitive, *step.operands, **step.params)]
-        if step.primitive is not primitives.name_p:
+        answers = [self.function(site.op.primitive, *site.op.operands, **site.op.params)]
+        if site.op.primitive is not primitives.name_p:
             answers += [self.function(primitives.name_p, site.aval, name=n) for n in sorted(site.labels)]
         return max(map(self._verdict, answers))
 
-    def _verdict(self, answer: Any) -> Verdict:
+    def _verdict(self, answer: object) -> Verdict:
         if isinstance(answer, Offloadable):
             return Verdict(Fate.OFFLOAD, route=(answer.src, answer.dst))
         if answer is Saveable or answer is Recompute or answer in (True, False):
@@ -210,16 +211,14 @@ def as_policy(policy: PolicyLike | None) -> Policy:
         )
     if getattr(policy, "__module__", None) == "remat.policies":
         raise TypeError(f"policies.{function_name(policy)} makes a policy: call it with its arguments.")
-    if function_name(policy) == "save_anything_except_these_names":
+    if policy_name(policy) == "save_anything_except_these_names":
         warn("JAX's save_anything_except_these_names ignores its names. Use policies.recompute_names.")
     return _FromJax(policy)
 
 
-def function_name(function: Callable[..., Any]) -> str:
-    name: str = getattr(function, "__qualname__", type(function).__name__)
-    from_jax = str(getattr(function, "__module__", "")).startswith("jax.")
-    return name.split(".")[0 if from_jax else -1]
+def function_name(function: Callable[..., object]) -> str:
+    return policy_name(function) or getattr(function, "__qualname__", type(function).__name__).split(".")[-1]
 
 
 def _operand(policy: Policy) -> str:
-    return f"({policy!r})" if isinstance(policy, _Pair) else repr(policy)
+    return f"({policy!r})" if isinstance(policy, _Combination) else repr(policy)

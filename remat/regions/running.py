@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 from jax.ad_checkpoint import checkpoint_name
+from jax.extend.core import Jaxpr
 
-from remat.compat.versions import FENCE_NEEDED, asks_custom_policies
-from remat.graph.cpu import Workarounds, fence_depth
-from remat.graph.editing import edited
+from remat._types import Array, FlatFunction, Function, PyTree
+from remat.compat.versions import asks_custom_policies
+from remat.graph.cpu import Workarounds
 from remat.graph.ir import Graph, flatten
 from remat.graph.replays import edited_graph, printing_once
 from remat.graph.sources import warn
@@ -22,15 +22,9 @@ from remat.regions.checks import warn_of_typos, warn_of_unreachable_labels
 from remat.regions.deciding import Decisions, decide, replayed
 from remat.regions.dissolving import is_dissolved
 from remat.regions.emitting import Keeper, bind_musts, emit
-from remat.regions.flag import flagging_rules, recompute_context
+from remat.regions.flag import flagged_trace, recompute_context
 from remat.regions.policy import SAVE_EVERYTHING, SAVE_NOTHING, Policy, function_name
-from remat.regions.selective import confirm
 from remat.trees.calls import Call, lift
-
-FlatFun = Callable[..., Any]
-
-# Each level of fences doubles the code that is compiled.
-_MOST_NESTED_FENCES = 3
 
 
 @dataclass(frozen=True)
@@ -42,7 +36,7 @@ class Region:
     static_argnames: tuple[str, ...] = ()
     prevent_cse: bool = True
 
-    def __call__(self, fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, fun: Function, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
         call = lift(
             fun, args, kwargs, static_argnums=self.static_argnums, static_argnames=self.static_argnames
         )
@@ -50,22 +44,17 @@ class Region:
         # A constant result leaves a checkpoint as one of JAX's literals.
         return call.finish([x if isinstance(x, jax.Array) else jax.numpy.asarray(x) for x in outputs])
 
-    def _outputs(self, call: Call, name: str) -> Any:
+    def _outputs(self, call: Call, name: str) -> list[Array]:
         if call.initializes:
             with recompute_context:
                 return call.pure(*call.arrays)
         if self.policy == SAVE_EVERYTHING or (self.policy == SAVE_NOTHING and is_dissolved()):
             # Closed over, a NumPy argument stays one, so the ops are those of a direct call.
-            return flatten(_trace(lambda: call.pure(*call.arrays), (), name), opens=lambda _: False)()
-        jaxpr = _trace(call.pure, call.arrays, name)
+            return flatten(_trace(lambda: call.pure(*call.arrays), name), opens=lambda _: False)()
+        jaxpr = _trace(call.pure, name, *call.arrays)
         if is_dissolved():
             return emit(self._decide(flatten(jaxpr), name), bind_musts)(*call.arrays)
-        fences = fence_depth(jaxpr) if FENCE_NEEDED else 0
-        wrap = functools.partial(self._checkpoint, name=name, fences=fences)
-        if effects.has_effects(jaxpr):
-            return effects.around(flatten(jaxpr), wrap)(*call.arrays)
-        as_traced = self.policy == SAVE_NOTHING and (not fences or _is_staging())
-        return wrap(flatten(jaxpr, opens=lambda _: False) if as_traced else flatten(jaxpr))(*call.arrays)
+        return self._checkpoint(jaxpr, name)(*call.arrays)
 
     def _decide(self, graph: Graph, name: str) -> Decisions:
         decisions = decide(graph, self.policy)
@@ -73,28 +62,33 @@ class Region:
         warn_of_unreachable_labels(self.policy, decisions, name)
         return decisions
 
-    def _checkpoint(self, graph: Graph, name: str, fences: int) -> FlatFun:
-        graph = edited_graph(graph, printing_once)
-        # Run eagerly, a fence saves nothing and compiles on every call.
-        fencing = FENCE_NEEDED and _is_staging() and (asks_custom_policies() or self.policy == SAVE_NOTHING)
-        if self.policy == SAVE_NOTHING and (fencing or not fences):
-            body, keeper = graph.__call__, None
-        else:
-            body, keeper = _keeping(self._decide(graph, name), self.policy, fencing)
-        cpu = Workarounds.for_region(fence=fencing and self.prevent_cse and fences < _MOST_NESTED_FENCES)
-        return cpu.checkpoint(body, keeper, self.prevent_cse)
+    def _checkpoint(self, jaxpr: Jaxpr, name: str) -> FlatFunction:
+        saves = self.policy != SAVE_NOTHING
+        cpu = Workarounds() if saves and not asks_custom_policies() else Workarounds.for_region()
+        outer = cpu.round(jaxpr) if self.prevent_cse else Workarounds()
+        rewrites = saves or cpu.must_remove_fences(jaxpr)
+
+        def wrap(graph: Graph) -> FlatFunction:
+            graph = edited_graph(graph, printing_once)
+            body, keeper = (
+                _keeping(self._decide(graph, name), self.policy, cpu) if rewrites else (graph.__call__, None)
+            )
+            return outer.checkpoint(body, keeper, self.prevent_cse)
+
+        if effects.has_effects(jaxpr):
+            return effects.around(flatten(jaxpr), wrap)
+        return wrap(flatten(jaxpr) if rewrites else flatten(jaxpr, opens=lambda _: False))
 
 
-def _trace(fun: FlatFun, arrays: Sequence[Any], name: str) -> Any:
+def _trace(fun: FlatFunction, name: str, *arrays: Array) -> Jaxpr:
     """A new trace every time: a cached one would miss a change to what the function closes over."""
 
-    def body(*arrays: Any) -> Any:
+    def body(*arrays: Array) -> list[Array]:
         return fun(*arrays)
 
     body.__name__ = name
     try:
-        with recompute_context:
-            return edited(jax.make_jaxpr(body)(*arrays), flagging_rules)
+        return flagged_trace(body, *arrays)
     except (jax.errors.ConcretizationTypeError, jax.errors.TracerIntegerConversionError) as error:
         error.add_note(
             f"The arrays in the region {name} are traced, even in an eager call. Pass a Python value "
@@ -103,11 +97,13 @@ def _trace(fun: FlatFun, arrays: Sequence[Any], name: str) -> Any:
         raise
 
 
-def _keeping(decisions: Decisions, policy: Policy, fences: bool) -> tuple[FlatFun, Callable[..., Any]]:
+def _keeping(
+    decisions: Decisions, policy: Policy, cpu: Workarounds
+) -> tuple[FlatFunction, Callable[..., object]]:
     """A body and a JAX policy that together keep what `decisions` say."""
-    asked = [step for step in replayed(decisions) if step.answers]
-    keeper = Keeper.of(decisions, policy, fences)
-    body = emit(decisions, keeper.bind, fences=fences)
+    asked = [confirm for op in replayed(decisions) for confirm in op.confirmations]
+    keeper = Keeper.of(decisions, policy, cpu.respelled)
+    body = emit(decisions, keeper.bind, fences=cpu.fence)
     if not asks_custom_policies():
         return body, _names_only(keeper, bool(asked))
     if not asked:
@@ -115,17 +111,17 @@ def _keeping(decisions: Decisions, policy: Policy, fences: bool) -> tuple[FlatFu
 
     @functools.cache
     def ask_again() -> None:
-        for step in asked:
-            confirm(step)
+        for confirm in asked:
+            confirm()
 
-    def marked(*args: Any) -> list[Any]:
+    def marked(*args: Array) -> list[Array]:
         # JAX consults a policy when it differentiates, but under JAX_REMAT3=1 only if there is a name.
         return checkpoint_name(body(*args), f"{keeper.own_prefix}.not")  # type: ignore[no-any-return]
 
     return marked, dataclasses.replace(keeper, on_use=ask_again)
 
 
-def _names_only(keeper: Keeper, asks_again: bool) -> Callable[..., Any]:
+def _names_only(keeper: Keeper, asks_again: bool) -> Callable[..., object]:
     mode = f"With JAX_REMAT3=1, jax {jax.__version__}"
     if any(not isinstance(answer, bool) for _, answer in keeper.answers):
         warn(f"{mode} cannot offload, so {keeper.policy!r} keeps those values on the device.")
@@ -133,8 +129,3 @@ def _names_only(keeper: Keeper, asks_again: bool) -> Callable[..., Any]:
         warn(f"{mode} does not report replays, so {keeper.policy!r} is not asked with is_recompute=True.")
     kept = (label for label, answer in keeper.answers if answer)
     return jax.checkpoint_policies.save_only_these_names(*kept)  # type: ignore[no-any-return]
-
-
-def _is_staging() -> bool:
-    """Whether ops are being recorded for a compiler, as under `jit` but not under `grad` alone."""
-    return isinstance(jax.lax.iota(int, 1), jax.core.Tracer)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import jax
 import numpy as np
 
-from remat.regions.policy import Fate, Policy, Site, Step, Verdict, function_name
+from remat._types import Array, Aval, PyTree
+from remat.regions.policy import Fate, OpView, Policy, Site, Verdict, function_name
 
 
 class CheckpointPolicy(enum.Enum):
@@ -33,7 +34,7 @@ class SelectiveCheckpointContext:
     """
 
     is_recompute: bool
-    op_output: Any = None
+    op_output: PyTree = None
 
 
 _VERDICTS = {
@@ -48,55 +49,48 @@ _VERDICTS = {
 
 @dataclass(frozen=True, repr=False)
 class Selective(Policy):
-    function: Callable[..., Any] = field(hash=False)
+    function: Callable[..., object] = field(hash=False)
 
     def verdict(self, site: Site) -> Verdict:
-        step = site.step
-        if step.source is None:  # It was asked about the custom rule as a whole.
+        if (op := site.op).source is None:  # It was asked about the custom rule as a whole.
             return Verdict(Fate.RECOMPUTE)
-        if self not in step.answers:
-            step.answers[self] = self.ask(step, is_recompute=False)
-        return _VERDICTS[step.answers[self]]
+        if self not in op.answers:
+            op.answers[self] = _VERDICTS[first := self._ask(op, is_recompute=False)]
+            op.confirmations.append(functools.partial(self._confirm, op, first))
+        return op.answers[self]
 
-    def ask(self, step: Step, *, is_recompute: bool) -> CheckpointPolicy:
+    def _ask(self, op: OpView, *, is_recompute: bool) -> CheckpointPolicy:
         answers = []
 
-        def ask(operands: list[Any], results: list[Any]) -> None:
+        def ask(operands: list[Array], results: list[Array]) -> None:
             output = results[0] if len(results) == 1 else tuple(results)
             context = SelectiveCheckpointContext(is_recompute=is_recompute, op_output=output)
-            answers.append(self.function(context, step.primitive, *operands, **step.params))
+            answers.append(self.function(context, op.primitive, *operands, **op.params))
 
-        jax.eval_shape(ask, [*map(_stand_in, step.operands)], [*map(_stand_in, step.results)])
+        jax.eval_shape(ask, [*map(_stand_in, op.operands)], [*map(_stand_in, op.results)])
         (answer,) = answers
         if isinstance(answer, bool | np.bool_):
             return CheckpointPolicy.PREFER_SAVE if answer else CheckpointPolicy.PREFER_RECOMPUTE
         if not isinstance(answer, CheckpointPolicy):
             raise TypeError(
-                f"{self!r} returned {answer!r} for {_describe(step)}. It must return a CheckpointPolicy or "
+                f"{self!r} returned {answer!r} for {op}. It must return a CheckpointPolicy or "
                 "a bool, decided from shapes, dtypes and parameters: array values are not known yet."
             )
         return answer
+
+    def _confirm(self, op: OpView, first: CheckpointPolicy) -> None:
+        if (second := self._ask(op, is_recompute=True)) is not first:
+            raise ValueError(
+                f"{self!r} changed its answer about {op}: {first.name} in the forward pass, "
+                f"{second.name} when asked again with is_recompute=True. What is saved is fixed by then, "
+                "so the answer must not depend on ctx.is_recompute or on earlier calls."
+            )
 
     def __repr__(self) -> str:
         return f"selective({function_name(self.function)})"
 
 
-def confirm(step: Step) -> None:
-    """Ask again about a step that the backward pass replays."""
-    for policy, first in step.answers.items():
-        if (second := policy.ask(step, is_recompute=True)) is not first:
-            raise ValueError(
-                f"{policy!r} changed its answer about {_describe(step)}: {first.name} in the forward pass, "
-                f"{second.name} when asked again with is_recompute=True. What is saved is fixed by then, "
-                "so the answer must not depend on ctx.is_recompute or on earlier calls."
-            )
-
-
-def _stand_in(aval: Any) -> Any:
+def _stand_in(aval: Aval) -> jax.ShapeDtypeStruct | None:
     if not hasattr(aval, "dtype"):
         return None
     return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=getattr(aval, "weak_type", False))
-
-
-def _describe(step: Step) -> str:
-    return f"{step.primitive.name} at {step.source() if step.source else 'a custom rule'}"

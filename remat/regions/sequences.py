@@ -5,13 +5,14 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
-Layer: TypeAlias = Callable[..., Any]
-Feed: TypeAlias = Callable[[Layer, Any], Any]
+from remat._types import Function, PyTree
+
+Feed: TypeAlias = Callable[[Function, PyTree], PyTree]
 
 
-def layers_of(sequence: Any) -> tuple[list[Layer], list[Feed]]:
+def layers_of(sequence: PyTree) -> tuple[list[Function], list[Feed]]:
     """The layers, and for each a `feed(layer, x)` that calls it as `sequence` itself would."""
     if not callable(sequence) and isinstance(sequence, Iterable):
         layers = list(sequence)
@@ -27,22 +28,22 @@ def layers_of(sequence: Any) -> tuple[list[Layer], list[Feed]]:
     )
 
 
-def _is_called_as(module: Any, cls: type) -> bool:
+def _is_called_as(module: object, cls: type) -> bool:
     """False for a subclass with a `__call__` of its own. One that only wraps it, as a region does, passes."""
     return isinstance(module, cls) and inspect.unwrap(type(module).__call__) is inspect.unwrap(cls.__call__)
 
 
-def _whole(layer: Layer, x: Any) -> Any:
+def _whole(layer: Function, x: PyTree) -> PyTree:
     return layer(x)
 
 
-def _unpacked(layer: Layer, x: Any) -> Any:
+def _unpacked(layer: Function, x: PyTree) -> PyTree:
     if isinstance(x, tuple):
         return layer(*x)
     return layer(**x) if isinstance(x, dict) else layer(x)
 
 
-def _without_key(layer: Layer, x: Any) -> Any:
+def _without_key(layer: Function, x: PyTree) -> PyTree:
     return layer(x, key=None)
 
 

@@ -6,49 +6,56 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ParamSpec, TypeVar, overload
+from typing import ParamSpec, TypedDict, TypeVar, Unpack, overload
 
 import jax
 from jax.ad_checkpoint import checkpoint_name
 
+from remat._types import Function, PyTree
 from remat.regions.modules import checkpointed_class, checkpointed_module, is_module_class
 from remat.regions.policy import PolicyLike, as_policy
 from remat.regions.running import Region
-from remat.regions.sequences import Feed, Layer, layers_of
+from remat.regions.sequences import Feed, layers_of
+from remat.regions.wrapping import wrapping
 from remat.trees.callables import as_tree
 from remat.trees.copies import map_arrays
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Function)
 P = ParamSpec("P")
 T = TypeVar("T")
 
+# The options of PyTorch's `checkpoint` and Paddle's `recompute`, and what to do instead.
+_FOREIGN = {
+    **dict.fromkeys(
+        ("use_reentrant", "preserve_rng_state", "determinism_check", "debug", "early_stop"),
+        "Leave it out: both passes come from one trace.",
+    ),
+    "context_fn": "Use remat.checkpoint(fun, policy=policies.selective(policy_fn)).",
+    "offload_indices": "Inside fun, label the argument with x = remat.name(x, 'x'), and use "
+    "remat.checkpoint(fun, policy=policies.offload_names('x')).",
+}
+
+
+class _RegionOptions(TypedDict, total=False):
+    policy: PolicyLike | None
+    static_argnums: int | Iterable[int]
+    static_argnames: str | Iterable[str]
+    prevent_cse: bool | tuple[PyTree, ...]
+
 
 @overload
-def checkpoint(
-    fun: F,
-    *,
-    policy: PolicyLike | None = ...,
-    static_argnums: int | Iterable[int] = ...,
-    static_argnames: str | Iterable[str] = ...,
-    prevent_cse: bool = ...,
-) -> F: ...
+def checkpoint(fun: F, **options: Unpack[_RegionOptions]) -> F: ...
 @overload
+def checkpoint(fun: None = None, **options: Unpack[_RegionOptions]) -> Callable[[F], F]: ...
 def checkpoint(
-    fun: None = None,
-    *,
-    policy: PolicyLike | None = ...,
-    static_argnums: int | Iterable[int] = ...,
-    static_argnames: str | Iterable[str] = ...,
-    prevent_cse: bool = ...,
-) -> Callable[[F], F]: ...
-def checkpoint(
-    fun: Callable[..., Any] | None = None,
-    *,
+    fun: Function | None = None,
+    *_arguments: object,
     policy: PolicyLike | None = None,
     static_argnums: int | Iterable[int] = (),
     static_argnames: str | Iterable[str] = (),
-    prevent_cse: bool = True,
-) -> Any:
+    prevent_cse: bool | tuple[PyTree, ...] = True,
+    **_others: object,
+) -> Function:
     """Make `fun` a region: its gradient keeps its arguments, and runs it again for everything else.
 
     The cost is one more forward pass of `fun`, less what `policy` keeps. Leaves that are not arrays
@@ -62,11 +69,19 @@ def checkpoint(
     >>> jax.grad(layer)(0.0, scale=2)
     Array(2., dtype=float32, weak_type=True)
     """
-    if not isinstance(prevent_cse, bool):
-        raise TypeError(f"prevent_cse must be True or False, but it is {prevent_cse!r}.")
+    if _arguments or _others:
+        raise TypeError(
+            "checkpoint(fun) wraps fun, and its options are policy, static_argnums, static_argnames and "
+            "prevent_cse, by keyword. To call fun as in PyTorch, write remat.recompute(fun, *args)."
+            + _advice(_others)
+        )
+    # JAX takes a flag for each argument. To protect all where any asks for it changes no result.
+    flags = jax.tree.leaves(prevent_cse, lambda flag: flag is None)
+    if not all(isinstance(flag, bool) for flag in flags):
+        raise TypeError(f"prevent_cse must be True or False, or a tuple of those, but it is {prevent_cse!r}.")
     numbers = _several(static_argnums, int, "static_argnums")
     names = _several(static_argnames, str, "static_argnames")
-    wrap = functools.partial(_wrap, Region(as_policy(policy), numbers, names, prevent_cse))
+    wrap = functools.partial(_wrap, Region(as_policy(policy), numbers, names, any(flags)))
     return wrap if fun is None else wrap(fun)
 
 
@@ -77,13 +92,18 @@ def recompute(fun: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
     Array([0, 1, 1], dtype=int32)
     """
     _require_callable(fun)
-    result: T = Region()(fun, *args, **kwargs)
+    try:
+        result: T = Region()(fun, *args, **kwargs)
+    except TypeError as error:
+        if advice := _advice(key for key in kwargs if f"unexpected keyword argument '{key}'" in str(error)):
+            raise TypeError(f"recompute gives every keyword to fun.{advice}") from error
+        raise
     return result
 
 
 def checkpoint_sequential(
-    functions: Iterable[Callable[[Any], Any]], segments: int, x: Any, *, policy: PolicyLike | None = None
-) -> Any:
+    functions: Iterable[Function], segments: int, x: PyTree, *, policy: PolicyLike | None = None
+) -> PyTree:
     """Apply `functions` to `x` in turn, as `segments` runs of equal length, each a region but the last.
 
     The last also takes the remainder. Its backward pass comes first, so replaying it would save nothing.
@@ -120,7 +140,7 @@ def name(tree: T, label: str) -> T:
     return labelled
 
 
-def _wrap(region: Region, fun: Any) -> Any:
+def _wrap(region: Region, fun: PyTree) -> PyTree:
     if isinstance(fun, staticmethod | classmethod):
         return type(fun)(_wrap(region, fun.__func__))
     _require_callable(fun)
@@ -128,26 +148,25 @@ def _wrap(region: Region, fun: Any) -> Any:
         return checkpointed_class(fun, region)
     if is_module_class(type(fun)):
         return checkpointed_module(fun, region)
-
-    @functools.wraps(fun, updated=["__dict__"] if isinstance(fun, type(_wrap)) else [])
-    def checkpointed(*args: Any, **kwargs: Any) -> Any:
-        return region(fun, *args, **kwargs)
-
-    return checkpointed
+    return wrapping(fun, region)
 
 
-def _segment(functions: Sequence[Layer], x: Any, feeds: Sequence[Feed]) -> Any:
+def _advice(keywords: Iterable[str]) -> str:
+    return "".join(f" There is no option {key}. {_FOREIGN[key]}" for key in keywords if key in _FOREIGN)
+
+
+def _segment(functions: Sequence[Function], x: PyTree, feeds: Sequence[Feed]) -> PyTree:
     for function, feed in zip(functions, feeds, strict=True):
         x = feed(function, x)
     return x
 
 
-def _require_callable(fun: Any) -> None:
+def _require_callable(fun: object) -> None:
     if not callable(fun):
         raise TypeError(f"A region needs a callable, but this is {fun!r}. Options go by keyword, as policy=.")
 
 
-def _several(given: Any, kind: type[T], option: str) -> tuple[T, ...]:
+def _several(given: object, kind: type[T], option: str) -> tuple[T, ...]:
     items = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
     if not all(isinstance(item, kind) and not isinstance(item, bool) for item in items):
         raise TypeError(f"{option} must be one {kind.__name__} or several, but it is {given!r}.")

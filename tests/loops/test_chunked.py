@@ -172,3 +172,16 @@ def test_the_backward_pass_holds_one_slice(rows):
 def test_bad_calls(fun, options, error, message):
     with pytest.raises(error, match=message):
         remat.chunked(fun, **{"size": 2, **options})(X, W)
+
+
+def test_a_gradient_of_a_gradient_holds_one_slice_too():
+    def loss(energy):
+        return lambda w, x: jnp.sum(jax.grad(lambda x: jnp.tanh(energy(w, x)))(x) ** 2)
+
+    def energy(w, x):
+        return jnp.tanh(jnp.tanh(x @ w) @ w.T).sum()
+
+    ours, plain = loss(remat.chunked(energy, size=64, in_axes=(None, 0), reduce="sum")), loss(energy)
+    w, x = jnp.linspace(-0.1, 0.1, 512).reshape(2, 256), jnp.linspace(-1e-3, 2e-3, 4000).reshape(2000, 2) / 9
+    assert temp_bytes(ours, w, x) < temp_bytes(plain, w, x) / 8
+    assert_trees_close(jax.jit(jax.grad(ours))(w, x), jax.jit(jax.grad(plain))(w, x), 1e-3)

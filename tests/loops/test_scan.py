@@ -8,9 +8,10 @@ from jax import lax
 
 import remat
 from remat.compat.jaxprs import all_eqns
+from remat.compat.versions import LOOPS_BUILD_CONSTANT_CARRIES
 from remat.loops.arithmetic import binomial_steps, loop_options
 from remat.loops.body import _jitted
-from remat.loops.nested import _CARRIES_CONSTANTS, _saves_by_jvp
+from remat.loops.nested import carries_cotangents
 from tests.helpers import assert_trees_close, temp_bytes
 
 
@@ -130,7 +131,7 @@ def rows_held(fun, *lengths):
     return jax.jit(fun).lower(*args).compile().memory_analysis().temp_size_in_bytes / (4 * 2**12)
 
 
-@pytest.mark.skipif(not _saves_by_jvp(), reason="the gradient of xs passes through blocks")
+@pytest.mark.skipif(not carries_cotangents(), reason="the gradient of xs passes through blocks")
 @pytest.mark.parametrize(("length", "checkpoints", "reverse"), [(4096, 32, False), (1021, 70, True)])
 def test_ys_and_the_gradient_of_xs_are_written_in_place(length, checkpoints, reverse):
     loop = forced(ours(checkpoints, reverse=reverse))
@@ -143,7 +144,10 @@ def test_ys_and_the_gradient_of_xs_are_written_in_place(length, checkpoints, rev
         h, pull_back, ys = jax.vjp(loop, w, xs, has_aux=True)
         return ys, pull_back(h)
 
-    assert rows_held(pulled_back if _CARRIES_CONSTANTS else of_carry, length, length) <= checkpoints + 16
+    assert (
+        rows_held(of_carry if LOOPS_BUILD_CONSTANT_CARRIES else pulled_back, length, length)
+        <= checkpoints + 16
+    )
 
 
 def test_the_cotangent_of_a_sum_of_ys_is_never_built():
@@ -159,7 +163,7 @@ def test_no_derivative_saves_xs_or_ys_at_each_checkpoint(inner):
         return jax.grad(loss)(w, xs).sum() if inner == "grad" else jax.jvp(loss, (w, xs), (w, xs))[1]
 
     w, xs = jnp.ones(8), jnp.ones((1024, 8))
-    for fun in [loss, slope] if _saves_by_jvp() else [loss]:
+    for fun in [loss, slope] if carries_cotangents() else [loss]:
         saved = jax.eval_shape(lambda w, fun=fun: jax.vjp(lambda w: fun(w, xs), w)[1], w)
         assert max(leaf.size for leaf in jax.tree.leaves(saved)) <= xs.size
 
@@ -172,8 +176,8 @@ def tangent_of(fun):
     return lambda w, xs: jax.jvp(functools.partial(fun, w), [xs], [jnp.cos(xs)])[1]
 
 
-def in_some_lanes(fun):
-    """Gradients under a batched `cond`, where each lane has its own row numbers."""
+def in_some_elements(fun):
+    """Gradients under a batched `cond`, where each element has its own row numbers."""
     gradient = jax.grad(lambda w, xs: lax.cond(w[0] > 0, fun, lambda w, xs: xs.sum(), w, xs), 1)
     return lambda w, xs: jax.vmap(gradient, (0, None))(jnp.stack([w, -w]), xs)
 
@@ -183,7 +187,7 @@ def in_some_lanes(fun):
     [
         lambda f: jax.grad(slope_along_w(f), 1),
         lambda f: jax.grad(slope_along_w(tangent_of(f)), 1),
-        in_some_lanes,
+        in_some_elements,
     ],
     ids=["xs of w", "xs of w of forward", "batched cond"],
 )
@@ -197,7 +201,7 @@ def test_derivatives_that_move_only_some_arguments(mode):
     assert_trees_close(derivative(ours(5)), derivative(lax.scan))
 
 
-@pytest.mark.skipif(not _saves_by_jvp(), reason="jax.checkpoint has no transpose")
+@pytest.mark.skipif(not carries_cotangents(), reason="jax.checkpoint has no transpose")
 def test_a_linear_loop_can_be_transposed():
     gains = jnp.linspace(-1, 1, 22).reshape(11, 2)
 
@@ -220,7 +224,7 @@ def test_rows_and_carries_may_have_symbolic_shapes():
     assert_trees_close(exported.call(*args), gradient(lax.scan)(*args))
 
 
-@pytest.mark.skipif(not _saves_by_jvp(), reason="jax 0.10 loses the memory space of a cotangent")
+@pytest.mark.skipif(not carries_cotangents(), reason="jax 0.10 loses the memory space of a cotangent")
 def test_xs_and_ys_may_be_in_host_memory():
     host, device = jax.memory.Space.Host, jax.memory.Space.Device
     xs = jax.device_put(jnp.linspace(0, 1, 18).reshape(9, 2), host)

@@ -98,3 +98,37 @@ def test_callbacks_see_false():
     remat.recompute(jax.debug.callback, lambda: seen.append(is_in_recompute()))
     jax.effects_barrier()
     assert seen == [False]
+
+
+def in_block(fun):
+    def flagged(x):
+        with recompute_context:
+            return fun(x)
+
+    return flagged
+
+
+INSIDE = {
+    "alone": lambda f: f,
+    "jit": jax.jit,
+    "vmap": lambda f: lambda x: jax.vmap(f)(x[None])[0],
+    "scan": lambda f: lambda x: jax.lax.map(f, x[None])[0],
+    "shard_map": lambda f: jax.shard_map(
+        f, mesh=jax.sharding.Mesh(jax.devices()[:1], "d"), in_specs=jax.P(), out_specs=jax.P()
+    ),
+}
+
+
+@pytest.mark.parametrize("inside", INSIDE.values(), ids=INSIDE)
+@pytest.mark.parametrize("ruled", [with_vjp, with_jvp], ids=["vjp", "jvp"])
+def test_rules_see_the_context_that_their_function_saw(ruled, inside):
+    for flagged in (recompute_context(inside(ruled)), jax.jit(in_block(inside(ruled)))):
+        assert jax.value_and_grad(lambda x, f=flagged: ruled(f(x)))(jnp.float32(3)) == (6, 2)
+
+
+def test_the_context_traces_nothing():
+    @recompute_context
+    def f(x):
+        return with_jvp(x) ** 2 if x > 0 else x
+
+    assert jax.grad(jax.grad(f))(3.0) == 8

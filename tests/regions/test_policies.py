@@ -126,7 +126,7 @@ def test_names_in_a_forward_rule_are_found():
 
     sin.defvjp(lambda x: (jnp.sin(x), remat.name(jnp.cos(x), "slope")), lambda slope, g: (g * slope,))
     ours = remat.checkpoint(sin, policy=save_names("slope"))
-    if names_in_rules_are_saved():
+    if names_in_rules_are_saved() or jax.config.values["jax_custom_vjp3"]:
         assert kept(ours, X) == [X.shape]
     else:
         with pytest.warns(remat.RematWarning, match="cannot keep 'slope'"):
@@ -163,7 +163,14 @@ def test_an_outer_region_does_not_keep_what_an_inner_one_saves():
         (offload_names("b") | save_names("a"), [B]),
         (save_dots | offload_names("a"), [A]),
         (policies.save_everything | offload_names("b"), [B]),
-        (save_names("b") | jax_policies.offload_dot_with_no_batch_dims("device", "pinned_host"), [A]),
+        pytest.param(
+            save_names("b") | jax_policies.offload_dot_with_no_batch_dims("device", "pinned_host"),
+            [A],
+            marks=pytest.mark.skipif(
+                jax.config.values.get("jax_custom_jvp3", False),
+                reason="JAX's new custom_jvp keeps what its unused tangents read, here exp's operand",
+            ),
+        ),
     ],
     ids=repr,
 )

@@ -7,7 +7,7 @@ Code that emits a program takes a `Workarounds` and applies its ops and checkpoi
 reads a trace calls `unfenced` to look inside a fence.
 """
 
-from remat.graph.cpu.fence import fence_depth, unfenced
+from remat.graph.cpu.fence import unfenced
 from remat.graph.cpu.workarounds import Workarounds, fenced
 
-__all__ = ["Workarounds", "fence_depth", "fenced", "unfenced"]
+__all__ = ["Workarounds", "fenced", "unfenced"]

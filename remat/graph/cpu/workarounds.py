@@ -5,13 +5,18 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import jax
+from jax.extend.core import Jaxpr
 
 from remat._types import Array, Function
+from remat.compat.transforms import is_staging
 from remat.compat.versions import FENCE_NEEDED
-from remat.graph.cpu.fence import behind_fence
+from remat.graph.cpu.fence import behind_fence, fence_depth
 from remat.graph.cpu.respelling import bind_respelled, respelled
 from remat.graph.cpu.spellings import CONVOLUTION, DOT
 from remat.graph.ir import Op
+
+# Each level of fences doubles the code that is compiled.
+_MOST_NESTED_FENCES = 3
 
 
 @dataclass(frozen=True)
@@ -31,13 +36,22 @@ class Workarounds:
         return cls(respelled=(CONVOLUTION,) if jax.default_backend() == "cpu" else ())
 
     @classmethod
-    def for_region(cls, *, fence: bool) -> Workarounds:
-        return cls(fence, (CONVOLUTION,) if fence else ())
+    def for_region(cls) -> Workarounds:
+        """Run eagerly, a fence saves nothing and compiles on every call."""
+        return cls(True, (CONVOLUTION,)) if FENCE_NEEDED and is_staging() else cls()
 
     @staticmethod
     def fences_to_try(*, is_cpu: bool) -> tuple[bool, ...]:
         """The likeliest first. Even where a fence is not needed, it changes the compiler's ordering."""
         return (False,) if not is_cpu else (True,) if FENCE_NEEDED else (False, True)
+
+    def round(self, body: Jaxpr) -> Workarounds:
+        """Those for a checkpoint of `body`, which may have fences of its own."""
+        return self if self.fence and fence_depth(body) < _MOST_NESTED_FENCES else Workarounds()
+
+    def must_remove_fences(self, body: Jaxpr) -> bool:
+        """Whether `body` has fences only because it was traced, and will run eagerly."""
+        return FENCE_NEEDED and not self.fence and fence_depth(body) > 0
 
     def apply(self, op: Op, operands: list[Array]) -> list[Array]:
         """`op.bind(*operands)`."""

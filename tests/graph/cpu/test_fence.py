@@ -2,7 +2,8 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from remat.graph.cpu import fence_depth, fenced, unfenced
+from remat.graph.cpu import fenced, unfenced
+from remat.graph.cpu.fence import fence_depth
 from tests.helpers import assert_trees_close
 
 X = jnp.linspace(0.5, 1.5, 4)

@@ -197,7 +197,7 @@ def convolution_forms(loss, *args):
 
 
 IN_CONTROL_FLOW = {
-    "fence": Workarounds.for_region(fence=True).checkpoint,
+    "fence": Workarounds(True, (CONVOLUTION,)).checkpoint,
     "scan": lambda f: lambda params, x: remat.scan(lambda x, _: (f(params, x), None), x, length=4)[0],
     "chunked": lambda f: remat.chunked(f, size=1, in_axes=(None, 0)),
 }

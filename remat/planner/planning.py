@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterator
 from functools import cached_property
 
 from remat._errors import BudgetError
-from remat._units import Share, show_bytes
+from remat._units import Share
 from remat.display.progress import progress
-from remat.planner.emit import explain
+from remat.planner.explaining import explained, refusal
 from remat.planner.options.chains import ChainBuilder
 from remat.planner.solver.chain import Chain, Solution
 from remat.planner.solver.steps import Layout
@@ -145,28 +145,9 @@ class Planner:
         return explained(bare, self._step)
 
     def _refusal(self, budget_bytes: int) -> BudgetError:
-        least = min(self.unplanned, self._floor.measurement, key=lambda m: (bool(m.refusal), m.temp_bytes))
-        floor = max(2, least.temp_bytes)  # a budget of 1 is refused
-        block = self._step.block(self._options.tile)
-        causes = explain.floor_causes(block, self._floor.candidate.steps, self._hardware)
-        if least.refusal:
-            problem = (
-                f"No plan for {self._program.name} fits the device. The smallest needs "
-                f"{show_bytes(floor, estimated=True)} beside the arguments. {least.refusal.rstrip('.')}."
-            )
-        else:
-            problem = (
-                f"The budget is {show_bytes(budget_bytes)}, but the smallest plan for {self._program.name} "
-                f"needs {show_bytes(floor)} ({floor} bytes)."
-            )
-        return BudgetError(
-            f"{problem} These lines set that floor:\n"
-            + "".join(f"  {cause}\n" for cause in causes)
-            + ("Use more devices" if least.refusal else "Raise the budget")
-            + ", or shrink the batch or those values.",
-            minimum_bytes=floor,
-            minimum_is_estimate=bool(least.refusal),
-        )
+        floor = self._floor
+        layout = self._step.layouts(floor.candidate.steps, self._options.tile)[floor.variant]
+        return refusal(self._step, budget_bytes, layout, floor.measurement, self.unplanned)
 
 
 def measured_again(record: Record, step: GradientStep) -> Record | None:
@@ -181,24 +162,6 @@ def measured_again(record: Record, step: GradientStep) -> Record | None:
 def _confirmed(step: GradientStep, layout: Layout | None, limit_bytes: int) -> Measurement | None:
     measurement = (evaluate := proved(step, layout)) and step.measure(evaluate)
     return measurement if measurement and measurement.fits(limit_bytes) else None
-
-
-def explained(record: Record, step: GradientStep) -> Record:
-    """`record` with rows and notes at the program's own lines, which move when a cell is run again."""
-    rows: tuple[explain.Decision, ...] = ()
-    notes: tuple[str, ...] = ("The function fits as it is, so the plan changes nothing.",)
-    if (layout := record.layout) is not None:
-        block = step.block(layout.tile)
-        rows = explain.decisions(block, layout.steps, step.target.hardware)
-        notes = explain.notes(block, layout.steps)
-    elif record.unplanned_is_estimate:
-        notes = ("This is the function as it is, which does not fit the device.",)
-    if (room := step.room_bytes) is not None and room < record.budget_bytes:
-        left, fits = show_bytes(max(room, 0)), record.peak_bytes <= room
-        outcome = "the plan keeps within that" if fits else "this step will not run on it"
-        notes += (f"The arguments and gradients leave {left} of the device, so {outcome}.",)
-    notes += explain.guesses(step.program.normal_form[0])
-    return dataclasses.replace(record, rows=rows, notes=notes, extra_flops=sum(row.flops for row in rows))
 
 
 def _limits(step: GradientStep, budget_bytes: int) -> Iterator[int]:

@@ -12,7 +12,7 @@ import jax
 
 from remat._types import Function, PyTree
 from remat._units import Size, parse_budget
-from remat.planner.planning import explained
+from remat.planner.explaining import explained
 from remat.planner.plans import Plan
 from remat.planner.reuse import AutoPlans
 from remat.planner.storage.records import Options

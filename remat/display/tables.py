@@ -19,6 +19,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any, Literal
 
 # Greys with transparency and inherited text colours read well on light and dark pages alike.
@@ -60,6 +61,11 @@ class Table:
         for row in self.rows:
             if len(row) != len(self.columns):
                 raise ValueError(f"The row {row!r} does not have the table's {len(self.columns)} columns.")
+
+    def without_empty_columns(self) -> Table:
+        filled = [any(cells) for cells in zip(*self.rows, strict=True)]
+        rows = [list(compress(row, filled)) for row in self.rows]
+        return Table(self.title, list(compress(self.columns, filled)), rows, self.notes)
 
 
 class Displayed:

@@ -9,22 +9,30 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import jax
-from jax.extend.core import Jaxpr
+from jax.extend.core import Jaxpr, JaxprEqn
 
+from remat._types import Aval
 from remat.compat.bodies import Body
 from remat.compat.jaxprs import open_jaxpr
 from remat.graph.ir import Op, Value, flatten, is_call_or_checkpoint
 from remat.graph.partitions import Partition, shard_count, splits
 from remat.graph.primitives import Kind, is_a
-from remat.graph.toolkit import (
-    bodies_of,
-    makers,
-    needed_ops,
-)
+from remat.graph.toolkit import bodies_of, makers, needed_ops
 
 _FUSED = Kind.FUSIBLE | Kind.RANDOM_BITS | Kind.GATHER
+
+
+@dataclass(frozen=True)
+class LiveValue:
+    """`eqns` are the op that makes it and those round that op, outermost first. `reader` is the last."""
+
+    size_bytes: int
+    aval: Aval
+    eqns: tuple[JaxprEqn, ...]
+    reader: Op
 
 
 def estimated_temp_bytes(jaxpr: Jaxpr, given: Sequence[Partition]) -> int:
@@ -35,6 +43,11 @@ def estimated_temp_bytes(jaxpr: Jaxpr, given: Sequence[Partition]) -> int:
     >>> estimated_temp_bytes(jax.make_jaxpr(lambda x: jnp.exp(x @ x).sum())(x), [((), ())])
     262144
     """
+    return _total(live_at_peak(jaxpr, given))
+
+
+def live_at_peak(jaxpr: Jaxpr, given: Sequence[Partition]) -> list[LiveValue]:
+    """The values that add up to `estimated_temp_bytes`."""
     graph = flatten(jaxpr, lambda eqn: is_call_or_checkpoint(eqn) or is_a(eqn, Kind.CUSTOM_RULE))
     ops = needed_ops(graph.ops, graph.outputs)
     found = splits(graph, dict(zip(graph.inputs, given, strict=False)))
@@ -45,7 +58,7 @@ def estimated_temp_bytes(jaxpr: Jaxpr, given: Sequence[Partition]) -> int:
 
     stored, results = _stored(ops, graph.outputs), _with_viewed(ops, set(graph.outputs))
     buffers: dict[Value, frozenset[Value]] = {}  # what reading each value reads
-    made: Counter[int] = Counter()
+    born: dict[Value, int] = {}
     last_read: dict[Value, int] = {}
     for index, op in enumerate(ops):
         read = frozenset[Value]().union(*(buffers.get(value, ()) for value in op.inputs))
@@ -55,19 +68,36 @@ def estimated_temp_bytes(jaxpr: Jaxpr, given: Sequence[Partition]) -> int:
             if fuses or _is_view(op):
                 buffers[value] = read
             else:
-                buffers[value], last_read[value] = frozenset({value}), index
-                made[index] += size(value)
-    freed: Counter[int] = Counter()
+                buffers[value], born[value], last_read[value] = frozenset({value}), index, index
+    made, freed = Counter[int](), Counter[int]()
     for value, index in last_read.items():
+        made[born[value]] += size(value)
         freed[index] += size(value)
 
-    live = peak = 0
+    live = peak = top = 0
+    insides: list[LiveValue] = []
     for index, op in enumerate(ops):
-        # But for a matmul, an op can write over an operand that it is the last to read.
-        reused = 0 if op.is_a(Kind.MATMUL) else min(made[index], freed[index])
-        peak = max(peak, live + made[index] - reused + _inside(op, found))
+        reused = min(made[index], freed[index]) if _overwrites(op) else 0
+        if (now := live + made[index] - reused + _total(inside := _inside(op, found))) > peak:
+            peak, top, insides = now, index, inside
         live += made[index] - freed[index]
-    return peak
+
+    held = [value for value in born if born[value] <= top <= last_read[value]]
+    if held and _overwrites(ops[top]):
+        smaller = born if made[top] <= freed[top] else last_read
+        held = [value for value in held if smaller[value] != top]
+    nested = {value: (*ops[born[value]].callers, ops[born[value]].eqn) for value in held}
+    own = [LiveValue(size(v), graph.avals[v], eqns, ops[last_read[v]]) for v, eqns in nested.items()]
+    return own + [replace(each, eqns=(*ops[top].callers, ops[top].eqn, *each.eqns)) for each in insides]
+
+
+def _overwrites(op: Op) -> bool:
+    """But for a matmul, an op can write over an operand that it is the last to read."""
+    return not op.is_a(Kind.MATMUL)
+
+
+def _total(values: Sequence[LiveValue]) -> int:
+    return sum(value.size_bytes for value in values)
 
 
 def _stored(ops: Sequence[Op], outputs: Sequence[Value]) -> set[Value]:
@@ -90,7 +120,7 @@ def _with_viewed(ops: Sequence[Op], values: set[Value]) -> set[Value]:
     return values.union(*(op.inputs for op in makers(list(filter(_is_view, ops)), values)))
 
 
-def _inside(op: Op, found: Sequence[Partition]) -> int:
+def _inside(op: Op, found: Sequence[Partition]) -> list[LiveValue]:
     """The peak of one trip or one branch. A kernel's body works in on-chip memory."""
 
     def given(body: Body) -> Iterator[Partition]:
@@ -100,7 +130,7 @@ def _inside(op: Op, found: Sequence[Partition]) -> int:
             is_whole = op.shapes[port][stacked:] == shape
             yield found[op.inputs[port]][stacked:] if is_whole else ((),) * len(shape)
 
-    return max((estimated_temp_bytes(body.jaxpr, list(given(body))) for body in bodies_of(op)), default=0)
+    return max((live_at_peak(b.jaxpr, list(given(b))) for b in bodies_of(op)), key=_total, default=[])
 
 
 def _is_view(op: Op) -> bool:

@@ -6,21 +6,32 @@ import dataclasses
 
 from remat._errors import BudgetError
 from remat._units import show_bytes
+from remat.display.tables import to_text
 from remat.planner.emit import explain
+from remat.planner.emit.untiled import largest_untiled, made_values, why_so_large
 from remat.planner.solver.steps import Layout
 from remat.planner.storage.records import Record
 from remat.planner.verify.measuring import GradientStep
-from remat.targets.measuring import Measurement
+from remat.targets.breakdowns import breakdown
+from remat.targets.buffers import HeldArray, Role, compiled_arrays, estimated_arrays
+from remat.targets.measuring import Measurement, trial_executable
+
+_WEIGHT = (
+    "It has the whole shape of a differentiated argument, whose gradient is made whole for each use or tile "
+    "before it is added up or sharded. Split that argument, or leave it out of argnums."
+)
 
 
-def explained(record: Record, step: GradientStep) -> Record:
+def explained(record: Record, step: GradientStep, measurement: Measurement | None = None) -> Record:
     """`record` with rows and notes at the program's own lines, which move when a cell is run again."""
+    if measurement and not measurement.refusal:
+        record = dataclasses.replace(record, collectives=measurement.collectives)
     rows: tuple[explain.Decision, ...] = ()
     notes: tuple[str, ...] = ("The function fits as it is, so the plan changes nothing.",)
     if (layout := record.layout) is not None:
         block = step.block(layout.tile)
         rows = explain.decisions(block, layout.steps, step.target.hardware)
-        notes = explain.notes(block, layout.steps)
+        notes = largest_untiled(made_values(block, layout.steps), record.peak_bytes)
     elif record.unplanned_is_estimate:
         notes = ("This is the function as it is, which does not fit the device.",)
     if (room := step.room_bytes) is not None and room < record.budget_bytes:
@@ -37,7 +48,19 @@ def refusal(
     """The error for a budget below both the smallest plan, which is `layout`, and the function as it is."""
     least = min(unplanned, planned, key=lambda m: (bool(m.refusal), m.temp_bytes))
     floor = max(2, least.temp_bytes)  # a budget of 1 is refused
-    causes = explain.floor_causes(step.block(layout.tile), layout.steps, step.target.hardware)
+    traced = step._traced(step.planned(layout) if least is not unplanned else step.program.unplanned)
+    compiled = None if least.refusal else trial_executable(traced, step.target)
+    arrays = compiled_arrays(compiled) or estimated_arrays(traced, step.structs)
+    values = list(made_values(step.block(layout.tile), layout.steps))
+    weights = {tuple(sorted(step.structs[index].shape)) for index in step.varied}
+
+    def why(array: HeldArray) -> str:
+        if array.role in (Role.GRADIENT, Role.EXCHANGED) and tuple(sorted(array.shape)) in weights:
+            return _WEIGHT
+        if array.role in (Role.GATHERED, Role.EXCHANGED, Role.WORKSPACE, Role.COPY):
+            return ""
+        return why_so_large(array, values, is_planned=least is not unplanned)
+
     if least.refusal:
         problem = (
             f"No plan for {step.program.name} fits the device. The smallest needs "
@@ -48,11 +71,10 @@ def refusal(
             f"The budget is {show_bytes(budget_bytes)}, but the smallest plan for {step.program.name} "
             f"needs {show_bytes(floor)} ({floor} bytes)."
         )
-    return BudgetError(
-        f"{problem} These lines set that floor:\n"
-        + "".join(f"  {cause}\n" for cause in causes)
-        + ("Use more devices" if least.refusal else "Raise the budget")
-        + ", or shrink the batch or those values.",
-        minimum_bytes=floor,
-        minimum_is_estimate=bool(least.refusal),
+    advice = (
+        f"{'Use more devices' if least.refusal else 'Raise the budget'}, or shrink the batch or those arrays."
     )
+    advice += " remat.chunked can tile a part by hand." if layout.tile else " Or leave tile=True."
+    table = breakdown(arrays, floor, why)
+    table = dataclasses.replace(table, notes=[*table.notes, advice])
+    return BudgetError(f"{problem}\n{to_text(table)}", floor, minimum_is_estimate=bool(least.refusal))

@@ -142,7 +142,7 @@ class Planner:
             examples=self._step.target.devices,
             examples_show=mesh_of(self._step.structs) is not None,
         )
-        return explained(bare, self._step)
+        return explained(bare, self._step, measurement)
 
     def _refusal(self, budget_bytes: int) -> BudgetError:
         floor = self._floor

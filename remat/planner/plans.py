@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ParamSpec, TypeVar, cast
 
 import jax
 
 from remat._types import Function, PyTree
-from remat._units import Size, parse_budget, show_bytes, show_flops
-from remat.display.tables import Column, Displayed, Table, shortened
-from remat.graph.sources import Source
-from remat.planner.emit.explain import Decision
+from remat._units import Size, parse_budget, show_bytes
+from remat.display.tables import Displayed, Table
+from remat.planner.emit.explain import decision_table, sharding_notes
 from remat.planner.planning import Planner
 from remat.planner.reuse import AppliedPlans
 from remat.planner.storage import files
@@ -25,8 +25,6 @@ from remat.targets.target import CompilerOption, parse_compiler_options
 
 P = ParamSpec("P")
 R = TypeVar("R")
-
-_ROWS_PER_ACTION = 12
 
 
 @dataclass(frozen=True, repr=False)
@@ -41,7 +39,8 @@ class Plan(Displayed, Record):
         unplanned_is_estimate: Whether that did not fit the device, and so could only be estimated.
         extra_flops: An estimate of the FLOPs per device that the plan recomputes.
         unplanned_flops: An estimate of the FLOPs per device of the step with nothing recomputed.
-        rows: What is kept, recomputed, offloaded and tiled, by source line.
+        rows: What is kept, recomputed, offloaded and tiled, by source line and module.
+        collectives: How often the compiled step runs each kind, as pairs. None if its file does not say.
     """
 
     @classmethod
@@ -101,21 +100,16 @@ class Plan(Displayed, Record):
             f"{show_bytes(self.unplanned_bytes, estimated=self.unplanned_is_estimate)}, for "
             f"{self.extra_share:+.1%} FLOPs"
         )
-        columns: list[str | Column] = [
-            "Action",
-            "Line",
-            Column("Bytes", "right"),
-            Column("FLOPs", "right"),
-            "Largest value",
-            Column("Code", is_code=True),
+        notes = [
+            *sharding_notes(math.prod(size for _, size in self.setting.mesh), self.collectives),
+            *self.notes,
         ]
-        notes = list(self.notes)
         if self.host_bytes:
             notes.insert(0, f"It also holds {show_bytes(self.host_bytes)} in the host's memory, as compiled.")
         if not self.peak_is_estimate:
             kind = self.setting.device_kind
             notes.insert(0, f"The peak was measured by compiling for {kind}; the rows are estimates.")
-        return [Table(title, columns if self.rows else [], list(_cells(self.rows)), notes)]
+        return [decision_table(title, self.rows, notes)]
 
 
 def plan(
@@ -152,17 +146,3 @@ def plan(
     program = Program(fun, args, kwargs, device=device)
     step = GradientStep.checked(program, argnums, has_aux, options.compiler_options)
     return Plan.of(Planner(step, options).within(wanted))
-
-
-def _cells(rows: tuple[Decision, ...]) -> Iterator[list[str]]:
-    for action in dict.fromkeys(row.action for row in rows):
-        same = [row for row in rows if row.action == action]
-        for row in same[:_ROWS_PER_ACTION]:
-            yield [action, str(Source(row.file, row.line)), *_figures([row]), row.detail, shortened(row.code)]
-        if rest := same[_ROWS_PER_ACTION:]:
-            yield [action, f"{len(rest)} more", *_figures(rest), "", ""]
-
-
-def _figures(rows: list[Decision]) -> list[str]:
-    size, flops = sum(row.size_bytes for row in rows), sum(row.flops for row in rows)
-    return [show_bytes(size) if size else "", show_flops(flops) if flops else ""]

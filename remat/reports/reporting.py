@@ -13,8 +13,8 @@ from remat._types import Function, PyTree
 from remat._units import show_bytes, show_flops
 from remat.display.progress import progress
 from remat.display.tables import Column, Displayed, Table, shortened
-from remat.graph.sources import Source, modules_of, scope_of, source_of
-from remat.planner.emit.explain import guesses
+from remat.graph.sources import Source, modules_in, scope_of, source_in, stack_of
+from remat.planner.emit.explain import guesses, sharding_notes
 from remat.planner.trace.program import Argnums, Program
 from remat.planner.verify.measuring import GradientStep
 from remat.reports.advice import advice
@@ -58,7 +58,7 @@ class Report(Displayed):
             estimate: the compiler fuses some of it away, so it can exceed the peak.
         flops: The FLOPs of the forward and backward passes per device, with loops counted per trip.
         rows: `saved_bytes` by source line, the largest first.
-        notes: Checkpoints that save nothing or are overridden, and costs that are guesses.
+        notes: Checkpoints that save nothing or are overridden, costs that are guesses, and collectives.
     """
 
     name: str
@@ -76,22 +76,20 @@ class Report(Displayed):
             f"an estimated {show_bytes(self.saved_bytes)} kept for the backward pass"
         )
         shown, rest = self.rows[:_ROWS_SHOWN], self.rows[_ROWS_SHOWN:]
-        columns: dict[str | Column, list[str]] = {
-            Column("Kept", "right"): [show_bytes(row.size_bytes) for row in shown],
-            Column("Share", "right"): [f"{row.size_bytes / self.saved_bytes:.0%}" for row in shown],
-            Column("Values", "right"): [str(row.count) for row in shown],
-            "Shapes": [
-                row.shapes[0] + (f" +{len(row.shapes) - 1}" if row.shapes[1:] else "") for row in shown
-            ],
-            "Line": [str(Source(row.file, row.line)) for row in shown],
-            "Module": [row.module for row in shown],
-            "Scope": [row.scope for row in shown],
-            Column("Code", is_code=True): [shortened(row.code) for row in shown],
-        }
-        filled = {heading: cells for heading, cells in columns.items() if any(cells)}
+        columns: list[str | Column] = [Column(heading, "right") for heading in ("Kept", "Share", "Values")]
+        columns += ["Line", "Shapes", "Module", "Scope", Column("Code", is_code=True)]
+        rows = [
+            [
+                *(show_bytes(row.size_bytes), f"{row.size_bytes / self.saved_bytes:.0%}", str(row.count)),
+                str(Source(row.file, row.line)),
+                row.shapes[0] + (f" +{len(row.shapes) - 1}" if row.shapes[1:] else ""),
+                *(row.module, row.scope, shortened(row.code)),
+            ]
+            for row in shown
+        ]
         rest_bytes = show_bytes(sum(row.size_bytes for row in rest))
         more = [f"{len(rest)} more rows keep {rest_bytes}."] if rest else []
-        return [Table(title, list(filled), list(zip(*filled.values(), strict=True)), [*more, *self.notes])]
+        return [Table(title, columns, rows, [*more, *self.notes]).without_empty_columns()]
 
 
 def report(
@@ -120,6 +118,7 @@ def report(
         rows = _rows(residuals(step))
         saved = sum(row.size_bytes for row in rows)
         notes = (*advice(step, peak, saved), *guesses(program.normal_form[0]))
+        notes += sharding_notes(len(step.target.devices), None if peak.refusal else peak.collectives)
         if peak.refusal:
             notes = (f"The step does not fit the device, so it was not measured. {peak.refusal}", *notes)
         flops = step.flops(program.unplanned)
@@ -129,7 +128,8 @@ def report(
 def _rows(kept: Iterable[Residual]) -> tuple[Row, ...]:
     groups: dict[tuple[Source, str, str], list[Residual]] = {}
     for each in (residual for residual in kept if residual.size_bytes):
-        key = source_of(each.eqns), _NUMBER.sub("*", scope_of(each.eqns)), modules_of(each.eqns)
+        stack = stack_of(each.eqns)
+        key = source_in(stack), _NUMBER.sub("*", scope_of(each.eqns)), modules_in(stack)
         groups.setdefault(key, []).append(each)
     rows = (_row(source, module, group) for (source, _, module), group in groups.items())
     return tuple(sorted(rows, key=lambda row: -row.size_bytes))

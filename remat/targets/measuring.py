@@ -16,6 +16,7 @@ import jax
 
 from remat._units import show_bytes
 from remat.compat.compiler import QUICK_ON_CPU, out_of_memory, without_complaints, without_rematerialization
+from remat.compat.hlo import collectives
 from remat.graph.partitions import partition_of
 from remat.graph.peaks import estimated_temp_bytes
 from remat.targets.target import CompilerOption, Target
@@ -35,6 +36,7 @@ class Measurement:
         host_bytes: The temporaries that wait in host memory.
         digest: What `digest_of` gives for any program and target to which these figures apply.
         refusal: Why the program was not compiled, if it does not fit the device.
+        collectives: How often it runs each kind, such as "all-gather".
     """
 
     temp_bytes: int
@@ -42,6 +44,7 @@ class Measurement:
     digest: str = ""
     refusal: str = ""
     compiled: jax.stages.Compiled | None = field(default=None, compare=False)
+    collectives: tuple[tuple[str, int], ...] = ()
 
     def fits(self, budget_bytes: float) -> bool:
         return not self.refusal and self.temp_bytes <= budget_bytes
@@ -66,12 +69,8 @@ def measure(
         )
 
     lowered, options = _lowered(traced, target), dict(target.options)
-    if to_run:
-        outcomes = [_compiled(lowered, target, options)]
-    elif target.is_cpu:
-        outcomes = [_compiled(lowered, target, QUICK_ON_CPU | options)]
-    else:
-        outcomes = [_compiled(lowered, target, options | without_rematerialization(options))]
+    outcomes = [_compiled(lowered, target, options if to_run else _trial_options(target))]
+    if not to_run and not target.is_cpu:
         # The user's own compilation does rematerialize, which may pack the buffers less well.
         # It counts all of the figures, those of the host too.
         first = outcomes[0]
@@ -86,7 +85,14 @@ def measure(
         host_bytes=max(each["host_temp"] for each in figures),
         digest="" if to_run else _digest(lowered, target),
         compiled=last if to_run else None,
+        collectives=tuple(sorted(collectives(last).items())) if len(target.devices) > 1 else (),
     )
+
+
+def trial_executable(traced: jax.stages.Traced, target: Target) -> jax.stages.Compiled | None:
+    """What `measure` compiled first and did not keep, or None if it does not fit."""
+    compiled = _compiled(_lowered(traced, target), target, _trial_options(target))
+    return None if isinstance(compiled, str) else compiled
 
 
 def digest_of(traced: jax.stages.Traced, target: Target) -> str:
@@ -98,6 +104,11 @@ def device_bytes(shape: jax.ShapeDtypeStruct) -> int:
     """How much of an array of this type each of its devices holds."""
     part = shape.shape if shape.sharding is None else shape.sharding.shard_shape(shape.shape)
     return int(math.prod(part) * shape.dtype.itemsize)
+
+
+def _trial_options(target: Target) -> Mapping[str, CompilerOption]:
+    options = dict(target.options)
+    return QUICK_ON_CPU | options if target.is_cpu else options | without_rematerialization(options)
 
 
 def _digest(lowered: jax.stages.Lowered, target: Target) -> str:

@@ -130,3 +130,10 @@ def test_llama_3_8b_fits_8_gib_on_an_h100(tmp_path, capfd):
     assert found["remat"][0] <= 8 < 16 < found["jax.checkpoint"][0] < 400 < found["unplanned"][0]
     assert remat.Plan.load(tmp_path / "plan.json").peak_bytes <= 8 * GIB
     assert errors == ""
+
+
+def test_a_refusal_accounts_for_the_floor_from_the_compiled_program():
+    with pytest.raises(remat.BudgetError, match=r"account for .*, (8\d|9\d|100)% of that") as refusal:
+        remat.plan(loss, ARGS[0][:2], ARGS[1], budget="1KiB", tile=False, device="h100")
+    assert "programs.py" in str(refusal.value)
+    assert "estimate" not in str(refusal.value)

@@ -155,7 +155,7 @@ def test_a_budget_that_is_met_already_costs_nothing():
 
 
 def test_the_error_names_lines_and_a_minimum_that_succeeds():
-    with pytest.raises(remat.BudgetError, match=r"toys\.py:\d+.*jnp\.sin\(x @ w\)") as refusal:
+    with pytest.raises(remat.BudgetError, match=r"toys\.py:\d+.*\n.*jnp\.sin\(x @ w\)") as refusal:
         auto(chain, budget=64)(*ARGS)
     least = pickle.loads(pickle.dumps(refusal.value)).minimum_bytes
     assert_promises_kept(auto(chain, budget=least), chain, *ARGS, budget=least)

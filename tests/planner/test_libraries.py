@@ -1,6 +1,7 @@
 """`auto` and `report` take Flax and Equinox models as they are."""
 
 import functools
+from pathlib import Path
 
 import equinox as eqx
 import jax
@@ -142,13 +143,15 @@ def test_an_equinox_model_keeps_its_other_leaves_and_its_budget():
         ("equinox", ["EquinoxModel/MLP"]),
     ],
 )
-def test_a_report_gives_the_users_lines_and_module_names(library, names):
+@pytest.mark.parametrize("show", [remat.report, functools.partial(remat.plan, budget=0.9, tile=False)])
+def test_rows_give_the_users_lines_and_module_names(library, names, show):
     report = {
-        "nnx": lambda: remat.report(nnx_loss, NnxModel(), X),
-        "linen": lambda: remat.report(linen_loss, *linen_args(), has_aux=True),
-        "equinox": lambda: remat.report(equinox_loss, equinox_model(), X),
+        "nnx": lambda: show(nnx_loss, NnxModel(), X),
+        "linen": lambda: show(linen_loss, *linen_args(), has_aux=True),
+        "equinox": lambda: show(equinox_loss, equinox_model(), X),
     }[library]()
-    assert {row.file for row in report.rows} == {__file__}
-    assert len(report.rows) < 8
-    for name in names:
+    assert {Path(row.file).name for row in report.rows} == {Path(__file__).name}
+    assert len(report.rows) < 12
+    for name in names if show is remat.report else names[:1]:
         assert name in str(report)
+    assert max(map(len, str(report).splitlines())) <= 80

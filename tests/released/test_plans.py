@@ -35,7 +35,11 @@ def test_a_file_opens_whole_and_can_be_saved_again_without_its_folders(path, tmp
     written, plan = json.loads(path.read_text()), remat.Plan.load(path)
     for figure in ("peak_bytes", "budget_bytes", "unplanned_bytes", "extra_flops", "unplanned_flops"):
         assert getattr(plan, figure) == written[figure]
-    assert ([*map(dataclasses.asdict, plan.rows)], [*plan.notes]) == (written["rows"], written["notes"])
+    rows = [row | {"module": ""} for row in written["rows"]]
+    assert ([*map(dataclasses.asdict, plan.rows)], [*plan.notes]) == (rows, written["notes"])
+    assert plan.collectives is None
+    assert "Collectives" not in str(plan)
+    assert max(map(len, str(plan).splitlines())) <= 80
 
     plan.save(tmp_path / "again.json")
     again = remat.Plan.load(tmp_path / "again.json")

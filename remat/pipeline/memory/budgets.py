@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import jax
@@ -22,6 +22,8 @@ from jax.sharding import Mesh
 from remat._errors import BudgetError
 from remat._units import Share, show_bytes
 from remat.display.progress import progress
+from remat.display.tables import to_text
+from remat.graph.sources import stack_of
 from remat.pipeline import hosts
 from remat.pipeline.compile.stages import CompiledStage, blamed
 from remat.pipeline.compile.steps import CompiledStep
@@ -29,7 +31,9 @@ from remat.pipeline.devices import is_local
 from remat.pipeline.memory.accounts import Footprint, PipelinePlan, most_held, peak_bytes
 from remat.planner.stages import StagePlan, stage_plans
 from remat.planner.verify.search import Proposals, Search
-from remat.targets.measuring import Measurement
+from remat.targets.breakdowns import breakdown
+from remat.targets.buffers import HeldArray, Role, compiled_arrays
+from remat.targets.measuring import Measurement, device_bytes
 from remat.trees.marks import is_inexact
 
 
@@ -45,10 +49,15 @@ def fit(step: CompiledStep, budget: int | Share) -> int:
     devices = {mesh: _Device(step, mesh) for mesh in meshes if is_local(mesh) or mesh.size > 1}
     with progress("Planning the stages"):
         chosen = hosts.agreed(lambda: {mesh: device.choose(limit) for mesh, device in devices.items()})
-    _check(step, [chosen[mesh][1] if mesh in chosen else Measurement(0) for mesh in meshes], limit)
-    for mesh, (levels, _) in chosen.items():
-        for stage, level in zip(devices[mesh].stages, levels, strict=True):
-            step.substitute(stage.plain, stage.at(level))
+    planned = {
+        stage.plain: stage.at(level)
+        for mesh, (levels, _) in chosen.items()
+        for stage, level in zip(devices[mesh].stages, levels, strict=True)
+    }
+    needs = [chosen[mesh][1] if mesh in chosen else Measurement(0) for mesh in meshes]
+    _check(step, needs, limit, planned.values())
+    for plain, stage in planned.items():
+        step.substitute(plain, stage)
     return limit
 
 
@@ -74,7 +83,9 @@ def _in_any_process(measurements: Sequence[Measurement]) -> tuple[tuple[int, ...
     return tuple(peaks), tuple(map(bool, refused))
 
 
-def _check(step: CompiledStep, needs: Sequence[Measurement], limit: int) -> None:
+def _check(
+    step: CompiledStep, needs: Sequence[Measurement], limit: int, planned: Iterable[CompiledStage]
+) -> None:
     peaks, refusals = _in_any_process(needs)
     refused, floor = max(sizes := list(zip(refusals, peaks, strict=True)))
     if floor <= limit and not refused:
@@ -85,14 +96,41 @@ def _check(step: CompiledStep, needs: Sequence[Measurement], limit: int) -> None
     held = " and ".join(str(most_held(step.order, index)) for index in sharing)
     problem = "No plan fits the device:" if refused else f"The budget is {show_bytes(limit)} per device, but"
     names += "" if step.signature.trains else ", in a forward pass alone,"
+    own = (
+        _arrays(each, most_held(step.order, each.job.index)) for each in planned if each.job.index in sharing
+    )
+    arrays = max(own, key=lambda found: sum(array.size_bytes for array in found), default=[])
     raise BudgetError(
         f"{problem} the smallest plan for {names} needs {show_bytes(floor, estimated=refused)}, with {held} "
         f"microbatch(es) of {step.signature.sizes[0]} rows in flight. "
         f"{'Use more stages' if refused else 'Raise the budget'}, use more microbatches, or choose a "
-        f"schedule that holds fewer of them. {needs[worst].refusal}".rstrip(),
+        f"schedule that holds fewer of them. {needs[worst].refusal}".rstrip()
+        + f"\n{to_text(breakdown(arrays, floor))}".rstrip(),
         minimum_bytes=floor,
         minimum_is_estimate=refused,
     )
+
+
+def _arrays(stage: CompiledStage, microbatches: int) -> list[HeldArray]:
+    """What a stage holds during its first backward pass, or during a forward pass if it has none."""
+    passes, kind = stage.passes, next(kind for kind in "BIF" if kind in stage.actions)
+    # A value's first op makes it, or else is the first to read it.
+    ops = {value: op for op in reversed((*passes.prepare.ops, *passes.forward.ops)) for value in op.ports}
+    held = [(value, Role.KEPT) for value in (*passes.prepare.writes, *passes.kept * microbatches)]
+    if kind == "F":
+        held += [(value, Role.FORWARD) for value in passes.outputs]
+    else:  # the cotangents that it is sent and sends
+        held += [
+            (value, Role.GRADIENT)
+            for value in itertools.compress(passes.outputs, stage.seeded)
+            if not stage.job.is_last
+        ]
+        held += [(value, Role.GRADIENT) for value in itertools.compress(passes.varying, stage.job.x_wanted)]
+    found = compiled_arrays(stage.actions[kind].compiled)
+    for value, role in held:
+        x, stack = stage.types[value], stack_of((*op.callers, op.eqn) if (op := ops.get(value)) else ())
+        found.append(HeldArray(device_bytes(x), str(x.dtype), x.sharding.shard_shape(x.shape), role, stack))
+    return found
 
 
 class _StagePlans:

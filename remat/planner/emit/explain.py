@@ -3,27 +3,29 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from remat._units import show_bytes
+from jax.extend.core import JaxprEqn
+
+from remat._units import show_bytes, show_flops
 from remat.compat.bodies import scan_arity
-from remat.display.tables import printable
+from remat.display.tables import Column, Table, shortened
 from remat.graph.costs import eqn_cost
 from remat.graph.digests import type_text
 from remat.graph.ir import Graph, Op, Value
-from remat.graph.primitives import Kind, names_of
-from remat.graph.sources import Source, short_name
+from remat.graph.sources import Source, modules_in, short_name, source_in, stack_of
 from remat.loops.arithmetic import loop_options
 from remat.planner.options.segments import Translation
 from remat.planner.options.tiled import TiledBlock
 from remat.planner.solver.options import plain_kept
 from remat.planner.solver.segment import Segment
-from remat.planner.solver.steps import Nest, Span, Steps, spans_of
+from remat.planner.solver.steps import Nest, Span, Steps
 from remat.targets.chips import Hardware
 
 KEEP, OFFLOAD, RECOMPUTE, TILE, NEST_LOOP = "keep", "offload", "recompute", "tile", "nest loop"
-_VIEWS = names_of(Kind.VIEW) | {"broadcast_in_dim", "iota"}
+_ROWS_PER_ACTION = 12
+_BYTES = {"Held": (KEEP, NEST_LOOP), "On host": (OFFLOAD,), "Avoided": (TILE,)}
 _ORDER = (TILE, NEST_LOOP, KEEP, OFFLOAD, RECOMPUTE)
 
 
@@ -38,13 +40,14 @@ class Decision:
     detail: str
     size_bytes: int
     flops: int
+    module: str = ""
 
 
 def decisions(block: TiledBlock, steps: Steps, hardware: Hardware) -> tuple[Decision, ...]:
-    """One row for each action and source line, the largest first within each action."""
-    grouped: dict[tuple[str, str, int], list[Decision]] = {}
+    """One row for each action, source line and module, the largest first within each action."""
+    grouped: dict[tuple[str, str, int, str], list[Decision]] = {}
     for row in _Walk(block, hardware).steps(steps):
-        grouped.setdefault((row.action, row.file, row.line), []).append(row)
+        grouped.setdefault((row.action, row.file, row.line, row.module), []).append(row)
     merged = (
         dataclasses.replace(
             max(rows, key=lambda row: row.size_bytes),
@@ -57,13 +60,25 @@ def decisions(block: TiledBlock, steps: Steps, hardware: Hardware) -> tuple[Deci
     return tuple(sorted(shown, key=lambda row: (_ORDER.index(row.action), -row.flops, -row.size_bytes)))
 
 
-def notes(block: TiledBlock, steps: Steps) -> tuple[str, ...]:
-    """Why the largest whole value was not tiled."""
-    whole = [value for value in _values(block, steps) if value.tiles == 1]
-    largest = max(whole, key=lambda value: value.size_bytes, default=None)
-    if largest is None or largest.type.endswith("[]"):
-        return ()
-    return (f"The largest untiled value is {largest.type} at {largest.op.source}. {largest.why_whole}",)
+def decision_table(title: str, rows: Sequence[Decision], notes: Sequence[str]) -> Table:
+    """Bytes have three columns: held on the device, held on the host, and never made whole."""
+
+    def figures(action: str, same: Sequence[Decision]) -> list[str]:
+        size, flops = sum(row.size_bytes for row in same), sum(row.flops for row in same)
+        sizes = [show_bytes(size) if size and action in actions else "" for actions in _BYTES.values()]
+        return [*sizes, show_flops(flops) if flops else ""]
+
+    cells = []
+    for action in dict.fromkeys(row.action for row in rows):
+        same = [row for row in rows if row.action == action]
+        for row in same[:_ROWS_PER_ACTION]:
+            line = str(Source(row.file, row.line))
+            cells.append([action, line, *figures(action, [row]), row.module, row.detail, shortened(row.code)])
+        if rest := same[_ROWS_PER_ACTION:]:
+            cells.append([action, f"{len(rest)} more", *figures(action, rest), "", "", ""])
+    columns: list[str | Column] = ["Action", "Line", *(Column(name, "right") for name in (*_BYTES, "FLOPs"))]
+    columns += ["Module", "Largest value", Column("Code", is_code=True)]
+    return Table(title, columns, cells, notes).without_empty_columns()
 
 
 def guesses(graph: Graph) -> tuple[str, ...]:
@@ -73,47 +88,23 @@ def guesses(graph: Graph) -> tuple[str, ...]:
     )
 
 
-def floor_causes(block: TiledBlock, steps: Steps, hardware: Hardware) -> list[str]:
-    """The lines with the largest working values and the most kept bytes."""
-    by_line = {value.op.source: value for value in sorted(_values(block, steps), key=lambda v: v.size_bytes)}
-    tiles = {source: f" in {v.tiles} tiles" if v.tiles > 1 else "" for source, v in by_line.items()}
-    working = [(v.size_bytes, f"{at}: works on {v.type}{tiles[at]}", at.code) for at, v in by_line.items()]
-    rows = [row for row in decisions(block, steps, hardware) if row.action in (KEEP, NEST_LOOP)]
-    kept = [(row.size_bytes, f"{Source(row.file, row.line)}: keeps {row.detail}", row.code) for row in rows]
-    worst = sorted(working + kept, reverse=True)[:4]
-    return [printable(f"{text}, {show_bytes(size)}    {code}".rstrip()) for size, text, code in worst]
-
-
-@dataclass(frozen=True)
-class _Made:
-    """A value as a plan makes it: whole, or one of its tiles."""
-
-    op: Op
-    type: str
-    size_bytes: int
-    tiles: int
-    why_whole: str
-
-
-def _values(block: TiledBlock, steps: Steps) -> Iterator[_Made]:
-    for span in (s for step in steps for s in spans_of(step)):
-        for number, inner in enumerate(span.choice.bodies):
-            yield from _values(block.bodies(span.start)[number], inner)
-        counts: dict[Value, int] = {}
-        for tiles in span.choice.tiles:
-            group = block.groups[span.start + tiles.offset]
-            counts |= dict.fromkeys(group.ways[tiles.way].sliced.keys() - group.outputs, tiles.count)
-        for op in block.graph.ops[span.start : span.stop]:
-            for value in () if op.name in _VIEWS else op.outputs:
-                count, text = counts.get(value, 1), type_text(block.graph.avals[value])
-                yield _Made(op, text, block.size_bytes(value) // count, count, block.why_whole(value))
+def sharding_notes(devices: int, collectives: Sequence[tuple[str, int]] | None) -> tuple[str, ...]:
+    """What a reader must know of figures for several devices. `collectives` is None if they are unknown."""
+    if devices < 2:
+        return ()
+    note = f"All bytes and FLOPs are per device, of {devices}. Shapes are those of whole arrays."
+    counts = ", ".join(f"{count} {kind}" for kind, count in collectives or ()) or "none"
+    return (note,) if collectives is None else (note, f"Collectives in each step, as compiled: {counts}.")
 
 
 class _Walk:
-    """The rows of some steps, before they are merged by line. A kept value counts once."""
+    """The rows of some steps, before they are merged by line. A kept value counts once.
 
-    def __init__(self, block: TiledBlock, hardware: Hardware) -> None:
-        self._block, self._hardware = block, hardware
+    `outer` are the loops and calls round the block, whose frames its own ops lack.
+    """
+
+    def __init__(self, block: TiledBlock, hardware: Hardware, outer: tuple[JaxprEqn, ...] = ()) -> None:
+        self._block, self._hardware, self._outer = block, hardware, outer
         self._counted: set[Value] = set()
 
     def steps(self, steps: Steps) -> Iterator[Decision]:
@@ -145,7 +136,7 @@ class _Walk:
         yield from self._kept(KEEP, span.start, translated, kept - away)
         for node in () if choice.region else segment.nodes:
             op = self._block.graph.ops[span.start + node.offset]
-            yield _row(KEEP, op, self._type(op), node.derived_bytes)
+            yield self._row(KEEP, op, self._type(op), node.derived_bytes)
         yield from self._recomputed(self._ops(span, segment, replayed))
         for tiles in choice.tiles:
             yield from self._tiled(span.start + tiles.offset, tiles.way, tiles.count)
@@ -156,7 +147,7 @@ class _Walk:
         largest = max(ops, key=lambda op: (self._result_bytes(op), eqn_cost(op.eqn).flops))
         fused = ", with its gradient" if group.ends_in_loss else ""
         detail = f"{self._type(largest)} in {count} tiles along {group.ways[way].description}{fused}"
-        yield _row(TILE, largest, detail, self._result_bytes(largest))
+        yield self._row(TILE, largest, detail, self._result_bytes(largest))
         if not group.ends_in_loss:
             segment = Translation(block, start, group.stop, self._hardware).segment
             yield from self._recomputed(ops[index] for index in sorted(segment.ancestors(segment.needs)))
@@ -165,7 +156,7 @@ class _Walk:
         block, op, checkpoints = self._block, self._block.graph.ops[span.start], span.choice.checkpoints
         for body, steps in zip(block.bodies(span.start), span.choice.bodies, strict=True):
             trips = body.boundary.trips
-            for row in _Walk(body, self._hardware).steps(steps):
+            for row in _Walk(body, self._hardware, (*self._outer, *op.callers, op.eqn)).steps(steps):
                 if not (checkpoints and row.action == KEEP):
                     yield dataclasses.replace(row, size_bytes=row.size_bytes * trips, flops=row.flops * trips)
         if checkpoints:
@@ -173,7 +164,7 @@ class _Walk:
             loop = next(option for option in loop_options(length) if option.checkpoints == checkpoints)
             held = loop.carries_held * sum(map(block.size_bytes, op.inputs[consts : consts + carries]))
             detail = f"{loop.carries_held} carries for {length} steps"
-            yield _row(NEST_LOOP, op, detail, held, round(loop.replays * self._flops(op)))
+            yield self._row(NEST_LOOP, op, detail, held, round(loop.replays * self._flops(op)))
 
     def _translated(self, span: Span) -> Translation:
         return Translation(self._block, span.start, span.stop, self._hardware, span.choice.tiles)
@@ -191,14 +182,14 @@ class _Walk:
             value, size = translated.values[slot], segment.slots[slot].price_bytes
             if value is None:
                 op = graph.ops[start + segment.nodes[segment.producers[slot]].offset]
-                yield _row(action, op, "its derivative's own values", size)
+                yield self._row(action, op, "its derivative's own values", size)
             elif size and value not in self._counted:
                 self._counted.add(value)
                 op = graph.producers.get(value) or next(op for op in graph.ops[start:] if value in op.inputs)
-                yield _row(action, op, type_text(graph.avals[value]), size)
+                yield self._row(action, op, type_text(graph.avals[value]), size)
 
     def _recomputed(self, ops: Iterable[Op]) -> Iterator[Decision]:
-        return (_row(RECOMPUTE, op, "", 0, flops) for op in ops if (flops := self._flops(op)))
+        return (self._row(RECOMPUTE, op, "", 0, flops) for op in ops if (flops := self._flops(op)))
 
     def _type(self, op: Op) -> str:
         return "".join(type_text(self._block.graph.avals[value]) for value in op.outputs[:1])
@@ -209,7 +200,8 @@ class _Walk:
     def _result_bytes(self, op: Op) -> int:
         return sum(map(self._block.size_bytes, op.outputs))
 
-
-def _row(action: str, op: Op, detail: str, size_bytes: int, flops: int = 0) -> Decision:
-    source = op.source
-    return Decision(action, short_name(source.file), source.line, source.code, detail, size_bytes, flops)
+    def _row(self, action: str, op: Op, detail: str, size_bytes: int, flops: int = 0) -> Decision:
+        at = source_in(stack := stack_of((*self._outer, *op.callers, op.eqn)))
+        return Decision(
+            action, short_name(at.file), at.line, at.code, detail, size_bytes, flops, modules_in(stack)
+        )

@@ -57,6 +57,9 @@ class Record:
     # The hint, which is proved again before each use. None leaves the function as it is.
     layout: Layout | None
 
+    # One more figure, which older files lack.
+    collectives: tuple[tuple[str, int], ...] | None = None
+
     # The devices of the example arguments, and whether those were in a mesh. No file holds them.
     examples: tuple[jax.Device, ...] = field(default=(), compare=False)
     examples_show: bool = field(default=False, compare=False)

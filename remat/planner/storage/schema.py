@@ -17,7 +17,7 @@ Schema: TypeAlias = type | Mapping[str, "Schema"] | Sequence["Schema"] | Callabl
 Keys: TypeAlias = dict[str, Schema]
 
 FORMAT = "remat-plan"
-VERSION = 2
+VERSION = 3
 
 
 def _step(data: Json) -> Schema:
@@ -50,24 +50,28 @@ _TARGET_1: Keys = {
     "varied": [int],
 }
 TARGET: Keys = {**_TARGET_1, "compiler": str}
-ROW: Keys = {"action": str, "file": str, "line": int, "code": str, "detail": str}
-ROW |= {"size_bytes": int, "flops": int}
+_ROW_1: Keys = {"action": str, "file": str, "line": int, "code": str, "detail": str}
+_ROW_1 |= {"size_bytes": int, "flops": int}
+ROW: Keys = {**_ROW_1, "module": str}
 _FIGURES_1: Keys = {
     **dict.fromkeys(("peak_bytes", "budget_bytes", "unplanned_bytes", "extra_flops", "unplanned_flops"), int),
     "notes": [str],
-    "rows": [ROW],
+    "rows": [_ROW_1],
 }
-FIGURES: Keys = {**_FIGURES_1, "host_bytes?": int, "unplanned_is_estimate": bool, "digest": str}
+_FIGURES_2: Keys = {**_FIGURES_1, "host_bytes?": int, "unplanned_is_estimate": bool, "digest": str}
+FIGURES: Keys = {**_FIGURES_2, "rows": [ROW], "collectives?": [(str, int)]}
+_REQUEST: Keys = {"request": {"program": PROGRAM, "options": OPTIONS, "target": TARGET}, "hint?": HINT}
 _VERSIONS: dict[int, Keys] = {
     1: {**_FIGURES_1, "identity": PROGRAM, "setting": {**_TARGET_1, "argnums": [int]}, "layout?": HINT},
-    2: {**FIGURES, "request": {"program": PROGRAM, "options": OPTIONS, "target": TARGET}, "hint?": HINT},
+    2: {**_FIGURES_2, **_REQUEST},
+    3: {**FIGURES, **_REQUEST},
 }
 # What an edit could turn into a figure that was never measured.
 _SIGNED = {1: ("peak_bytes", "budget_bytes", "layout"), 2: ("peak_bytes", "budget_bytes", "digest", "hint")}
 
 
 def checksum(document: Json) -> str:
-    signed = [document.get(key) for key in _SIGNED[document["version"]]]
+    signed = [document.get(key) for key in _SIGNED[min(document["version"], 2)]]
     if document["version"] > 1:
         signed += [document["request"]["target"][key] for key in ("mesh", "splits")]
     return hashlib.sha256(json.dumps(signed, sort_keys=True).encode()).hexdigest()[:16]
@@ -80,7 +84,9 @@ def current(document: Json) -> Json:
     _check(_VERSIONS[version], document, "")
     if document.get("checksum") != checksum(document):
         raise ValueError("its checksum does not match its contents")
-    return _from_version_1(document) if version == 1 else document
+    for migrate in (_from_version_1, _from_version_2)[version - 1 :]:
+        document = migrate(document)
+    return document
 
 
 def _from_version_1(old: Json) -> Json:
@@ -95,6 +101,10 @@ def _from_version_1(old: Json) -> Json:
     program, target = old["identity"] | {"digest": None}, old["setting"] | {"compiler": ""}
     request = {"program": program, "options": options, "target": target}
     return old | {"request": request, "hint": hint, "digest": "", "unplanned_is_estimate": False}
+
+
+def _from_version_2(old: Json) -> Json:
+    return old | {"rows": [row | {"module": ""} for row in old["rows"]], "collectives": None}
 
 
 def _check(schema: Schema, data: Json, where: str) -> None:

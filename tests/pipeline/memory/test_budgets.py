@@ -1,3 +1,5 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -70,6 +72,8 @@ def test_a_budget_that_cannot_fit_names_the_stage_and_one_that_can():
     arguments = [None, params[0][:1]], x, labels
     with pytest.raises(BudgetError, match=r"1.00 KiB per device.*stage 1 \(head\).*2 microbatch") as caught:
         pipeline("1KiB").value_and_grad(*arguments)
+    assert re.search(r"test_budgets\.py:\d+ .*float32\[\d+,\d+\]", str(caught.value))
+    assert 80 <= int(re.search(r"(\d+)% of that", str(caught.value))[1]) <= 100
     floor = caught.value.minimum_bytes
     assert max(pipeline(floor).plan_for(*arguments).peak_bytes) <= floor
     with pytest.raises(BudgetError, match="a forward pass alone, needs"):

@@ -78,7 +78,7 @@ def test_a_budget_larger_than_the_device_aims_at_the_device():
     with mock.patch.object(Target, "memory_bytes", DEVICE_BYTES):
         plan = remat.plan(loss, *ARGS, budget="1GiB", tile=False)
     assert plan.peak_bytes + X.nbytes + 2 * sum(w.nbytes for w in WS) <= DEVICE_BYTES < plan.unplanned_bytes
-    assert "keeps within that" in str(plan)
+    assert "keeps within that" in plan.notes[-1]
 
 
 def pipeline(devices, budget):

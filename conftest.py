@@ -4,7 +4,9 @@ import gc
 import os
 
 import jax
+import pytest
 
+from remat.planner import automatic
 from tests.libraries import skip_unimportable
 
 # Each has a make target that names it, and pytest collects a named folder regardless.
@@ -15,8 +17,10 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
 
-# The tests compile much and run little. Buffers are assigned before the passes that this skips.
-jax.config.update("jax_disable_most_optimizations", True)
+
+@pytest.fixture(autouse=True)
+def _no_plans_from_other_tests():
+    automatic.KNOWN.outcomes.clear()
 
 
 def pytest_addoption(parser):

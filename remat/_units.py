@@ -19,7 +19,10 @@ _SIZE = re.compile(
     r"\s*((?:\d[\d_]{0,30}\.?\d{0,30}|\.\d{1,30})(?:e[+-]?\d\d?)?)\s*([a-z]*)\s*", re.IGNORECASE
 )
 _SIZE_FORMS = 'bytes (8_000_000 or 8e9) or a string with a unit ("2GiB", "1.5 GB", "512mib")'
-_BUDGET_FORMS = f"{_SIZE_FORMS}, or a float in (0, 1] for that share of the unannotated step"
+_PERCENT = re.compile(r"\s*(\d{1,3}(?:\.\d{1,30})?)\s*%\s*")
+_BUDGET_FORMS = (
+    f'{_SIZE_FORMS}, a share of the unannotated step ("50%", or a float in (0, 1]), or "min" for the floor'
+)
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,10 @@ class Share:
     """A budget given as a fraction of the unannotated step's memory."""
 
     fraction: float
+
+
+# As little as any plan needs.
+FLOOR = Share(0.0)
 
 
 def parse_size(size: Size, *, what: str = "size") -> int:
@@ -39,11 +46,17 @@ def parse_size(size: Size, *, what: str = "size") -> int:
 
 
 def parse_budget(budget: Size, *, what: str = "budget") -> int | Share:
-    """Like `parse_size`, but a float in (0, 1] is a share.
+    """Like `parse_size`, but a percentage or a float in (0, 1] is a share, and "min" is `FLOOR`.
 
-    >>> parse_budget(0.5), parse_budget("1KiB")
-    (Share(fraction=0.5), 1024)
+    >>> parse_budget(0.5), parse_budget("25%"), parse_budget("1KiB")
+    (Share(fraction=0.5), Share(fraction=0.25), 1024)
     """
+    if isinstance(budget, str) and budget.strip().lower() == "min":
+        return FLOOR
+    if isinstance(budget, str) and (percent := _PERCENT.fullmatch(budget)):
+        if not 0 < float(percent[1]) <= 100:
+            raise ValueError(f"{what}={budget!r} is not above 0% and at most 100%. Give {_BUDGET_FORMS}.")
+        return Share(float(percent[1]) / 100)
     whole = isinstance(budget, numbers.Integral)
     if isinstance(budget, numbers.Real) and not whole and 0 < float(budget) <= 1:
         return Share(float(budget))

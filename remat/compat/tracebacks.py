@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from types import CodeType
@@ -29,6 +30,12 @@ def line_of(code: CodeType, instruction: int) -> int:
 
 def is_inside_jax(file: str) -> bool:
     return {"jax", "_src"}.issubset(Path(file).parts)
+
+
+def is_under_eval_shape() -> bool:
+    """Only the stack tells, since `jax.eval_shape` traces just as `jax.jit` does."""
+    codes = (frame.f_code for frame, _ in traceback.walk_stack(None))
+    return any(code.co_name.endswith("eval_shape") and is_inside_jax(code.co_filename) for code in codes)
 
 
 def named_scopes(eqn: JaxprEqn) -> list[str]:

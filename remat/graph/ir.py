@@ -23,6 +23,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
+from jax.sharding import AbstractMesh
 from jax.typing import ArrayLike
 
 from remat._types import Array, Aval, Params, Shape
@@ -95,6 +96,12 @@ class Op:
     @functools.cached_property
     def has_side_effects(self) -> bool:
         return bool(effects_of(self.eqn) & Effect.SIDE_EFFECT)
+
+    @functools.cached_property
+    def mesh(self) -> AbstractMesh:
+        """The one that was current when it was traced, which `auto_axes` changes for a part of a program."""
+        with self.eqn.ctx.manager:
+            return jax.sharding.get_abstract_mesh()
 
     def located(self) -> AbstractContextManager[None]:
         """A context in which new equations get this op's source line and name scope."""

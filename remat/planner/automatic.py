@@ -4,51 +4,132 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
+from types import MethodType
 from typing import Generic, ParamSpec, TypedDict, TypeVar, Unpack, cast, overload
 
 import jax
 
 from remat._types import Function, PyTree
-from remat._units import Size, parse_budget
+from remat._units import Share, Size, parse_budget
+from remat.placement.hosts import several
 from remat.planner.explaining import explained
+from remat.planner.planning import Planner
 from remat.planner.plans import Plan
-from remat.planner.reuse import AutoPlans
-from remat.planner.storage.records import Options
-from remat.planner.trace.operands import hidden_mesh
+from remat.planner.reuse import Known, Plans
+from remat.planner.storage import folders
+from remat.planner.storage.records import Options, Record
+from remat.planner.trace.identity import Identity
+from remat.planner.trace.operands import hidden_mesh, mesh_of
 from remat.planner.trace.program import Argnums, Program
+from remat.planner.verify.examples import Examples
+from remat.planner.verify.measuring import GradientStep
+from remat.planner.verify.setting import Setting
+from remat.regions.wrapping import is_importable
 from remat.targets.target import CompilerOption
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
+# One for all wrappers, since a loop or a notebook wraps the same loss again and again.
+KNOWN = Known()
+
+
+@dataclass(frozen=True)
+class _Wishes:
+    """What `auto` was given."""
+
+    budget: int | Share
+    options: Options
+    argnums: Argnums
+    has_aux: bool
+    folder: Path | None
+
+
+class _AutoPlans(Plans):
+    """Plans that are made as they are needed. With a folder, wrappers share them through that alone."""
+
+    def __init__(self, wishes: _Wishes, examples: Examples) -> None:
+        super().__init__(wishes.options, KNOWN if wishes.folder is None else Known())
+        self._wishes, self._examples = wishes, examples
+
+    def __reduce__(self) -> tuple[type[_AutoPlans], tuple[_Wishes, Examples]]:
+        return _AutoPlans, (self._wishes, self._examples)
+
+    def _program(self, fun: Function, args: tuple[PyTree, ...], kwargs: dict[str, PyTree]) -> Program:
+        # Python floats keep their precision, unless the trace must match that of an example.
+        hidden = hidden_mesh(jax.tree.leaves((args, kwargs))) is not None
+        return Program(fun, args, kwargs, floats_of=None if hidden else self.options.argnums)
+
+    def _request(self, program: Program) -> tuple[Hashable, GradientStep]:
+        program.check_loss(self._wishes.has_aux)
+        identity = Identity.of(program)
+        step = GradientStep.of(program, self._wishes.argnums, self.options.compiler_options)
+        step = self._examples.completed(identity, step)
+        return (identity, program.name, Setting.of(step), self._wishes.budget, self.options), step
+
+    def _holds(self, record: Record, step: GradientStep) -> bool:
+        """An identity leaves out the user's checkpoints, which change what the function needs as it is."""
+        if not super()._holds(record, step):
+            return False
+        return record.unplanned_digest in ("", record.digest) or record.unplanned_digest == _as_given(step)
+
+    def _renewed(self, stale: Record | None, step: GradientStep) -> Record:
+        planner, budget, folder = Planner(step, self.options), self._wishes.budget, self._wishes.folder
+        if folder is None:
+            return planner.within(budget, stale)
+        whole = _as_given(step) if isinstance(budget, Share) else ""
+        path = folders.path_for(
+            folder, Identity.of(step.program), Setting.of(step), budget, whole, self.options
+        )
+        # Every process must compile the same programs, whatever its folder holds. To ask the others would
+        # hang if one has no folder, or is not making this call.
+        stored = None if several() else folders.load(path)
+        if stored and self._holds(stored, step):
+            return replace(stored, unplanned_digest=whole)
+        folders.save(record := planner.within(budget, stored or stale), path)
+        return record
+
+
+def _as_given(step: GradientStep) -> str:
+    return step.digest(step.program.unplanned)
+
 
 class AutoFunction(Generic[P, R]):
     """What `auto` returns: the function itself, within a budget."""
 
-    def __init__(self, fun: Callable[P, R], plans: AutoPlans) -> None:
+    def __init__(self, fun: Callable[P, R], plans: _AutoPlans) -> None:
         functools.update_wrapper(self, fun, updated=())
         self._fun, self._plans = fun, plans
 
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        # Traced afresh on each call, so that a closed-over value is never stale. Under jit, that is once.
-        # Python floats keep their precision, unless the trace must match that of an example.
-        hidden = hidden_mesh(jax.tree.leaves((args, kwargs))) is not None
-        program = Program(self._fun, args, kwargs, floats_of=None if hidden else self._plans.options.argnums)
-        return cast(R, self._plans.run(program))
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return cast(R, self._plans(self._fun, *args, **kwargs))
 
     def plan_for(
         self, *args: PyTree, kwargs: Mapping[str, PyTree] | None = None, **more_kwargs: PyTree
     ) -> Plan:
         """The plan for a call with these arguments, made now if need be. `ShapeDtypeStruct`s will do."""
-        program = Program(self._fun, args, {**(kwargs or {}), **more_kwargs})
-        return Plan.of(explained(*self._plans.get(program)))
+        record, step = self._plans.get(Program(self._fun, args, {**(kwargs or {}), **more_kwargs}))
+        record = replace(
+            record, examples=step.target.devices, examples_show=mesh_of(step.structs) is not None
+        )
+        return Plan.of(explained(record, step))
 
     def __get__(self, instance: PyTree, owner: type | None = None) -> AutoFunction[..., R]:
         """As a method, it leaves `self` out when counting `argnums`."""
         bind = getattr(self._fun, "__get__", None)
         return self if instance is None or bind is None else AutoFunction(bind(instance, owner), self._plans)
+
+    def __reduce__(self) -> str | tuple[Function, tuple[PyTree, ...]]:
+        """After `@auto def f`, the name `f` leads to the wrapper, so only that can be saved."""
+        if is_importable(self):
+            return str(vars(self)["__qualname__"])
+        fun = self._fun
+        if isinstance(fun, MethodType) and isinstance(getattr(fun.__self__, fun.__name__), AutoFunction):
+            return getattr, (fun.__self__, fun.__name__)
+        return AutoFunction, (fun, self._plans)
 
 
 class _Keywords(TypedDict, total=False):
@@ -85,8 +166,9 @@ def auto(
 
     Args:
         fun: A function that returns a scalar loss. Leave it out to use `auto` as a decorator.
-        budget: Bytes, a string such as "2GiB", or a float in (0, 1] for a share of what `fun` needs as it is.
-        argnums: The arguments that will be differentiated, as for `jax.grad`.
+        budget: Bytes, or a string such as "2GiB". "50%" or 0.5 is a share of what `fun` needs as it is, and
+            "min" is the least that any plan needs.
+        argnums: The arguments that will be differentiated, as for `jax.grad` or `nnx.grad`.
         has_aux: Whether `fun` returns `(loss, aux)`.
         cache_dir: A folder that keeps plans between runs.
         tile: Whether provably separable parts may run as loops over slices.
@@ -94,7 +176,8 @@ def auto(
         compiler_options: Those that you will give to `jax.jit`, which a trace does not show.
 
     Raises:
-        BudgetError: On a call, if no plan fits. Its `minimum_bytes` is a budget that does.
+        BudgetError: When a derivative is traced, if no plan fits. Its `minimum_bytes` is a budget that does.
+            A call that takes no derivative then runs as it is.
 
     >>> import jax.numpy as jnp
     >>> @auto(budget=0.6)
@@ -112,6 +195,6 @@ def auto(
     def decorate(fun: Callable[P, R]) -> AutoFunction[P, R]:
         if not callable(fun):
             raise TypeError(f"auto takes the loss function first, and budget= by keyword, but got {fun!r}.")
-        return AutoFunction(fun, AutoPlans(wanted, options, has_aux, folder))
+        return AutoFunction(fun, _AutoPlans(_Wishes(wanted, options, argnums, has_aux, folder), Examples()))
 
     return decorate if fun is None else decorate(fun)

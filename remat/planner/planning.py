@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from functools import cached_property
 
 from remat._errors import BudgetError
-from remat._units import Share
+from remat._units import FLOOR, Share
 from remat.display.progress import progress
 from remat.planner.explaining import explained, refusal
 from remat.planner.options.chains import ChainBuilder
@@ -48,12 +48,16 @@ class Planner:
     def unplanned(self) -> Measurement:
         return self._step.measure(self._program.unplanned)
 
-    def within(self, budget: int | Share, hint: Layout | None = None) -> Record:
-        """The function as it is if that fits, or else `hint` if that does, or else a new plan."""
+    def within(self, budget: int | Share, earlier: Record | None = None) -> Record:
+        """The function as it is if that fits, or else as `earlier` has it, or else a new plan."""
         with progress(f"Planning {self._program.name}") as self._say:
             self._say("compiling it as it is")
             whole = self.unplanned.temp_bytes
             budget_bytes = int(budget.fraction * whole) if isinstance(budget, Share) else budget
+            if budget == FLOOR:
+                budget_bytes = self._least_bytes
+            # One for a tighter budget would recompute more than it need.
+            hint = earlier.layout if earlier and earlier.budget_bytes >= budget_bytes else None
             for limit in _limits(self._step, budget_bytes):
                 if self.unplanned.fits(limit):
                     return self._record(None, self.unplanned, budget_bytes)
@@ -110,6 +114,11 @@ class Planner:
     def _floor(self) -> Trial[Solution]:
         return min((search.floor for search in self._searches), key=lambda trial: trial.size)
 
+    @property
+    def _least_bytes(self) -> int:
+        held = [each.temp_bytes for each in (self.unplanned, self._floor.measurement) if not each.refusal]
+        return min(held, default=self._floor.measurement.temp_bytes)
+
     def _measure(self, solution: Solution, variant: int) -> Measurement:
         self._say(f"compiling candidate {next(self._compiles)}")
         layout = self._step.layouts(solution.steps, self._options.tile)[variant]
@@ -139,6 +148,7 @@ class Planner:
             rows=(),
             notes=(),
             layout=layout,
+            unplanned_digest=self.unplanned.digest or self._step.digest(self._program.unplanned),
             examples=self._step.target.devices,
             examples_show=mesh_of(self._step.structs) is not None,
         )

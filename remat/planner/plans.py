@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import os
 from collections.abc import Callable, Mapping
@@ -21,6 +20,7 @@ from remat.planner.storage import files
 from remat.planner.storage.records import Options, Record
 from remat.planner.trace.program import Argnums, Program
 from remat.planner.verify.measuring import GradientStep
+from remat.regions.wrapping import wrapping
 from remat.targets.target import CompilerOption, parse_compiler_options
 
 P = ParamSpec("P")
@@ -76,13 +76,7 @@ class Plan(Displayed, Record):
         options = self.options
         if compiler_options is not None:
             options = replace(options, compiler_options=parse_compiler_options(compiler_options))
-        plans = AppliedPlans(self, options)
-
-        @functools.wraps(fun, updated=())
-        def planned(*args: P.args, **kwargs: P.kwargs) -> R:
-            return cast(R, plans.run(Program(fun, args, kwargs)))
-
-        return planned
+        return cast(Callable[P, R], wrapping(fun, AppliedPlans(self, options)))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the plan as versioned JSON. An interruption leaves any earlier file as it was."""

@@ -69,11 +69,15 @@ class Call:
         """For each array, the index of the positional argument that holds it."""
         return [path[1].idx if path[0].idx == 1 else None for path in array_paths(self._tree)]
 
-    @functools.cached_property
-    def trainable(self) -> list[bool]:
-        """For each array, False if `nnx.grad` passes over it, as it does a running statistic."""
+    def trainable(self, which: PyTree = None) -> list[bool]:
+        """For each array, False if `nnx.grad` passes over it, as it does a running statistic.
+
+        `which` is the filter of an `nnx.DiffState`.
+        """
         nodes = jax.tree.leaves(self._tree, is_leaf=nnx.is_object_or_frozen)
-        return [not nnx.is_state(node) for node in nodes for _ in partition(node)[0]]
+        rejected = filter(nnx.is_state, nodes) if which is None else self._objects.rejected_by(which)
+        passed_over = set(map(id, rejected))
+        return [id(node) not in passed_over for node in nodes for _ in partition(node)[0]]
 
     @functools.cached_property
     def paths(self) -> list[str]:

@@ -47,6 +47,11 @@ def is_state(value: PyTree) -> bool:
     return is_object(value) and not isinstance(value, sys.modules["flax.nnx"].Param)
 
 
+def is_diff_state(argnum: PyTree) -> bool:
+    """Whether `argnum` is an `nnx.DiffState`, which narrows one argument with a filter."""
+    return is_imported() and isinstance(argnum, sys.modules["flax.nnx"].DiffState)
+
+
 @jax.tree_util.register_pytree_with_keys_class
 @dataclass(frozen=True)
 class _Contents:
@@ -95,6 +100,11 @@ class Objects:
             for index, entry in enumerate(now.entries)
             if list(map(id, now.leaves[index])) != list(map(id, self.leaves[index]))
         ]
+
+    def rejected_by(self, which: PyTree) -> list[PyTree]:
+        """The entries that an NNX filter does not match."""
+        matches = sys.modules["flax.nnx"].filterlib.to_predicate(which)
+        return [x for path, x in zip(self.paths, self.entries, strict=True) if not matches(path[1:], x)]
 
     def locate(self, tree: PyTree) -> dict[int, AttributePath]:
         """For each leaf of `tree` that is one of these objects, or a part of one, where it is among them."""

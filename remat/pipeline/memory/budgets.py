@@ -20,7 +20,7 @@ import jax
 from jax.sharding import Mesh
 
 from remat._errors import BudgetError
-from remat._units import Share, show_bytes
+from remat._units import FLOOR, Share, show_bytes
 from remat.display.progress import progress
 from remat.display.tables import to_text
 from remat.graph.sources import stack_of
@@ -47,14 +47,20 @@ def fit(step: CompiledStep, budget: int | Share) -> int:
     meshes = step.layout.meshes
     # Processes that do not run a mesh of several devices still plan it, to learn its shardings.
     devices = {mesh: _Device(step, mesh) for mesh in meshes if is_local(mesh) or mesh.size > 1}
-    with progress("Planning the stages"):
+
+    def within(limit: int) -> tuple[dict[CompiledStage, CompiledStage], list[Measurement]]:
         chosen = hosts.agreed(lambda: {mesh: device.choose(limit) for mesh, device in devices.items()})
-    planned = {
-        stage.plain: stage.at(level)
-        for mesh, (levels, _) in chosen.items()
-        for stage, level in zip(devices[mesh].stages, levels, strict=True)
-    }
-    needs = [chosen[mesh][1] if mesh in chosen else Measurement(0) for mesh in meshes]
+        planned = {
+            stage.plain: stage.at(level)
+            for mesh, (levels, _) in chosen.items()
+            for stage, level in zip(devices[mesh].stages, levels, strict=True)
+        }
+        return planned, [chosen[mesh][1] if mesh in chosen else Measurement(0) for mesh in meshes]
+
+    with progress("Planning the stages"):
+        if budget == FLOOR:  # The fullest device sets it, and the others may use as much.
+            limit = max(_in_any_process(within(0)[1])[0])
+        planned, needs = within(limit)
     _check(step, needs, limit, planned.values())
     for plain, stage in planned.items():
         step.substitute(plain, stage)

@@ -29,7 +29,10 @@ from remat.planner.trace.program import Program
 
 @dataclass(frozen=True)
 class Boundary:
-    """What a block's surroundings say of its inputs, how often they run it, and which result is the loss."""
+    """What a block's surroundings say of its inputs, how often they run it, and which result is the loss.
+
+    It `is_sealed` if the compiler cannot fuse across it, as with a loop or a branch.
+    """
 
     varied: Collection[Value]
     free: Collection[Value] = ()
@@ -37,6 +40,7 @@ class Boundary:
     invariant: Collection[Value] = ()
     trips: int = 1
     loss: Value | None = None
+    is_sealed: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,6 +75,7 @@ class Block:
             splits={inputs[port]: self.splits[outer[port]][port in body.stacked :] for port in split},
             invariant=[inputs[port] for port in uncarried if port not in body.stacked],
             trips=max(1, op.params["length"]) if is_scan else 1,
+            is_sealed=op.name in ("scan", "cond"),
         )
         return Block(graph, musts, boundary, self.known_residuals)
 
@@ -81,7 +86,9 @@ class Block:
     @cached_property
     def free(self) -> set[Value]:
         held = {*self.boundary.free, *self.graph.constants}
-        return reached(self.graph.ops, held, lambda op: op.is_a(Kind.VIEW), alone=True)
+        views = reached(self.graph.ops, held, lambda op: op.is_a(Kind.VIEW), alone=True)
+        # A loop stacks whatever it makes anew on each trip, even a view.
+        return views if self.boundary.trips == 1 else held | views & self._invariant
 
     @cached_property
     def active(self) -> frozenset[Value]:

@@ -99,7 +99,8 @@ class _Emitter:
 
         # Its ops are in their fast forms already.
         region = replace(self.cpu, respelled=()).checkpoint(body, policy, prevent_cse=not self.apart)
-        env.update(zip(outputs, region(*(env[value] for value in inputs)), strict=True))
+        with jax.sharding.use_abstract_mesh(self.block.graph.ops[step.start].mesh):
+            env.update(zip(outputs, region(*(env[value] for value in inputs)), strict=True))
 
     def _ops(self, span: Span, env: Env) -> None:
         block, choice = self.block, span.choice
@@ -109,6 +110,8 @@ class _Emitter:
             env[value] = checkpoint_name(env[value], _OFFLOAD)
         for index, tiles in block.pieces(span.start, span.stop, choice.tiles):
             op, label = block.graph.ops[index], labels.get(index - span.start)
+            if op.mesh != block.graph.ops[span.start].mesh:  # JAX cannot keep a value of another mesh.
+                label = None
             if tiles:
                 group = block.groups[index]
                 run_group(block.graph, group, group.ways[tiles.way], tiles.count, env, self.cpu)

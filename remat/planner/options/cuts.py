@@ -46,6 +46,7 @@ def segment_bounds(block: TiledBlock) -> list[tuple[int, int]]:
     forced.update(
         p for group in block.groups.values() if group.ends_in_loss for p in (group.start, group.stop)
     )
+    forced.update(p for p in range(1, len(ops)) if ops[p].mesh != ops[p - 1].mesh and liveness.allowed[p])
     matmuls = [index for index, op in enumerate(ops) if eqn_cost(op.eqn).matmul_flops]
     cuts: list[int] = []
     for start, stop in itertools.pairwise(sorted(forced)):
@@ -96,9 +97,9 @@ class _Liveness:
         self._crossing_bytes = self._summed([block.size_bytes(int(value)) for value in self._values])
         # What crosses a cut is kept, so a value that must be recomputed should not.
         self._marked = self._summed([block.musts.get(int(v)) is Must.RECOMPUTE for v in self._values]) > 0
-        self._allowed = np.ones(len(graph.ops) + 1, bool)
+        self.allowed = np.ones(len(graph.ops) + 1, bool)
         for group in block.groups.values():
-            self._allowed[group.start + 1 : group.stop] = False
+            self.allowed[group.start + 1 : group.stop] = False
 
     def _summed(self, weights: Sequence[int]) -> np.ndarray:
         """For each position, the total weight of the values that are live there."""
@@ -116,7 +117,7 @@ class _Liveness:
 
     def _narrowest(self, anchors: Sequence[int]) -> Iterator[int]:
         for before, after in itertools.pairwise(anchors):
-            if places := [p for p in range(before + 1, after + 1) if self._allowed[p]]:
+            if places := [p for p in range(before + 1, after + 1) if self.allowed[p]]:
                 yield min(places, key=lambda p: (self._marked[p], self._crossing_bytes[p]))
 
     def _gap(self, position: int) -> _Gap:

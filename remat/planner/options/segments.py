@@ -57,7 +57,9 @@ class Translation:
             for index, each in block.pieces(start, stop, tiles)
         )
         outputs = self._local(block.outputs_of(start, stop))
-        self.segment = Segment(tuple(self._slots), nodes, outputs, hardware.flops_per_byte)
+        self.segment = Segment(
+            tuple(self._slots), nodes, outputs, hardware.flops_per_byte, block.boundary.is_sealed
+        )
 
     def _local(self, values: Sequence[Value]) -> tuple[int, ...]:
         return tuple(self._numbers[value] for value in values if value in self._numbers)

@@ -59,7 +59,7 @@ def plain_kept(segment: Segment) -> frozenset[int]:
         grows = segment.price_bytes(node.outputs) > segment.price_bytes(node.inputs)
         return node.fusion is Fusion.ALIAS or (node.fusion is Fusion.CHEAP and grows)
 
-    stored = {index for index in range(len(segment.nodes)) if not rebuilt(index)}
+    stored = {index for index in range(len(segment.nodes)) if segment.in_body or not rebuilt(index)}
     return segment.kept(segment.ancestors(segment.needs, stored))
 
 

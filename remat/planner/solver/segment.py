@@ -58,6 +58,9 @@ class Segment:
     nodes: tuple[Node, ...]
     outputs: tuple[int, ...]
     flops_per_byte: int = 0
+    in_body: bool = (
+        False  # of a loop or a branch, which returns its residuals, so that nothing fuses with them
+    )
 
     @cached_property
     def producers(self) -> dict[int, int]:

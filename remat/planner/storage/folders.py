@@ -14,9 +14,10 @@ from remat.planner.verify.setting import Setting
 
 
 def path_for(
-    folder: Path, identity: Identity, setting: Setting, budget: int | Share, options: Options
+    folder: Path, identity: Identity, setting: Setting, budget: int | Share, whole: str, options: Options
 ) -> Path:
-    request = schema.VERSION, identity.digest, setting, budget, options
+    """`whole` is a digest of what a share is a share of."""
+    request = schema.VERSION, identity.digest, setting, budget, whole, options
     return folder / f"{hashlib.sha256(repr(request).encode()).hexdigest()[:32]}.json"
 
 

@@ -60,6 +60,8 @@ class Record:
     # One more figure, which older files lack.
     collectives: tuple[tuple[str, int], ...] | None = None
 
-    # The devices of the example arguments, and whether those were in a mesh. No file holds them.
+    # No file holds these: the digest for which `unplanned_bytes` holds, the devices of the example arguments,
+    # and whether those were in a mesh.
+    unplanned_digest: str = field(default="", compare=False)
     examples: tuple[jax.Device, ...] = field(default=(), compare=False)
     examples_show: bool = field(default=False, compare=False)

@@ -7,6 +7,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
+from jax.sharding import AbstractMesh
+
 from remat.graph.axes import Prover
 from remat.graph.ir import Graph, Op, Value, is_inexact
 from remat.graph.primitives import Kind, names_of
@@ -17,6 +19,13 @@ _CHEAP = (names_of(Kind.ELEMENTWISE) | _VIEWS | {"gather", "iota", "slice"}) - {
 
 # Longer recipes are not worth repeating in each group.
 _MOST_COPIED_OPS = 64
+
+
+def meshes_of(graph: Graph, values: Iterable[Value]) -> set[AbstractMesh]:
+    avals = (graph.avals[value] for value in values)
+    return {
+        aval.sharding.mesh for aval in avals if hasattr(aval, "sharding") and not aval.sharding.mesh.empty
+    }
 
 
 class Draft:
@@ -72,7 +81,8 @@ class Draft:
     def with_copies(self, members: Collection[Op], largest: int) -> tuple[list[Op], list[Op]]:
         """Private copies of the ops behind the members' cheap inputs, and the members, made to read those."""
         inputs = {value for op in members for value in op.inputs if self.producers.get(value) not in members}
-        recipes = {op for value in inputs for op in self._recipe(value, largest, members)}
+        home = meshes_of(self.graph, self.results(members))
+        recipes = {op for value in inputs for op in self._recipe(value, largest, members, home)}
         renamed: dict[Value, Value] = {}
         copies = []
         for op in self.in_order(recipes):
@@ -83,7 +93,9 @@ class Draft:
             self.originals[copy], self.producers[copy] = value, copies[-1]
         return copies, [substituted(op, renamed) for op in self.in_order(members)]
 
-    def _recipe(self, value: Value, largest: int, members: Collection[Op]) -> set[Op]:
+    def _recipe(
+        self, value: Value, largest: int, members: Collection[Op], home: set[AbstractMesh]
+    ) -> set[Op]:
         """The ops to repeat inside a loop, so that `value` need never exist whole."""
         # Repeating differentiated work costs a gradient in the loop, so it must save something.
         if value not in self.views and value not in self.passive and 8 * self.count(value) < largest:
@@ -92,7 +104,9 @@ class Draft:
         while stack:
             op = self.producers.get(made := stack.pop())
             is_cheap = made in self.views or made in self.generated
-            if op and is_cheap and op not in ops and op not in self.claimed:
+            # What enters `auto_axes` does so before a loop that lies within.
+            enters = op and meshes_of(self.graph, [made]) == home < meshes_of(self.graph, op.ports)
+            if op and is_cheap and op not in ops and op not in self.claimed and not enters:
                 ops.add(op)
                 stack += op.inputs
                 if len(ops) > _MOST_COPIED_OPS or any(self.producers.get(v) in members for v in op.inputs):

@@ -18,6 +18,7 @@ from remat.graph.cpu import Workarounds
 from remat.graph.derivatives import active_values
 from remat.graph.ir import Env, Graph, Op, Value, is_inexact, run
 from remat.graph.toolkit import free_values
+from remat.planner.tiling.draft import meshes_of
 from remat.planner.tiling.groups import Group, Way
 from remat.planner.tiling.loop import TileLoop, wide_type
 
@@ -29,6 +30,13 @@ def run_group(graph: Graph, group: Group, way: Way, tiles: int, env: Env, cpu: W
     loss recomputes nothing, and keeps the gradients of its inputs instead.
     """
     run(way.hoisted, env)
+    # Inside `auto_axes`, the loop's own ops need that mesh too.
+    mesh, own = jax.sharding.get_abstract_mesh(), meshes_of(graph, group.outputs)
+    with jax.sharding.use_abstract_mesh(own.pop() if own and not mesh.empty else mesh):
+        _run_loop(graph, group, way, tiles, env, cpu)
+
+
+def _run_loop(graph: Graph, group: Group, way: Way, tiles: int, env: Env, cpu: Workarounds) -> None:
     ops = [op for op in graph.ops[group.start : group.tail] if op not in way.hoisted]
     loop, tail = TileLoop(graph, ops, way, tiles, cpu), graph.ops[group.tail : group.stop]
     made = {*loop.results, *(value for op in tail for value in op.outputs)}

@@ -15,7 +15,7 @@ from remat.graph.ir import Graph, Op, Value, is_inexact
 from remat.graph.linearity import WIDE_RANGED
 from remat.graph.primitives import Kind
 from remat.graph.toolkit import free_values, needed_ops
-from remat.planner.tiling.draft import Draft
+from remat.planner.tiling.draft import Draft, meshes_of
 from remat.planner.tiling.groups import Group, Tilings, Way
 from remat.planner.tiling.growth import cluster_around, path_to_loss
 from remat.planner.tiling.staging import with_staged_reductions
@@ -23,6 +23,7 @@ from remat.planner.tiling.ways import LoopOps, find_ways, has_custom_vjp
 
 _NO_BOUNDARY = "The values around it are about as large, so a loop over tiles would save little."
 _INTERLEAVED = "Its ops are interleaved with side effects, or with those of another tiled part."
+_TWO_MESHES = "A loop round it would begin and end on different meshes, as at the edge of auto_axes."
 _RANDOM = "Random bits are made whole, so that they are the same as without tiling."
 _PASSIVE = "It is made from integers or constants alone, and no tiled part can make it piece by piece."
 _VIEW = "It is an argument of the function, rearranged or cast."
@@ -108,6 +109,8 @@ class _Grouping:
                 continue
             joining, tail = path
             ops = old.replaces | joining
+            if len(meshes_of(draft.graph, (value for op in tail for value in op.ports))) > 1:
+                continue
             if sum(size(value) for op in joining for value in op.outputs) > size(old.loop.seed):
                 continue
             new = self._prove(old.loop.seed, old.loop.large, ops) if joining else old
@@ -139,6 +142,8 @@ class _Grouping:
         expands = all(2 * count(value) <= count(seed) for value in free_values(loop.ops))
         if not expands and not any(op.is_a(Kind.MATMUL) for op in ops):
             return _NO_BOUNDARY
+        if len(meshes_of(draft.graph, (*free_values(loop.ops), *results))) > 1:
+            return _TWO_MESHES
         ways = find_ways(draft, loop, self.is_sharded)
         return ways if isinstance(ways, str) else _ProvedLoop(loop, ways, ops)
 

@@ -101,7 +101,7 @@ def pinned(array: Array, struct: jax.ShapeDtypeStruct) -> Array:
     wanted = NamedSharding(mesh, spec_of(split, struct.shape))
     # Its gradient stays free. Held to the same split, it can take far more memory.
     pin: jax.custom_jvp[Array] = jax.custom_jvp(lambda x: jax.lax.with_sharding_constraint(x, wanted))
-    pin.defjvp(lambda primals, tangents: (pin(*primals), *tangents))
+    pin.defjvp(lambda primals, tangents: (pin(*primals), tangents[0]))
     return pin(array)
 
 

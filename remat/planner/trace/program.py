@@ -7,11 +7,11 @@
 
 from __future__ import annotations
 
-import itertools
+import copy
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import TypeAlias
+from typing import Protocol, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,7 @@ from remat._types import Array, Function, PyTree
 from remat.compat.jaxprs import all_eqns, op_name
 from remat.graph.digests import type_text
 from remat.graph.ir import Env, Graph, Value, flatten, is_inexact
+from remat.graph.limits import check_op_count
 from remat.loops.modes import GATE
 from remat.planner.trace.musts import Must
 from remat.planner.trace.normalise import normalised
@@ -28,10 +29,22 @@ from remat.planner.trace.operands import is_differentiated, is_ref, placed_on
 from remat.regions.dissolving import dissolved
 from remat.targets.target import parse_device
 from remat.trees.calls import Call, lift
+from remat.trees.nnx import is_diff_state
 
-Argnums: TypeAlias = int | Sequence[int]
+# The name of the op that stands for a call whose plan is not made yet.
+DEFERRED = "remat_deferred"
 
-MOST_OPS = 250_000
+
+class DiffState(Protocol):
+    """Flax's way to differentiate only some variables of an argument."""
+
+    @property
+    def argnum(self) -> int: ...
+    @property
+    def filter(self) -> PyTree: ...
+
+
+Argnums: TypeAlias = int | DiffState | Sequence[int | DiffState]
 
 
 class Program:
@@ -55,9 +68,14 @@ class Program:
         self.name: str = getattr(fun, "__name__", type(fun).__name__)
         self._argument_count = len(args)
         self.call, self.jaxpr = _traced(fun, tuple(args), dict(kwargs or {}), floats_of, parse_device(device))
-        self._names = _op_names(self.jaxpr)
         self._closed_over = [const for const in self.jaxpr.consts if isinstance(const, jax.core.Tracer)]
         self.operands: list[Array] = [*self.call.arrays, *self._closed_over]
+
+    def on(self, operands: Sequence[Array]) -> Program:
+        """The same trace, for a call on other operands of the same types."""
+        other = copy.copy(self)
+        other.operands = list(operands)
+        return other
 
     @property
     def arguments(self) -> tuple[tuple[str, str], ...]:
@@ -67,7 +85,8 @@ class Program:
     @cached_property
     def bare_jaxpr(self) -> Jaxpr:
         """The trace with remat's regions dissolved, so that it shows only what the user wrote."""
-        if self._names.isdisjoint({"checkpoint", GATE}):  # no region, and none of our loops
+        check_op_count(self.jaxpr)
+        if {"checkpoint", GATE, DEFERRED}.isdisjoint(map(op_name, all_eqns(self.jaxpr))):
             return self.jaxpr
         with dissolved():
             return _jaxpr(self.call)
@@ -104,21 +123,25 @@ class Program:
         """The operands that can have a gradient, by position."""
         return {index: operand for index, operand in enumerate(self.operands) if _is_inexact(operand)}
 
+    @property
+    def differentiated(self) -> tuple[int, ...]:
+        """The operands that are seen to be differentiated. Under an inner `jit`, none are."""
+        return tuple(index for index, operand in self.floats.items() if is_differentiated(operand))
+
     def varied(self, argnums: Argnums) -> tuple[int, ...]:
         """The operands that get a gradient: those seen to be differentiated, or else those of `argnums`.
 
         It must be exact, since the compiler also uses each gradient's buffer as scratch space.
         """
-        count, listed = self._argument_count, as_tuple(argnums)
-        if outside := [number for number in listed if not -count <= number < count]:
-            raise ValueError(f"argnums has {outside[0]}, but {self.name} got {count} positional arguments.")
-        chosen = {number % count for number in listed}
-        wanted = [is_differentiated(operand) for operand in self.operands]
-        if not any(wanted):  # under an inner jit nothing shows, and a closed-over tracer may be anything
-            pairs = zip(self.call.owners, self.call.trainable, strict=True)
-            wanted = [owner in chosen and trainable for owner, trainable in pairs]
-            wanted += [True] * len(self._closed_over)
-        varied = tuple(i for i in self.floats if wanted[i])
+        count, call = self._argument_count, self.call
+        # A closed-over tracer may be anything.
+        wanted = set(range(len(call.arrays), len(self.operands)))
+        for number, which in _with_filters(argnums):
+            if not -count <= number < count:
+                raise ValueError(f"argnums has {number}, but {self.name} got {count} positional arguments.")
+            flags = enumerate(call.trainable(which))
+            wanted.update(index for index, flag in flags if flag and call.owners[index] == number % count)
+        varied = self.differentiated or tuple(index for index in self.floats if index in wanted)
         if not varied:
             raise ValueError(
                 f"argnums={argnums!r} selects no floating-point array among the arguments of {self.name}, "
@@ -146,10 +169,17 @@ class Program:
 
 
 def as_tuple(argnums: Argnums) -> tuple[int, ...]:
-    listed = tuple(argnums) if isinstance(argnums, Sequence) else (argnums,)
-    if not listed or not all(isinstance(n, numbers.Integral) and not isinstance(n, bool) for n in listed):
-        raise TypeError(f"argnums must be an integer or a sequence of integers, not {argnums!r}.")
-    return tuple(map(int, listed))
+    return tuple(number for number, _ in _with_filters(argnums))
+
+
+def _with_filters(argnums: PyTree) -> list[tuple[int, PyTree]]:
+    listed = argnums if isinstance(argnums, Sequence) else [argnums]
+    pairs = [(each.argnum, each.filter) if is_diff_state(each) else (each, None) for each in listed]
+    if not pairs or not all(isinstance(n, numbers.Integral) and not isinstance(n, bool) for n, _ in pairs):
+        raise TypeError(
+            f"argnums must be an integer or an nnx.DiffState, or a sequence of those, not {argnums!r}."
+        )
+    return [(int(number), which) for number, which in pairs]
 
 
 def _traced(
@@ -193,20 +223,10 @@ def _with_traced_floats(tree: PyTree) -> PyTree | None:
     return items | changed if isinstance(tree, dict) else type(tree)((items | changed).values())
 
 
+@jax.disable_jit(False)
 def _jaxpr(call: Call) -> Jaxpr:
     # A new function object each time, or JAX's trace cache would serve stale closed-over values.
     return jax.make_jaxpr(lambda *arrays: call.pure(*arrays))(*call.arrays)
-
-
-def _op_names(jaxpr: Jaxpr) -> frozenset[str]:
-    eqns = all_eqns(jaxpr)
-    names = frozenset(map(op_name, itertools.islice(eqns, MOST_OPS)))
-    if next(eqns, None) is not None:
-        raise ValueError(
-            f"The function traces to more than {MOST_OPS:,} ops, which is the most that remat analyses. "
-            "Write its repeated layers or steps with lax.scan, whose body counts once."
-        )
-    return names
 
 
 def _is_inexact(operand: Array) -> bool:

@@ -18,7 +18,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 import jax
 from jax.custom_derivatives import SymbolicZero
@@ -30,7 +30,7 @@ from remat._types import Array, PyTree
 from remat._units import show_bytes
 from remat.compat.lowering import lowering_target
 from remat.compat.traces import MappedAxis
-from remat.graph.ir import remat_plan_mark
+from remat.graph.ir import is_inexact, remat_plan_mark
 from remat.graph.sources import Source
 from remat.targets.measuring import Measurement
 
@@ -112,6 +112,17 @@ def guarded(loss: Array, floats: dict[int, Array], promise: Promise) -> Array:
     watched = jax.custom_jvp(remat_plan_mark)
     watched.defjvp(rule, symbolic_zeros=True)
     return watched(loss, floats)
+
+
+def refusing(results: Sequence[Array], error: Exception) -> list[Array]:
+    """The results of a call that has no plan. To differentiate one raises the `error` that says why."""
+
+    def rule(primals: PyTree, tangents: PyTree) -> NoReturn:
+        raise error
+
+    watched = jax.custom_jvp(remat_plan_mark)
+    watched.defjvp(rule)
+    return [watched(x) if isinstance(x, jax.core.Tracer) and is_inexact(x) else x for x in results]
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Array], *, use: _Use) -> tuple[Array, Array]:

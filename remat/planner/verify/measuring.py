@@ -18,6 +18,7 @@ from remat.graph.costs import eqn_cost
 from remat.graph.cpu import Workarounds
 from remat.graph.digests import type_text
 from remat.graph.ir import Graph, flatten, is_call_or_checkpoint
+from remat.graph.limits import check_op_count
 from remat.graph.partitions import Partition, op_shards, partition_of, splits
 from remat.graph.primitives import Effect
 from remat.graph.toolkit import needed_ops
@@ -50,8 +51,11 @@ class GradientStep:
 
     @classmethod
     def of(cls, program: Program, argnums: Argnums, compiler_options: CompilerOptions = ()) -> GradientStep:
-        structs = tuple(map(struct_of, program.operands))
-        return cls(program, program.varied(argnums), structs, compiler_options)
+        return cls.varying(program, program.varied(argnums), compiler_options)
+
+    @classmethod
+    def varying(cls, program: Program, varied: tuple[int, ...], options: CompilerOptions) -> GradientStep:
+        return cls(program, varied, tuple(map(struct_of, program.operands)), options)
 
     @classmethod
     def checked(
@@ -128,6 +132,7 @@ class GradientStep:
 
         return functools.cache(measured)
 
+    @jax.disable_jit(False)
     def _traced(self, evaluate: FlatFunction) -> jax.stages.Traced:
         return traced_gradient(self.pinned(evaluate), self.varied, compilable(self.structs, self.target))
 
@@ -149,7 +154,8 @@ class GradientStep:
 
 
 def check_measurable(program: Program) -> None:
-    """Raise if an outer transformation hides what the compiler will be given."""
+    """Raise if the program is too large, or an outer transformation hides what the compiler will be given."""
+    check_op_count(program.jaxpr)
     avals = [*program.jaxpr.in_avals, *program.jaxpr.out_avals]
     if not all(isinstance(size, int) for aval in avals for size in aval.shape):
         raise ValueError(

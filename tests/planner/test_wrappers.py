@@ -77,7 +77,8 @@ WRAPPED = {
 @pytest.mark.parametrize("name", WRAPPED)
 def test_wrappers_are_copied_and_pickled(name, clone):
     original = WRAPPED[name]()
-    assert type(twin := clone(original)) is type(original)
+    twin = clone(original)
+    assert type(twin) is type(original)
     assert_trees_close(twin(*ARGS), chain(*ARGS))
 
 

@@ -10,15 +10,18 @@ from collections.abc import Hashable, Sequence
 import jax
 from jax.extend.core import find_top_trace
 
-from remat._types import Array, PyTree
+from remat._types import PyTree
+
+
+def is_top_level() -> bool:
+    """Whether no transformation is under way."""
+    return type(find_top_trace(())).__name__ == "EvalTrace"
 
 
 def runs_executables() -> bool:
     """Whether a jitted call made now would go straight to an executable."""
-    debugging = any(
-        getattr(jax.config, name) for name in ("jax_disable_jit", "jax_debug_nans", "jax_debug_infs")
-    )
-    return not debugging and type(find_top_trace(())).__name__ == "EvalTrace"
+    debugging = ("jax_disable_jit", "jax_debug_nans", "jax_debug_infs")
+    return is_top_level() and not any(getattr(jax.config, name) for name in debugging)
 
 
 def declined_to_trace(error: RuntimeError) -> bool:
@@ -55,12 +58,3 @@ def dispatch_facts(leaves: Sequence[PyTree]) -> tuple[list[Hashable], list[Hasha
             [getattr(x, "sharding", None) for x in leaves],
             [getattr(x, "committed", False) for x in leaves],
         )
-
-
-def with_commitment(array: PyTree, committed: bool) -> Array:
-    """The same buffer on its one device, bound to it or free to move. No public call frees an array."""
-    if jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key):
-        data = with_commitment(jax.random.key_data(array), committed)
-        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
-    same: Array = type(array)(array.aval, array.sharding, [array], committed=committed)
-    return same

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
-
 import jax
 from jax.extend.core import JaxprEqn
 
@@ -31,14 +29,3 @@ def with_prefix(error: Exception, prefix: str) -> Exception:
         error.args = args
         error.add_note(f"{prefix}.")
     return error
-
-
-def top_level_without_mesh() -> AbstractContextManager[None] | None:
-    """`jax.set_mesh(None)`, or None under a transformation, where that raises.
-
-    Goes when JAX has a public way to ask whether it is tracing.
-    """
-    try:
-        return jax.set_mesh(None)
-    except ValueError:
-        return None

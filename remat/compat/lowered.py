@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Hashable
-from typing import Any
 
 import jax
 from jax.extend.core import Jaxpr
@@ -44,12 +43,6 @@ def quoted(name: Hashable) -> str:
 
 
 def lowered_jaxpr(traced: jax.stages.Traced) -> tuple[Jaxpr, list[bool]]:
-    """The jaxpr that is lowered, and which of its inputs it uses. The text leaves the others out."""
+    """The jaxpr that is lowered, without its dead code, and which of the arguments that leaves in use."""
     jaxpr = open_jaxpr(traced.lojax.jaxpr)[0]
-    return jaxpr, dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1]
-
-
-def destination(lowered: jax.stages.Lowered) -> tuple[tuple[jax.Device, ...], bool]:
-    """The devices that the program will run on, and whether its results will be committed to them."""
-    computation: Any = lowered._lowering
-    return tuple(computation._device_list or ()), computation.compile_args["committed"]
+    return dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))

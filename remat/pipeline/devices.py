@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
 import jax
@@ -15,7 +15,7 @@ from jax import ShapeDtypeStruct
 from jax.sharding import Mesh, NamedSharding, Sharding
 
 from remat._types import Array, DType, PyTree, Shape
-from remat.compat.failures import top_level_without_mesh
+from remat.compat.dispatch import is_top_level
 from remat.pipeline.schedules import Schedule
 from remat.pipeline.schedules.arguments import count
 from remat.pipeline.schedules.kinds import KINDS
@@ -89,14 +89,16 @@ def is_local(mesh: Mesh) -> bool:
     return jax.process_index() in processes_of(mesh)
 
 
-def without_mesh(who: str) -> AbstractContextManager[None]:
+@contextlib.contextmanager
+def without_mesh(who: str) -> Iterator[None]:
     """A context in which the caller's mesh does not apply. Refuses to run under a transformation."""
-    if (context := top_level_without_mesh()) is None:
+    if not is_top_level():
         raise TypeError(
             f"{who} cannot run under jax.jit, jax.grad or another transformation: it compiles a program "
             "for each stage's devices itself. Call it from plain Python."
         )
-    return context
+    with jax.set_mesh(None):
+        yield
 
 
 def replicated(mesh: Mesh) -> NamedSharding:

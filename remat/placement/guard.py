@@ -22,16 +22,11 @@ from typing import Any, NamedTuple, overload
 import jax
 from jax.sharding import Mesh, NamedSharding, Sharding
 
-from remat._types import Function, PyTree
-from remat.compat.dispatch import (
-    declined_to_trace,
-    dispatch_facts,
-    runs_executables,
-    trace_context,
-    with_commitment,
-)
+from remat._types import Aval, Function, PyTree
+from remat.compat.dispatch import declined_to_trace, runs_executables, trace_context
 from remat.placement.identity import ProgramIdentity, identify
 from remat.placement.signature import Arguments, Leaves, StaticArguments, context
+from remat.trees.callables import is_importable
 
 # Calls in a row with one signature, after which the next is expected to have it too. A wrong guess is slow.
 _STREAK = 8
@@ -73,7 +68,7 @@ class Guarded:
         self.lower, self.trace = self._jitted.lower, self._jitted.trace
         self.eval_shape = self._jitted.eval_shape
         self._body: Any = jax.jit(fun, **static, inline=True)  # one trace for all entries with equal types
-        self._options = options
+        self._fun, self._options = fun, options
         self._static = StaticArguments.of(fun, *static.values())
         self._entry = functools.lru_cache(max_size)(lambda *signature: _CacheEntry())
         self._executables: weakref.WeakValueDictionary[Hashable, _Executable] = weakref.WeakValueDictionary()
@@ -121,7 +116,7 @@ class Guarded:
                 jitted = jax.jit(_forwarding_to(self._body), **self._options)
                 traced = jitted.trace(*arguments[0], **arguments[1])
                 lowered = traced.lower()
-                identity = identify(traced, lowered, self._surroundings(leaves))
+                identity = identify(traced, lowered.as_text(), leaves, self._settings(), self._options)
                 if (executable := self._executables.get(identity.key)) is None:
                     executable = self._executables[identity.key] = _Executable(lowered.compile(), identity)
                     self._compiles += 1
@@ -129,14 +124,19 @@ class Guarded:
                 entry.executable, entry.call = executable, _adapted(executable, lowered, identity)
             return entry.call
 
-    def _surroundings(self, leaves: list[PyTree]) -> list[Hashable]:
+    def _settings(self) -> list[Hashable]:
         """What may name an axis or change the compilation."""
         asked = jax.tree.leaves([self._options.get(key) for key in ("in_shardings", "out_shardings")])
         mesh = jax.sharding.get_mesh()  # It replaces the trace context, which would hold its names.
-        return [*dispatch_facts(leaves)[1], *asked, trace_context() if mesh.empty else mesh]
+        return [*asked, trace_context() if mesh.empty else mesh]
 
     def __get__(self, instance: PyTree, owner: type | None = None) -> Function:
         return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> str | tuple[PyTree, ...]:
+        """A decorator's result is saved by name, as a function is. Any other starts with an empty cache."""
+        parts = self._fun, self._max_size, self._options
+        return vars(self)["__qualname__"] if is_importable(self) else (Guarded, parts)
 
     def cache_info(self) -> CacheInfo:
         hits, misses, _, size = self._entry.cache_info()
@@ -201,16 +201,29 @@ def _adapted(executable: _Executable, lowered: jax.stages.Lowered, wanted: Progr
     def relabel(x: PyTree) -> PyTree:
         if not isinstance(x, jax.Array):  # a float0 array is NumPy's
             return x
-        if own.commits_results != wanted.commits_results:
-            return with_commitment(x, wanted.commits_results)
         sharding = relabelled(x.sharding)
-        return x if sharding == x.sharding else jax.device_put(x, sharding, may_alias=True)
+        is_ready = sharding == x.sharding and own.commits_results == wanted.commits_results
+        return x if is_ready else jax.device_put(x, sharding, may_alias=True)
+
+    frees = own.commits_results and not wanted.commits_results
 
     def call(*args: PyTree, **kwargs: PyTree) -> PyTree:
         own_args, own_kwargs = jax.tree.unflatten(compiled.in_tree, jax.tree.leaves((args, kwargs)))
-        return jax.tree.unflatten(out_tree, map(relabel, jax.tree.leaves(compiled(*own_args, **own_kwargs))))
+        results = jax.tree.leaves(compiled(*own_args, **own_kwargs))
+        if frees:
+            return out_tree.unflatten(_freeing(jax.default_device.value, *map(jax.typeof, results))(results))
+        return out_tree.unflatten(map(relabel, results))
 
     return call
+
+
+@functools.lru_cache(maxsize=64)
+def _freeing(default_device: Hashable, *avals: Aval) -> jax.stages.Compiled:
+    """Gives committed arrays back free to move, in the same buffers.
+
+    No call of JAX's does that. But a program that was compiled for free arrays takes committed ones too.
+    """
+    return jax.jit(lambda arrays: arrays, donate_argnums=0).lower(list(avals)).compile()
 
 
 def _renamed(sharding: Sharding, names: Mapping[Hashable, Hashable]) -> Sharding:

@@ -8,16 +8,20 @@ by the number that it gets when first met, as de Bruijn levels do for bound vari
 from __future__ import annotations
 
 import hashlib
+import itertools
 import re
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import jax
 from jax.extend.core import Jaxpr
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, Sharding
 
-from remat.compat.jaxprs import inner_eqns
-from remat.compat.lowered import destination, is_opaque, lowered_jaxpr, quoted, without_commitment
+from remat._types import Array, Params
+from remat.compat.dispatch import dispatch_facts
+from remat.compat.jaxprs import all_eqns
+from remat.compat.lowered import is_opaque, lowered_jaxpr, quoted, without_commitment
+from remat.compat.traces import committed_sharding
 
 
 @dataclass(frozen=True)
@@ -31,16 +35,19 @@ class ProgramIdentity:
 
 
 def identify(
-    traced: jax.stages.Traced, lowered: jax.stages.Lowered, surroundings: Iterable[Hashable]
+    traced: jax.stages.Traced, text: str, leaves: list[Array], settings: Sequence[Hashable], options: Params
 ) -> ProgramIdentity:
-    """Identify a call's program. `surroundings` is the shardings and settings that it was lowered under.
+    """Identify a call's program. `settings` is the shardings and the context that it was lowered under.
 
-    The lowered text says what is computed. It leaves out the devices, weak types, and which arguments
-    were dropped as unused.
+    The lowered `text` says what is computed. It leaves out the devices, weak types, and which arguments
+    were dropped as unused. A program that nothing binds to a device runs on the default one, and its results
+    are not committed.
     """
-    (jaxpr, used), (devices, commits), text = lowered_jaxpr(traced), destination(lowered), lowered.as_text()
-    numbers: dict[Hashable, int] = {}
-    meshes = [_nameless(place, numbers) for place in (*surroundings, *_places_in(jaxpr))]
+    jaxpr, used = lowered_jaxpr(traced)
+    named, numbers = [*settings, *_places_in(jaxpr)], dict[Hashable, int]()
+    meshes = [_nameless(place, numbers) for place in (*dispatch_facts(leaves)[1], *named)]
+    bound = _devices([*map(committed_sharding, itertools.compress(leaves, used)), *named])
+    devices = bound or frozenset(jax.device_put(False).devices())
     types = [
         (type(atom.aval), *(getattr(atom.aval, field, None) for field in ("shape", "dtype", "weak_type")))
         for atom in (*jaxpr.invars, *jaxpr.outvars)
@@ -48,15 +55,26 @@ def identify(
     digest = _digest(without_commitment(text) if len(devices) == 1 else text, numbers)
     key = digest, devices, (*dict.fromkeys(filter(None, meshes)),), (*types,), (*used,)
     opaque = is_opaque(text)
-    return ProgramIdentity(object() if opaque else key, tuple(numbers), commits, opaque)
+    # An unused argument that is kept or placed may bind the program too, so such a program is not shared.
+    is_unsure = len(devices) == 1 and not all(used) and any(map(options.get, ("keep_unused", "in_shardings")))
+    return ProgramIdentity(object() if opaque or is_unsure else key, tuple(numbers), bool(bound), opaque)
 
 
 def _places_in(jaxpr: Jaxpr) -> Iterator[Hashable]:
     """The shardings and meshes that a jaxpr mentions, at any depth."""
-    for eqn in (each for outer in jaxpr.eqns for each in (outer, *inner_eqns(outer))):
+    for eqn in all_eqns(jaxpr):
         for param in eqn.params.values():
             items = param if isinstance(param, tuple | list) else (param,)
             yield from (item for item in items if isinstance(item, Sharding | Mesh | AbstractMesh))
+
+
+def _devices(places: Iterable[Hashable]) -> frozenset[jax.Device]:
+    found: set[jax.Device] = set()
+    for place in places:
+        place = place.mesh if isinstance(place, NamedSharding) else place
+        if isinstance(place, Mesh | Sharding):
+            found.update(place.devices.flat if isinstance(place, Mesh) else place.device_set)
+    return frozenset(filter(None, found))  # An empty mesh holds one None.
 
 
 def _nameless(place: Hashable, numbers: dict[Hashable, int]) -> Hashable:

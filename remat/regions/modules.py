@@ -14,7 +14,7 @@ from typing import TypeVar
 from remat._types import Function, PyTree
 from remat.compat.subclassing import with_call
 from remat.regions.running import Region
-from remat.regions.wrapping import is_importable
+from remat.trees.callables import is_importable
 
 M = TypeVar("M")
 

@@ -7,14 +7,13 @@
 from __future__ import annotations
 
 import functools
-import sys
 import types
 
 import jax
 
 from remat._types import Function, PyTree
 from remat.trees import nnx
-from remat.trees.callables import as_tree
+from remat.trees.callables import as_tree, is_importable
 
 
 def wrapping(fun: Function, run: Function) -> Function:
@@ -25,12 +24,6 @@ def wrapping(fun: Function, run: Function) -> Function:
     stays_function = has_state or (isinstance(fun, types.FunctionType) and not is_importable(fun))
     wrapper = (lambda *args, **kwargs: run(fun, *args, **kwargs)) if stays_function else _Wrapper(fun, run)
     return functools.update_wrapper(wrapper, fun, updated=["__dict__"] if is_function else [])
-
-
-def is_importable(thing: object) -> bool:
-    """Whether its own name leads to it."""
-    module, path = sys.modules.get(getattr(thing, "__module__", "")), getattr(thing, "__qualname__", "")
-    return functools.reduce(lambda owner, name: getattr(owner, name, None), path.split("."), module) is thing
 
 
 class _Wrapper:

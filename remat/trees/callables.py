@@ -14,6 +14,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import sys
 import types
 from dataclasses import dataclass
 
@@ -39,6 +40,12 @@ def as_tree(fun: Function) -> Function:
     if any(map(nnx.is_object, jax.tree.leaves(tree, is_leaf=nnx.is_object_or_frozen))) or partition(tree)[0]:
         return tree
     return Whole(fun)
+
+
+def is_importable(thing: object) -> bool:
+    """Whether its own name leads to it, which is how `pickle` saves a function or a class."""
+    module, path = sys.modules.get(getattr(thing, "__module__", "")), getattr(thing, "__qualname__", "")
+    return functools.reduce(lambda owner, name: getattr(owner, name, None), path.split("."), module) is thing
 
 
 @jax.tree_util.register_dataclass

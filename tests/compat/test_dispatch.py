@@ -4,13 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from remat.compat.dispatch import (
-    declined_to_trace,
-    dispatch_facts,
-    runs_executables,
-    trace_context,
-    with_commitment,
-)
+from remat.compat.dispatch import declined_to_trace, dispatch_facts, runs_executables, trace_context
 
 X = np.ones(2, "float32")
 
@@ -40,13 +34,3 @@ def test_an_array_carries_its_type():
     x = jax.device_put(X)
     assert dispatch_facts([x]) == ([x.aval], [x.sharding], [False])
     assert x.aval == jax.typeof(x)
-
-
-@pytest.mark.parametrize("committed", [False, True])
-def test_an_array_can_be_committed_and_freed_without_a_copy(committed):
-    x = jax.device_put(X, None if committed else jax.devices()[0])
-    y = with_commitment(x, committed)
-    assert (x.committed, y.committed) == (not committed, committed)
-    assert y.unsafe_buffer_pointer() == x.unsafe_buffer_pointer()
-    del x
-    assert y.tolist() == [1, 1]

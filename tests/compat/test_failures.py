@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import pytest
 from jax.experimental import io_callback
 
-from remat.compat.failures import may_fail_late, top_level_without_mesh, with_prefix
+from remat.compat.failures import may_fail_late, with_prefix
 
 SCALAR = jax.ShapeDtypeStruct((), jnp.float32)
 
@@ -27,10 +27,3 @@ def test_the_ops_that_leave_xla_are_known_by_name(fun, is_late):
 def test_a_runtime_error_can_be_built_from_its_text():
     error = with_prefix(jax.errors.JaxRuntimeError("INTERNAL: lost"), "In stage 1")
     assert (type(error), str(error)) == (jax.errors.JaxRuntimeError, "In stage 1: INTERNAL: lost")
-
-
-def test_set_mesh_raises_only_under_a_transformation():
-    found = []
-    jax.make_jaxpr(lambda: found.append(top_level_without_mesh()))()
-    with top_level_without_mesh():
-        assert found == [None]

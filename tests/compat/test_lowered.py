@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from remat.compat.lowered import destination, is_opaque, lowered_jaxpr, quoted, without_commitment
+from remat.compat.lowered import is_opaque, lowered_jaxpr, quoted, without_commitment
 
 X = np.ones(2, "float32")
 
@@ -30,13 +30,6 @@ def test_commitment_can_be_erased_from_the_text(donated):
     lower = jax.jit(first, donate_argnums=donated).lower
     committed = jax.device_put(X, jax.devices()[0])
     assert without_commitment(lower(committed, X).as_text()) == lower(X, X).as_text()
-
-
-def test_a_lowering_knows_its_devices_and_whether_it_commits():
-    elsewhere = jax.device_put(X, jax.devices()[1])
-    for args in [(elsewhere, X), (X, elsewhere)]:
-        y = jax.jit(first)(*args)
-        assert destination(jax.jit(first).lower(*args)) == (tuple(y.devices()), y.committed)
 
 
 def test_unused_arguments_are_found():

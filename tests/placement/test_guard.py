@@ -64,13 +64,36 @@ def test_numpy_free_and_committed_arrays_share_one_executable(order):
         (DATA, jax.device_put(DATA, second)),
         jax.device_put((DATA, DATA), first),
     ]
-    with assert_compiles(at_most=1):
+    with assert_compiles(at_most=1 if order == 1 else 2) as compiled:  # The second only frees the results.
         results = [guarded(*args) for args in inputs[::order]][::order]
+    assert sum("body" in name for name in compiled) == 1
     for (y, key, one, _), committed in zip(results, [False, False, True], strict=True):
         assert (y.committed, key.committed, one.weak_type) == (committed, committed, True)
         assert (y.tolist(), jax.random.key_data(key).tolist()) == ((DATA + 1).tolist(), [0, 16])
     assert guarded(jax.device_put(DATA, second), DATA)[0].devices() == {second}
     assert guarded.cache_info().compiles == 2
+
+
+def on_second(x, unused):
+    return jax.device_put(x, jax.sharding.NamedSharding(jax.sharding.Mesh(jax.devices()[1], ()), P())) + 1
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["free first", "committed first"])
+@pytest.mark.parametrize("options", [{}, {"keep_unused": True}], ids=["pruned", "kept"])
+@pytest.mark.parametrize(
+    "body",
+    [lambda x, unused: (x + 1, x), lambda x, unused: jax.device_put(x, jax.devices()[1]) + 1, on_second],
+    ids=["plain", "to a device", "to a sharding"],
+)
+def test_results_are_placed_and_committed_as_jax_has_them(body, options, order):
+    first, second = (jax.device_put(DATA, device) for device in jax.devices()[:2])
+    calls = [(DATA, DATA), (DATA, second), (second, DATA), (second, second)]
+    calls += [] if body is on_second else [(first, DATA), (DATA, first)]
+    ours, theirs = remat.jit(body, **options), jax.jit(lambda *args: body(*args), **options)
+    for args in calls[::order]:
+        for a, b in zip(*(jax.tree.leaves(f(*args)) for f in (ours, theirs)), strict=True):
+            assert (a.devices(), a.committed, a.tolist()) == (b.devices(), b.committed, b.tolist())
+    assert options or ours.cache_info().compiles <= 2
 
 
 def test_a_batch_from_anywhere_shares_the_executable_of_its_in_sharding():

@@ -31,6 +31,11 @@ def sliced(x):
     return wave(x)
 
 
+@remat.jit(static_argnums=1)
+def guarded(x, scale=2.0):
+    return wave(x, scale)
+
+
 def rebound(x):
     return wave(x)
 
@@ -52,6 +57,8 @@ Owner.patched = remat.checkpoint(Owner.plain)
 WRAPPED = {
     "decorated": decorated,
     "decorated chunked": sliced,
+    "decorated jit": guarded,
+    "jit": remat.jit(remat.checkpoint(wave), max_size=3, static_argnames="scale"),
     "rebound": rebound,
     "wrapped": remat.checkpoint(wave, policy=remat.policies.save_dots | remat.policies.selective(["sin"])),
     "twice": remat.checkpoint(remat.chunked(wave, size=2)),
@@ -65,6 +72,13 @@ WRAPPED = {
 def test_a_pickle_or_a_copy_traces_to_the_same_program(fun):
     programs = {str(jax.make_jaxpr(f)(X)) for f in (fun, pickle.loads(pickle.dumps(fun)), copy.deepcopy(fun))}
     assert len(programs) == 1
+
+
+def test_a_guard_that_has_run_is_pickled_with_its_options_and_without_its_cache():
+    (ours := remat.jit(wave, max_size=3, static_argnames="scale"))(X)
+    for twin in (pickle.loads(pickle.dumps(ours)), copy.deepcopy(ours)):
+        assert_trees_close([twin(X, 1.0), twin(X, 3.0)], [wave(X, 1.0), wave(X, 3.0)])
+        assert twin.cache_info() == (0, 2, 2, 2, 3)
 
 
 def test_a_wrapper_has_the_signature_of_its_function_and_can_be_a_method():
@@ -126,6 +140,7 @@ EAGER = {
     "region": (remat.checkpoint(wave), wave),
     "policy": (WRAPPED["wrapped"], wave),
     "chunked": (sliced, wave),
+    "jit": (guarded, wave),
     "nested": (scanned(remat.scan, checkpoints=6), scanned(lax.scan)),
     "binomial": (scanned(remat.scan, checkpoints=2), scanned(lax.scan)),
     "while": (counted(remat.while_loop, max_steps=9), counted(lax.while_loop)),

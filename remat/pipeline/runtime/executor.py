@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -61,13 +60,6 @@ class StepResult(NamedTuple):
     gradients: list[PyTree] | None
 
 
-@contextlib.contextmanager
-def _at_top_level() -> Iterator[None]:
-    """Outside the caller's mesh, since each stage has its own."""
-    with without_mesh("A pipeline"):
-        yield
-
-
 class Executor:
     """Runs stages in the order of `schedule`, each on the mesh of its rank. See `devices.arrange`."""
 
@@ -93,7 +85,7 @@ class Executor:
         )
         return [moved(tree, mesh) for tree, mesh in zip(params, self.layout.meshes, strict=True)]
 
-    @_at_top_level()
+    @without_mesh("A pipeline")
     def compiled(self, arguments: StageArguments) -> CompiledStep:
         """The programs for these arguments, which may be abstract. They are compiled on first use."""
         return self._compiled(arguments, True, self._budget, "compile")[0]
@@ -101,7 +93,7 @@ class Executor:
     def plan_for(self, arguments: StageArguments) -> PipelinePlan:
         return budgets.plan_of(self.compiled(arguments))
 
-    @_at_top_level()
+    @without_mesh("A pipeline")
     def evaluate(
         self, arguments: StageArguments, *, trace: str | os.PathLike[str] | None = None
     ) -> StepResult:
@@ -110,7 +102,7 @@ class Executor:
         loss, metrics, _ = StepRun(step, _fixed(step, arguments), (), trace).finish()
         return StepResult(loss, step.objective.aux.fill(metrics), None)
 
-    @_at_top_level()
+    @without_mesh("A pipeline")
     def value_and_grad(
         self,
         arguments: StageArguments,

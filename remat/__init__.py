@@ -8,26 +8,17 @@ import typing
 
 from remat import policies
 from remat._errors import BudgetError, RematWarning
-from remat.regions import (
-    CheckpointPolicy,
-    SelectiveCheckpointContext,
-    checkpoint,
-    checkpoint_sequential,
-    is_in_recompute,
-    name,
-    recompute,
-    recompute_context,
-)
-from remat.trees import (
+from remat.regions.flag import is_in_recompute, recompute_context
+from remat.regions.selective import CheckpointPolicy, SelectiveCheckpointContext
+from remat.regions.wrappers import checkpoint, checkpoint_sequential, name, recompute
+from remat.trees.copies import (
     clone,
     clone_and_clear_dataptr,
     detach,
     detach_and_requires_grad,
     detach_variable,
-    frozen,
-    requires_grad,
-    thaw,
 )
+from remat.trees.marks import frozen, requires_grad, thaw
 
 if typing.TYPE_CHECKING:
     from remat import testing

@@ -1,15 +1,17 @@
-"""Where Flax keeps a model's state, and how it refuses to change it. Nothing here imports Flax.
+"""Where Flax keeps a model's state, when it refuses to change it, and how its modules are subclassed.
 
-All of it holds for Flax 0.12. The Linen part goes when Linen can lift a function without renaming parameters.
+Nothing here imports Flax. All of it holds for Flax 0.12. The Linen part goes when Linen can lift a function
+without renaming parameters.
 """
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
+import types
+from collections.abc import Iterable, Mapping
 from typing import Protocol
 
-from remat._types import PyTree
+from remat._types import Function, PyTree
 
 
 class LinenScope(Protocol):
@@ -41,3 +43,23 @@ def live_collections(scope: LinenScope) -> dict[str, PyTree]:
 def is_from_another_trace(error: Exception) -> bool:
     """Whether this is NNX's refusal to change an object that was made outside the current trace."""
     return type(error).__name__ == "TraceContextError"
+
+
+def with_call(cls: type, call: Function, **members: object) -> type:
+    """A subclass of a module's class with another `__call__`, which calls the old one.
+
+    Linen names parameters after the class, so the name stays.
+    """
+    vars(call)["nowrap"] = True  # Or Linen would enter the module twice.
+    members |= {"__call__": call, "__module__": cls.__module__, "__qualname__": cls.__qualname__}
+    options = {"pytree": False} if getattr(cls, "_pytree__is_pytree", True) is False else {}  # NNX's
+    return types.new_class(cls.__name__, (cls,), options, lambda namespace: namespace.update(members))
+
+
+def linen_draws(scopes: Iterable[LinenScope]) -> int:
+    """How many keys have been drawn in these Linen scopes, other than to initialise parameters."""
+
+    def total(counters: Mapping[str, PyTree]) -> int:
+        return sum(total(n) if isinstance(n, dict) else n for name, n in counters.items() if name != "params")
+
+    return sum(total(scope.rng_counters) for scope in scopes)

@@ -9,33 +9,26 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 from jax.extend import linear_util
-from jax.extend.core import JaxprEqn, Primitive, new_jaxpr_eqn, set_current_trace, take_current_trace
-from jax.interpreters import batching
+from jax.extend.core import (
+    JaxprEqn,
+    Primitive,
+    find_top_trace,
+    new_jaxpr_eqn,
+    set_current_trace,
+)
 
 from remat._types import Array, Aval, Function, Params, PyTree
+from remat.compat.dispatch import is_top_level
 from remat.compat.rules import Context
-
-
-class BatchAxis(Protocol):
-    """The first argument of a batching rule."""
-
-    size: int
-    explicit_mesh_axis: tuple[str, ...] | None
 
 
 def is_staging() -> bool:
     """Whether ops are being recorded for a compiler, as under `jit` but not under `grad` alone."""
     return isinstance(jax.device_put(False), jax.core.Tracer)
-
-
-def at_front(batch: BatchAxis, arrays: Sequence[Array], dims: Sequence[int | None]) -> list[Array]:
-    """Each array with the batch as its first axis, broadcast if it has none."""
-    moved: Function = batching.bdim_at_front
-    return [moved(x, dim, batch.size, batch.explicit_mesh_axis) for x, dim in zip(arrays, dims, strict=True)]
 
 
 def known_values(trace: Any, arrays: Iterable[Array]) -> list[Array]:
@@ -56,9 +49,9 @@ def interposed(edit: Callable[[JaxprEqn], JaxprEqn], context: Context) -> Abstra
     Functions that it is handed, such as custom rules, run in `context` whenever it calls them. No value
     becomes a tracer, and Flax sees the same trace. With no transformation under way, this does nothing.
     """
-    with take_current_trace() as trace:
-        is_eager = trace is None or type(trace).__name__ == "EvalTrace"
-    return contextlib.nullcontext() if is_eager else set_current_trace(_Interposer(trace, edit, context))
+    if is_top_level():
+        return contextlib.nullcontext()
+    return set_current_trace(_Interposer(find_top_trace(()), edit, context))
 
 
 class _Interposer:

@@ -19,6 +19,7 @@ from jax.interpreters import ad, batching, mlir
 from remat._types import Array, FlatFunction
 from remat.compat.hijax import UnreplayedPrimitive
 from remat.compat.jaxprs import bind, with_params
+from remat.compat.primitives import BatchAxis, BatchDims
 from remat.compat.rules import behind_checkpoint
 from remat.compat.versions import LOOPS_DROP_JVP_RULES
 from remat.graph.editing import Edit, with_edited_bodies, with_edited_rules
@@ -78,16 +79,11 @@ def _print(*operands: Array, call: FlatFunction, kinds: frozenset[JaxEffect]) ->
 
 
 def _batched_print(
-    _: object,
-    operands: Sequence[Array],
-    axes: Sequence[int | None],
-    *,
-    call: FlatFunction,
-    kinds: frozenset[JaxEffect],
+    _: BatchAxis, xs: Sequence[Array], axes: BatchDims, *, call: FlatFunction, kinds: frozenset[JaxEffect]
 ) -> tuple[list[Array], list[int]]:
     if any(axis is not None for axis in axes):
         call = jax.vmap(call, tuple(axes))
-    return _print_p.bind(*operands, call=call, kinds=kinds), []
+    return _print_p.bind(*xs, call=call, kinds=kinds), []
 
 
 _print_p: Primitive = UnreplayedPrimitive("remat_print")

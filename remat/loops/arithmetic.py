@@ -133,13 +133,3 @@ def reach_table(steps: int, checkpoints: int) -> list[list[int]]:
     for _ in range(checkpoints):
         table.append([min(total, steps) for total in itertools.accumulate(table[-1])])
     return table
-
-
-def binomial_steps(length: int, checkpoints: int) -> int:
-    """The fewest forward steps that reverse a loop, besides the one that each step's own gradient takes.
-
-    >>> binomial_steps(4096, 12)
-    18100
-    """
-    repeats = next(r for r in itertools.count(1) if math.comb(checkpoints + r, r) >= length)
-    return max(0, repeats * length - math.comb(checkpoints + repeats, repeats - 1))

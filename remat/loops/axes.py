@@ -10,6 +10,8 @@ from jax.tree_util import KeyPath
 from remat._types import Array, PyTree
 from remat.trees.marks import is_array
 
+_FIXES = {"in_axes": "Give None for what is not sliced", "out_axes": "To add results, give reduce='sum'"}
+
 
 @dataclass(frozen=True, eq=False)
 class Marked:
@@ -29,13 +31,9 @@ def marked(tree: PyTree, axes: PyTree, name: str, what: str) -> tuple[PyTree, di
         if not is_array(leaf):
             return leaf
         if not -leaf.ndim <= axis < leaf.ndim:
-            fix = (
-                "Give None for what is not sliced"
-                if name == "in_axes"
-                else "To add results, give reduce='sum'"
-            )
             raise ValueError(
-                f"{where} has shape {leaf.shape}, so it lacks axis {axis}, which {name} gives it. {fix}."
+                f"{where} has shape {leaf.shape}, so it lacks axis {axis}, which {name} gives it. "
+                f"{_FIXES[name]}."
             )
         stand_in = jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
         marks[id(stand_in)] = Marked(leaf, axis % leaf.ndim, where)

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -41,6 +41,8 @@ _Some: TypeAlias = dict[int, Array]
 # The operands, the number of steps taken, and the positions of the consts, carries and xs that vary. Those
 # are keys, which JAX does not trace.
 _Kept: TypeAlias = tuple[Arrays, Arrays, Arrays, Array, list[dict[int, None]]]
+# The stack, and the cotangents of the consts, the carry and the xs.
+_Reversal: TypeAlias = tuple["_CarryStack", list[_Some]]
 
 
 @dataclass(frozen=True)
@@ -92,9 +94,7 @@ class Binomial:
         def advance(number: Array, carry: Arrays) -> Arrays:
             return self.step(consts, carry, [at(x, self._row(number)) for x in xs])[0]
 
-        def reverse_step(
-            done: Array, state: tuple[_CarryStack, list[_Some]]
-        ) -> tuple[_CarryStack, list[_Some]]:
+        def reverse_step(done: Array, state: _Reversal) -> _Reversal:
             stack, (d_consts, d_carry, d_xs) = state
             number = steps - 1 - done
             row = self._row(number)
@@ -110,10 +110,9 @@ class Binomial:
             {i: d_carry[i] if i in d_carry else _zero_cotangent(init[i]) for i in wanted[1]},
             {i: _zero_cotangent(xs[i]) for i in wanted[2]},
         ]
-        state = lax.fori_loop(
-            jnp.int32(0), steps, reverse_step, (_CarryStack.of(init, self.checkpoints), start)
-        )
-        pairs = zip(forward_mode_only(state[1], self._advice), (consts, init, xs), strict=True)
+        stack = _CarryStack.of(init, self.checkpoints)
+        _, pulled = lax.fori_loop(jnp.int32(0), steps, reverse_step, (stack, start))
+        pairs = zip(forward_mode_only(pulled, self._advice), (consts, init, xs), strict=True)
         return tuple([found.get(i) for i in range(len(part))] for found, part in pairs)
 
     def _pull_back(
@@ -187,9 +186,7 @@ def _stride(table: PyTree, steps: Array, slots: Array) -> Array:
     return jnp.where(slots == 1, steps - 1, stride)
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class _CarryStack:
+class _CarryStack(NamedTuple):
     """Carries, each with the number of the step that it goes into."""
 
     carries: Arrays
@@ -217,9 +214,9 @@ class _CarryStack:
         return _CarryStack(self.carries, self.positions, self.top - 1), self.peek()
 
 
-def _zero(tangent: Array | SymbolicZero) -> SymbolicZero:
-    return tangent if type(tangent) is SymbolicZero else SymbolicZero(jax.typeof(tangent))
-
-
 def _zero_cotangent(x: Array) -> Array:
     return zeros_of(cotangent_type(jax.typeof(x)))
+
+
+def _zero(tangent: Array | SymbolicZero) -> SymbolicZero:
+    return tangent if type(tangent) is SymbolicZero else SymbolicZero(jax.typeof(tangent))

@@ -1,4 +1,8 @@
-"""A loop's body, traced once, as a pure function of flat lists of arrays."""
+"""A loop's body, traced once, as a pure function of flat lists of arrays.
+
+Bodies compare by their ops, so an eager loop that is called again finds its compiled program. In
+`scan(lambda h, x: (h @ w + x, h), ...)`, `w` is a const, and a new value of it compiles nothing.
+"""
 
 from __future__ import annotations
 
@@ -42,9 +46,8 @@ class LoopBody:
 
     def __call__(self, consts: Arrays, carry: Arrays, x: Arrays) -> tuple[Arrays, Arrays]:
         # A planner chooses its own workarounds, and its files know a loss by the plain ops.
-        outputs = self.graph(
-            *consts, *carry, *x, apply=None if is_dissolved() else Workarounds.for_loop().apply
-        )
+        cpu = Workarounds() if is_dissolved() else Workarounds.for_loop()
+        outputs = self.graph(*consts, *carry, *x, apply=cpu.apply)
         return outputs[: self.carry_count], outputs[self.carry_count :]
 
     @property

@@ -22,10 +22,10 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, partial_eval
 
 from remat._types import Array, Function, PyTree
-from remat.compat.transforms import BatchAxis, at_front, known_values
+from remat.compat.primitives import BatchAxis, BatchDims, applied, at_front, define, first, like_pair
+from remat.compat.transforms import known_values
 from remat.loops.body import Arrays
 from remat.loops.grafts import at, put
-from remat.loops.primitives import BatchDims, applied, define, first, like_pair
 
 _dense: Function = ad.instantiate_zeros
 
@@ -137,13 +137,8 @@ def _read_jvp(primals: Arrays, dots: Arrays, *, axis: int) -> tuple[Arrays, Arra
 
 def _read_transpose(cotangents: Arrays, *operands: Array, axis: int) -> list[Array | None]:
     buffer, row = cotangents
-    return [
-        buffer if _is_zero(row) else _store(_dense(buffer), row, operands[3], axis),
-        None,
-        None,
-        None,
-        None,
-    ]
+    stored = buffer if _is_zero(row) else _store(_dense(buffer), row, operands[3], axis)
+    return [stored, None, None, None, None]
 
 
 _read_p = define(
@@ -162,9 +157,8 @@ def _store_jvp(primals: Arrays, dots: Arrays, *, axis: int) -> tuple[Array, Arra
 
 
 def _store_transpose(buffer: Array, *operands: Array, axis: int) -> list[Array | None]:
-    return _linear(
-        operands, buffer, None if _is_zero(buffer) else _indexed(at, axis, buffer, operands[2]), None
-    )
+    row = None if _is_zero(buffer) else _indexed(at, axis, buffer, operands[2])
+    return _linear(operands, buffer, row, None)
 
 
 _store_p = define(

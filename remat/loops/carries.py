@@ -1,9 +1,14 @@
-"""What counts as an array in a loop's state, and making its types agree with what a step returns."""
+"""What counts as an array in a loop's state, and making its types agree with what a step returns.
+
+As `lax.scan` does, a weakly typed carry takes the step's type, and the step is traced again:
+
+    init 0, step returns float32[]          the carry starts as float32[]
+    init int32[], step returns float32[]    TypeError
+"""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax
@@ -13,6 +18,7 @@ from jax.tree_util import KeyPath
 from remat._types import Aval, PyTree
 from remat.graph.ir import Value
 from remat.trees import nnx
+from remat.trees.containers import same_structure
 from remat.trees.marks import is_array, is_frozen, without_gradient
 
 _PARTS = ("the function's own state", "the carry", "the mutable Linen variables")
@@ -44,11 +50,6 @@ def matched(state: PyTree, after: PyTree, *, may_promote: bool) -> PyTree | None
     promoted = jax.tree.map_with_path(lambda path, a, b: _promoted(path, a, b, may_promote), state, after)
     unchanged = all(a is b for a, b in zip(*map(jax.tree.leaves, (state, promoted)), strict=True))
     return None if unchanged else promoted
-
-
-def same_structure(first: PyTree, second: PyTree, is_leaf: Callable[[PyTree], bool] | None = None) -> bool:
-    structure: object = jax.tree.structure(first, is_leaf)
-    return bool(structure == jax.tree.structure(second, is_leaf))
 
 
 def _promoted(path: KeyPath[PyTree], before: PyTree, after: PyTree, may_promote: bool) -> PyTree:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+from collections.abc import Mapping
 
 import jax
 import numpy as np
@@ -20,3 +21,12 @@ def checked_count(count: int | jax.Array, name: str, *, at_least: int) -> int:
     if not at_least <= int(scalar) <= MOST_STEPS:
         raise ValueError(f"{name} must be at least {at_least} and at most {MOST_STEPS}; got {scalar}.")
     return int(scalar)
+
+
+def one_length(lengths: Mapping[str, int], rule: str, fix: str = "") -> int:
+    """The length that all these named axes must have."""
+    (first, expected), *others = lengths.items()
+    for name, length in others:
+        if length != expected:
+            raise ValueError(f"{rule}, but {name} has {length} and {first} has {expected}.{fix}")
+    return int(expected)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -17,13 +17,14 @@ from remat.graph.microbatches import equal_to, tracing_for_proof
 from remat.loops.axes import Marked, marked
 from remat.loops.body import Arrays, LoopBody, trace
 from remat.loops.carries import as_arrays
-from remat.loops.checks import checked_count
+from remat.loops.checks import checked_count, one_length
 from remat.loops.exactness import check_foldable, drawn_keys, hides_key, with_folded_keys
 from remat.loops.runs import SliceRun, run_slices
 from remat.loops.shardings import sharded_along, sharded_as, slice_type, unsharded
 from remat.regions.wrapping import wrapping
 from remat.trees.callables import as_tree
 from remat.trees.calls import Call, lift
+from remat.trees.marks import is_key
 
 
 def chunked(
@@ -54,40 +55,44 @@ def chunked(
     if not isinstance(exact, bool):
         raise TypeError(f"exact must be True or False, but it is {exact!r}.")
     in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
-    return wrapping(fun, functools.partial(_in_slices, size, in_axes, out_axes, bool(reduce), exact))
+    return wrapping(fun, _Chunking(size, in_axes, out_axes, bool(reduce), exact))
 
 
-def _in_slices(
-    size: int,
-    in_axes: PyTree,
-    out_axes: PyTree,
-    summed: bool,
-    exact: bool,
-    fun: Function,
-    /,
-    *args: PyTree,
-    **kwargs: PyTree,
-) -> PyTree:
-    sliced = _Sliced.of(fun, args, kwargs, in_axes)
-    if sliced.length == 0:
-        return fun(*args, **kwargs)
-    spans, call = list(_spans(sliced.length, size)), sliced.call
-    traces = [sliced.traced(rows) for _, _, rows in spans]
-    types = traces[0][0].y_types
-    axes = None if summed else _result_axes(call, types, out_axes)
-    if size >= sliced.length:
-        keys = []
-    elif exact:
-        keys = sliced.drawn_keys([rows for _, _, rows in spans], axes)
-    else:
-        keys = [const for _, consts in traces for const in consts if _is_typed_key(const)]
-    runs = (sliced.over(*traced, keys, *span, summed) for traced, span in zip(traces, spans, strict=True))
-    outputs = list(zip(*runs, strict=True))
-    if axes is None:
-        results = [_added(totals, aval.dtype) for totals, aval in zip(outputs, types, strict=True)]
-    else:
-        results = sliced.placed([*map(_joined, outputs, axes)], axes)
-    return call.result(equal_to(results, call.pure, sliced.arrays) if exact else results)
+@dataclass(frozen=True, eq=False)
+class _Chunking:
+    """The options of `chunked`."""
+
+    size: int
+    in_axes: PyTree
+    out_axes: PyTree
+    summed: bool
+    exact: bool
+
+    def __call__(self, fun: Function, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
+        sliced = _Sliced.of(fun, args, kwargs, self.in_axes)
+        if sliced.length == 0:
+            return fun(*args, **kwargs)
+        call, (count, rest) = sliced.call, divmod(sliced.length, self.size)
+        both = range(0, count * self.size, self.size), range(count * self.size, sliced.length, rest or 1)
+        spans = [starts for starts in both if starts]  # Where the full slices start, and the short one.
+        traces = [sliced.traced(starts.step) for starts in spans]
+        types = traces[0][0].y_types
+        axes = None if self.summed else _result_axes(call, types, self.out_axes)
+        if self.size >= sliced.length:
+            keys = []
+        elif self.exact:
+            keys = sliced.drawn_keys([starts.step for starts in spans], axes)
+        else:
+            keys = [c for _, consts in traces for c in consts if is_key(c) and not isinstance(c, jax.Ref)]
+        runs = (
+            sliced.over(*each, keys, starts, self.summed) for each, starts in zip(traces, spans, strict=True)
+        )
+        outputs = list(zip(*runs, strict=True))
+        if axes is None:
+            results = [_added(totals, aval.dtype) for totals, aval in zip(outputs, types, strict=True)]
+        else:
+            results = sliced.placed([*map(_joined, outputs, axes)], axes)
+        return call.result(equal_to(results, call.pure, sliced.arrays) if self.exact else results)
 
 
 @dataclass(frozen=True)
@@ -104,14 +109,9 @@ class _Sliced:
         call = lift(functools.partial(_array_results, as_tree(fun)), stand_ins, kwargs)
         if not marks:
             raise ValueError(f"in_axes={in_axes!r} selects no array of the positional arguments to slice.")
-        first, *others = marks.values()
-        length = first.array.shape[first.axis]
-        for mark in others:
-            if mark.array.shape[mark.axis] != length:
-                raise ValueError(
-                    f"Sliced axes must have one length, but {mark.where} has {mark.array.shape[mark.axis]} "
-                    f"and {first.where} has {length}. Give None in in_axes for what is not sliced."
-                )
+        lengths = {mark.where: mark.array.shape[mark.axis] for mark in marks.values()}
+        fix = " Give None in in_axes for what is not sliced."
+        length = one_length(lengths, "Sliced axes must have one length", fix)
         return cls(call, {i: marks[id(a)] for i, a in enumerate(call.arrays) if id(a) in marks}, length)
 
     @property
@@ -135,17 +135,15 @@ class _Sliced:
         axes = {i: mark.axis for i, mark in self.marks.items()}
         return [arrays[value] for value in drawn_keys(whole, slices, axes, joined)]
 
-    def over(
-        self, body: LoopBody, consts: Arrays, keys: Arrays, start: int, count: int, size: int, summed: bool
-    ) -> Arrays:
-        """Run `count` slices of `size`, from `start` on, each with its own of these `keys`."""
+    def over(self, body: LoopBody, consts: Arrays, keys: Arrays, starts: range, summed: bool) -> Arrays:
+        """Run the slices that begin at `starts`, each with its own of these `keys`."""
         arrays, axes = zip(*((mark.array, mark.axis) for mark in self.marks.values()), strict=True)
         check_foldable(body, keys)
         if any(own := [any(const is key for key in keys) for const in consts]):
             # A slice learns where it is from one more sliced array.
-            body = with_folded_keys(body, own, size)
+            body = with_folded_keys(body, own, starts.step)
             arrays, axes = (*arrays, jnp.arange(self.length, dtype=jnp.uint32)), (*axes, 0)
-        run = SliceRun(body, axes, start, count, size, summed, body.can_repeat("chunked"))
+        run = SliceRun(body, axes, starts.start, len(starts), starts.step, summed, body.can_repeat("chunked"))
         return run_slices(run, consts, list(arrays))
 
     def placed(self, results: Arrays, axes: list[int]) -> Arrays:
@@ -174,19 +172,6 @@ class _Sliced:
         consts = closed | {graph.inputs[i]: array for i, array in enumerate(arrays) if i not in self.marks}
         x = tuple(graph.inputs[i] for i in self.marks)
         return LoopBody.of(graph, consts, (), x), list(consts.values())
-
-
-def _spans(length: int, size: int) -> Iterator[tuple[int, int, int]]:
-    """`(start, count, size)` of the full slices, and of the short one."""
-    count, rest = divmod(length, size)
-    if count:
-        yield 0, count, size
-    if rest:
-        yield count * size, 1, rest
-
-
-def _is_typed_key(array: Array) -> bool:
-    return not isinstance(array, jax.Ref) and bool(jnp.issubdtype(array.dtype, jax.dtypes.prng_key))
 
 
 def _array_results(fun: Function, /, *args: PyTree, **kwargs: PyTree) -> PyTree:

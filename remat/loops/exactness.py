@@ -1,4 +1,10 @@
-"""The check that a function's slices make the result of the whole, for `chunked`."""
+"""The check that a function's slices make the result of the whole, for `chunked`.
+
+It is the proof of `graph.microbatches`, but nothing may run after the slices except a sum or a join.
+
+    sum(x @ w)     reduce="sum"    exact
+    mean(x @ w)    reduce="sum"    refused, since each slice would divide by its own rows
+"""
 
 from __future__ import annotations
 
@@ -16,6 +22,7 @@ from remat.graph.ir import Graph, Value, flatten, is_inexact, is_plain_call
 from remat.graph.microbatches import Claim, Refusal, prove
 from remat.graph.toolkit import free_values, makers
 from remat.loops.body import Arrays, LoopBody
+from remat.trees.marks import is_key
 
 
 def drawn_keys(
@@ -36,7 +43,9 @@ def drawn_keys(
         rows=rows,
         axes=sliced,
         trained=[value for value in (*whole.inputs, *traced) if is_inexact(whole.avals[value])],
-        keys=[v for v in (*whole.inputs, *whole.constants) if v not in sliced and _is_key(whole.avals[v])],
+        keys=[
+            v for v in (*whole.inputs, *whole.constants) if v not in sliced and _may_be_key(whole.avals[v])
+        ],
         known=None,
         losses=len(whole.outputs),
         assumes=True,
@@ -49,23 +58,22 @@ def drawn_keys(
     assert not isinstance(proof, Refusal)
     cuts = {report.value: report.cut for report in proof.reports}
     for position, value in enumerate(whole.outputs):
-        if joined is None and not proof.adds_up(value):
-            raise _error(whole, value, "is not a plain sum over the rows, so reduce='sum' contradicts it")
-        if joined is not None and value in whole.inputs and value not in sliced:
+        if joined is None:
+            if not proof.adds_up(value):
+                raise _error(whole, value, "is not a plain sum over the rows, so reduce='sum' contradicts it")
+        elif value in whole.inputs and value not in sliced:
             raise ValueError(
                 "The function returns an argument that is not sliced, so joining the results would repeat it "
                 "for each slice. Slice it with in_axes, or leave it out of the result."
             )
-        if joined is not None and not (
-            (cut := cuts.get(value)) and (cut.axis, cut.outer) == (joined[position], 1)
-        ):
+        elif (cut := cuts.get(value)) is None or (cut.axis, cut.outer) != (joined[position], 1):
             raise _error(whole, value, f"does not have the rows in order along axis {joined[position]}")
     return set(proof.drawn)
 
 
 def hides_key(eqn: JaxprEqn) -> bool:
     """Whether this is a `jit` with a key among its own constants, which must be opened to fold that."""
-    return is_plain_call(eqn) and any(map(_is_key, _inner_constants(eqn)))
+    return is_plain_call(eqn) and any(map(_may_be_key, _inner_constants(eqn)))
 
 
 def check_foldable(body: LoopBody, keys: Sequence[Array]) -> None:
@@ -90,11 +98,9 @@ def with_folded_keys(body: LoopBody, own: Sequence[bool], size: int) -> LoopBody
         consts = [_folded(x, arrays[-1][0]) if flag else x for x, flag in zip(arrays, own, strict=False)]
         return body.graph(*consts, *arrays[len(own) : -1])
 
-    avals = [
-        *(body.graph.avals[value] for value in body.graph.inputs),
-        jax.ShapeDtypeStruct((size,), jnp.uint32),
-    ]
-    return LoopBody(flatten(jax.make_jaxpr(folded)(*avals), lambda _: False), 0, body.x_count + 1)
+    avals = [body.graph.avals[value] for value in body.graph.inputs]
+    jaxpr = jax.make_jaxpr(folded)(*avals, jax.ShapeDtypeStruct((size,), jnp.uint32))
+    return LoopBody(flatten(jaxpr, lambda _: False), 0, body.x_count + 1)
 
 
 def _folded(keys: Array, number: Array) -> Array:
@@ -103,12 +109,11 @@ def _folded(keys: Array, number: Array) -> Array:
     return jax.random.fold_in(keys, number)
 
 
-def _is_key(aval: Aval | Array) -> bool:
+def _may_be_key(aval: Aval | Array) -> bool:
     """Whether an array is random keys, or has the form of old-style ones."""
     if not hasattr(aval, "dtype") or isinstance(aval, jax.ref.AbstractRef):
         return False
-    is_raw = aval.dtype == jnp.uint32 and aval.shape[-1:] == (2,)
-    return bool(is_raw or jnp.issubdtype(aval.dtype, jax.dtypes.prng_key))
+    return is_key(aval) or (aval.dtype == jnp.uint32 and aval.shape[-1:] == (2,))
 
 
 def _is_count(graphs: Mapping[int, Graph], position: int) -> bool:

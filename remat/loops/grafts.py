@@ -10,8 +10,8 @@ from jax.interpreters import ad
 from jax.typing import ArrayLike
 
 from remat._types import Array
+from remat.compat.primitives import applied, define, like_pair
 from remat.graph.microbatches import is_for_proof
-from remat.loops.primitives import applied, define, like_pair
 from remat.loops.shardings import on_mesh_of
 from remat.regions.dissolving import is_dissolved
 from remat.trees.marks import is_inexact

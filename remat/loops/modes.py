@@ -2,6 +2,8 @@
 
 A rule cannot tell whether the tangent that it builds will be evaluated (forward mode) or transposed
 (reverse mode). Only a primitive finds out, so a gate passes its tangent through one that does only one.
+
+    x -> gate -> loop     jvp evaluates the gate's tangent, which raises; grad transposes it, which does not
 """
 
 from __future__ import annotations
@@ -14,7 +16,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad
 
 from remat._types import Array, PyTree
-from remat.loops.primitives import define, first
+from remat.compat.primitives import define, first
 from remat.trees.marks import is_inexact
 
 # The op that each floating operand of a binomial loop passes through.

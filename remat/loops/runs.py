@@ -22,7 +22,7 @@ from remat.loops.body import Arrays, LoopBody, compiled
 from remat.loops.grafts import graft
 from remat.loops.shardings import sharded_as, unsharded, zeros_of
 from remat.regions.dissolving import is_dissolved
-from remat.trees.marks import is_inexact
+from remat.trees.marks import is_inexact, sum_dtype
 
 
 @dataclass(frozen=True)
@@ -123,6 +123,4 @@ def _blocks(array: Array, axis: int, run: SliceRun) -> Array | None:
 
 def _widened(x: Array) -> Array:
     """`x` in the dtype that its sums accumulate in."""
-    if x.dtype == jnp.bool_:
-        return x.astype(int)
-    return x.astype(jnp.float32) if is_inexact(x) and x.dtype.itemsize < 4 else x
+    return x.astype(int if x.dtype == jnp.bool_ else sum_dtype(x))

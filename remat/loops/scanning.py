@@ -15,7 +15,7 @@ from remat.loops.arithmetic import default_checkpoints, loop_options, nest
 from remat.loops.binomial import Binomial
 from remat.loops.body import Arrays, LoopBody, compiled
 from remat.loops.carries import as_arrays
-from remat.loops.checks import checked_count
+from remat.loops.checks import checked_count, one_length
 from remat.loops.nested import nested_scan
 from remat.loops.state import LiftedLoop
 from remat.trees.marks import is_array
@@ -78,9 +78,8 @@ class _Scan:
         return binomial(consts, init, xs)
 
     def _plain(self, consts: Arrays, init: Arrays, xs: Arrays) -> tuple[Arrays, Arrays]:
-        return lax.scan(
-            functools.partial(self.body, consts), init, xs, self.length, self.reverse, self.unroll
-        )
+        step = functools.partial(self.body, consts)
+        return lax.scan(step, init, xs, self.length, self.reverse, self.unroll)
 
 
 def _length(xs: PyTree, length: int | None) -> int:
@@ -95,10 +94,4 @@ def _length(xs: PyTree, length: int | None) -> int:
             sizes[where] = leaf.shape[0]
     if not sizes:
         raise ValueError("scan has no arrays in `xs` to scan over. Give it `xs`, or `length`.")
-    (first, expected), *others = sizes.items()
-    for where, size in others:
-        if size != expected:
-            raise ValueError(
-                f"scan needs one leading axis size, but {where} has {size} and {first} has {expected}."
-            )
-    return int(expected)
+    return one_length(sizes, "scan needs one leading axis size")

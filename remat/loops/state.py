@@ -1,4 +1,10 @@
-"""A user's loop, whose function, carry and inputs may be models, as a `LoopBody` and its arrays."""
+"""A user's loop, whose function, carry and inputs may be models, as a `LoopBody` and its arrays.
+
+A step is traced once with all its state as inputs, and what it returns unchanged becomes a constant. For a
+model with a `BatchNorm` that the function closes over:
+
+    consts   the weights             init   the user's carry, and the running mean and variance
+"""
 
 from __future__ import annotations
 
@@ -9,14 +15,15 @@ import jax
 from jax.extend.core import mapped_aval
 
 from remat._types import Array, Aval, Function, PyTree
-from remat.compat.subclassing import linen_draws
+from remat.compat.flax_state import linen_draws
 from remat.graph.ir import Env, Graph, Value, run
-from remat.graph.toolkit import free_values, makers
+from remat.graph.toolkit import makers, reached
 from remat.loops.body import Arrays, LoopBody, trace
-from remat.loops.carries import Output, as_arrays, matched, same_structure
+from remat.loops.carries import Output, as_arrays, matched
 from remat.trees import linen, nnx
 from remat.trees.callables import as_tree
 from remat.trees.calls import tracing_models
+from remat.trees.containers import same_structure
 from remat.trees.partition import partition, unwrapped
 
 
@@ -117,8 +124,7 @@ class LiftedLoop:
             wanted = _values(variable)
             ops = makers([op for op in step.graph.ops if not op.has_side_effects], wanted)
             env = {**step.graph.constants, **self._fixed}
-            made = {value for op in ops for value in op.outputs}
-            if not {*free_values(ops), *wanted} <= {*env, *made}:
+            if not reached(ops, env, alone=True).issuperset(wanted):
                 raise ValueError(
                     f"The loop's body creates the Linen variable {'/'.join(path[1:])} from values that "
                     "change at each step, so it cannot be carried. Return it as part of `y`, or create "

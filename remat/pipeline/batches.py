@@ -12,7 +12,7 @@ from jax.tree_util import keystr
 
 from remat._types import Array, Function, PyTree
 from remat.pipeline.devices import ways
-from remat.trees.partition import array_paths, partition
+from remat.trees.partition import by_path
 
 
 def microbatch_sizes(rows: int, microbatches: int, unit: int = 1) -> tuple[int, ...]:
@@ -27,11 +27,7 @@ def microbatch_sizes(rows: int, microbatches: int, unit: int = 1) -> tuple[int, 
 
 def named_arrays(batches: Sequence[Mapping[str, PyTree]]) -> dict[str, Array]:
     """The arrays of all stages' batches, by the names that their caller knows them by."""
-    return {
-        f"{path[0].key}{keystr(path[1:])}": array
-        for batch in batches
-        for path, array in zip(array_paths(batch), partition(batch)[0], strict=True)
-    }
+    return {f"{p[0].key}{keystr(p[1:])}": array for batch in batches for p, array in by_path(batch).items()}
 
 
 def count_rows(batches: Sequence[Mapping[str, PyTree]]) -> int:
@@ -40,12 +36,11 @@ def count_rows(batches: Sequence[Mapping[str, PyTree]]) -> int:
     if not lengths:
         raise ValueError("The batch has no array with a leading axis to divide into microbatches.")
     first, expected = next(iter(lengths.items()))
-    for name, rows in lengths.items():
-        if rows != expected:
-            raise ValueError(
-                f"{name} has {rows} rows, but {first} has {expected}. Every array is divided along its "
-                "leading axis, so close over one that all microbatches share."
-            )
+    if name := next((name for name, rows in lengths.items() if rows != expected), None):
+        raise ValueError(
+            f"{name} has {lengths[name]} rows, but {first} has {expected}. Every array is divided along its "
+            "leading axis, so close over one that all microbatches share."
+        )
     if not expected:
         raise ValueError(f"The batch is empty: {first} has no rows.")
     return int(expected)
@@ -54,6 +49,10 @@ def count_rows(batches: Sequence[Mapping[str, PyTree]]) -> int:
 def row_unit(shapes: Sequence[ShapeDtypeStruct]) -> int:
     """The fewest rows that divide evenly over the devices that these arrays' rows are split over."""
     return math.lcm(*(ways(shape.sharding.mesh, tuple(shape.sharding.spec)[:1]) for shape in shapes))
+
+
+def with_rows(shapes: Sequence[ShapeDtypeStruct], rows: int) -> tuple[ShapeDtypeStruct, ...]:
+    return tuple(each.update(shape=(rows, *each.shape[1:])) if each.shape else each for each in shapes)
 
 
 def with_whole_rows(shape: ShapeDtypeStruct) -> ShapeDtypeStruct:

@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import ShapeDtypeStruct
 from jax.sharding import Mesh, NamedSharding, Sharding
@@ -20,7 +19,7 @@ from remat.pipeline.schedules import Schedule
 from remat.pipeline.schedules.arguments import count
 from remat.pipeline.schedules.kinds import KINDS
 from remat.placement import ProcessMesh
-from remat.trees.marks import is_array
+from remat.trees.marks import is_array, is_key
 
 Devices: TypeAlias = jax.Device | Mesh | ProcessMesh | Sequence[jax.Device | Mesh | ProcessMesh]
 
@@ -136,7 +135,7 @@ def put(array: Array | np.ndarray, sharding: Sharding) -> Array:
         array = array.copy()
     elif getattr(array, "sharding", None) == sharding:
         return array
-    elif jnp.issubdtype(array.dtype, jax.dtypes.prng_key) and jax.process_count() > 1:
+    elif is_key(array) and jax.process_count() > 1:
         data = put(jax.random.key_data(array), sharding)  # JAX moves only plain arrays between hosts.
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
     placed: Array = jax.device_put(array, sharding)
@@ -167,7 +166,7 @@ def keep_freed_memory(meshes: Sequence[Mesh]) -> None:
 
 def stand_in(shape: ShapeDtypeStruct) -> Array:
     """An array that this process does not compute. Array shards that it has here are zero."""
-    if jnp.issubdtype(shape.dtype, jax.dtypes.prng_key):
+    if is_key(shape):
         data = jax.eval_shape(jax.random.key_data, shape)
         raw = stand_in(ShapeDtypeStruct(data.shape, data.dtype, sharding=shape.sharding))
         return jax.random.wrap_key_data(raw, dtype=shape.dtype)

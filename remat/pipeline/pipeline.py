@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -11,10 +10,9 @@ import jax
 
 from remat._types import Array, Function, PyTree
 from remat._units import Size
+from remat.pipeline.compile.calling import call_stateless, key_for, required_positions
 from remat.pipeline.compile.microbatches.composition import divide
-from remat.pipeline.compile.microbatches.keywords import key_for, required_positions
 from remat.pipeline.compile.microbatches.reductions import Reduction
-from remat.pipeline.compile.passes import call_stateless
 from remat.pipeline.devices import Devices, arrange
 from remat.pipeline.memory.accounts import PipelinePlan
 from remat.pipeline.nodes.nodes import ScheduleChunk, ScheduleNode
@@ -22,6 +20,7 @@ from remat.pipeline.runtime.cotangents import Scaler
 from remat.pipeline.runtime.executor import Executor, StageArguments, gather
 from remat.pipeline.runtime.gradients import added_over_ties
 from remat.pipeline.runtime.optimizer import across_stages
+from remat.pipeline.runtime.recording import TracePath
 from remat.pipeline.schedules import Schedule
 from remat.trees.ties import hollowed, tied
 
@@ -104,7 +103,7 @@ class Pipeline:
         *,
         key: Array | None = None,
         loss_scale: Scaler = None,
-        trace: str | os.PathLike[str] | None = None,
+        trace: TracePath = None,
     ) -> tuple[PyTree, PyTree]:
         """`(loss, gradients)`, or `((loss, metrics), gradients)`, with each gradient on its stage's devices.
 
@@ -114,8 +113,7 @@ class Pipeline:
             trace: A file to record the step in, as a Chrome trace.
         """
         arguments = self._arguments(params, inputs, labels, key)
-        loss, aux, gradients = self._executor.value_and_grad(arguments, loss_scale=loss_scale, trace=trace)
-        assert gradients is not None
+        loss, aux, gradients = self._executor.value_and_grad(arguments, loss_scale, trace)
         gradients = added_over_ties(params, gradients)
         return (loss, aux) if self.has_aux else loss, gradients if isinstance(params, list) else (*gradients,)
 
@@ -126,10 +124,10 @@ class Pipeline:
         labels: PyTree = None,
         *,
         key: Array | None = None,
-        trace: str | os.PathLike[str] | None = None,
+        trace: TracePath = None,
     ) -> PyTree:
         """The loss, or `(loss, metrics)`, from forward passes that keep no activations."""
-        loss, aux, _ = self._executor.evaluate(self._arguments(params, inputs, labels, key), trace=trace)
+        loss, aux = self._executor.evaluate(self._arguments(params, inputs, labels, key), trace)
         return (loss, aux) if self.has_aux else loss
 
     def plan_for(
@@ -173,9 +171,6 @@ def _apply(stage: StageLike, params: PyTree, x: PyTree, key: Array | None) -> Py
             f"{stage!r} has labels or a scale_loss_factor, but a pipeline gives the labels to its loss_fn "
             "and weights the microbatches itself. Call reset() on the node."
         )
-    takes_params = (
-        stage.params is not None or jax.tree.leaves(params) or required_positions(stage.fwd_func) > 1
-    )
-    return call_stateless(
-        stage.fwd_func, *([params] if takes_params else []), x, **key_for(stage.fwd_func, key)
-    )
+    fun = stage.fwd_func
+    takes_params = stage.params is not None or jax.tree.leaves(params) or required_positions(fun) > 1
+    return call_stateless(fun, *([params] if takes_params else []), x, **key_for(fun, key))

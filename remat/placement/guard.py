@@ -211,8 +211,8 @@ def _adapted(executable: _Executable, lowered: jax.stages.Lowered, wanted: Progr
         own_args, own_kwargs = jax.tree.unflatten(compiled.in_tree, jax.tree.leaves((args, kwargs)))
         results = jax.tree.leaves(compiled(*own_args, **own_kwargs))
         if frees:
-            return out_tree.unflatten(_freeing(jax.default_device.value, *map(jax.typeof, results))(results))
-        return out_tree.unflatten(map(relabel, results))
+            results = _freeing(jax.default_device.value, *map(jax.typeof, results))(results)
+        return jax.tree.unflatten(out_tree, results if frees else map(relabel, results))
 
     return call
 

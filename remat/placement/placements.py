@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import TypeAlias, TypeVar
 
 import jax
@@ -13,7 +13,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec, Sharding
 
 from remat._types import PyTree
 from remat.placement.mesh import AnyMesh, ProcessMesh, as_process_mesh
-from remat.trees import thaw
+from remat.trees.marks import thaw
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,7 @@ Spec: TypeAlias = str | tuple[str, ...] | None
 _Item = TypeVar("_Item")
 
 
+@dataclass(init=False, repr=False, unsafe_hash=True, slots=True)
 class DistAttr:
     """A mesh, and for each array dimension the mesh axis that splits it, or None.
 
@@ -47,11 +48,15 @@ class DistAttr:
     ([Replicate(), Shard(dim=0)], [1, -1])
     """
 
-    __slots__ = ("_axes", "_mesh")
+    _mesh: ProcessMesh
+    _axes: tuple[tuple[str, ...], ...] = field(compare=False)
+    # Trailing Nones say nothing, and a bare sharding does not know how many its array has.
+    _split: tuple[tuple[int, tuple[str, ...]], ...]
 
     def __init__(self, mesh: AnyMesh, sharding_specs: Sequence[Spec]) -> None:
         self._mesh = as_process_mesh(mesh)
         self._axes = _checked_specs(sharding_specs, self._mesh.dim_names)
+        self._split = tuple((dim, names) for dim, names in enumerate(self._axes) if names)
 
     @property
     def process_mesh(self) -> ProcessMesh:
@@ -69,22 +74,12 @@ class DistAttr:
     @property
     def placements(self) -> list[Placement]:
         """One placement for each mesh axis."""
-        shards = {name: Shard(dim) for dim, names in enumerate(self._axes) for name in names}
+        shards = {name: Shard(dim) for dim, names in self._split for name in names}
         return [shards.get(name, Replicate()) for name in self._mesh.dim_names]
 
     @property
     def sharding(self) -> NamedSharding:
         return NamedSharding(self._mesh.jax_mesh, PartitionSpec(*self.sharding_specs))
-
-    def _identity(self) -> Hashable:
-        # Trailing Nones say nothing, and a bare sharding does not know how many its array has.
-        return self._mesh, tuple((dim, names) for dim, names in enumerate(self._axes) if names)
-
-    def __eq__(self, other: object) -> bool:
-        return self._identity() == other._identity() if isinstance(other, DistAttr) else NotImplemented
-
-    def __hash__(self) -> int:
-        return hash(self._identity())
 
     def __repr__(self) -> str:
         return f"DistAttr({self._mesh!r}, {self.sharding_specs})"

@@ -24,10 +24,7 @@ class StaticArguments:
 
     @classmethod
     def of(
-        cls,
-        fun: Function,
-        argnums: int | Iterable[int] | None,
-        argnames: str | Iterable[str] | None,
+        cls, fun: Function, argnums: int | Iterable[int] | None, argnames: str | Iterable[str] | None
     ) -> StaticArguments:
         """As in `jax.jit`, when only one of the two is given, the other follows from the signature."""
         positions = {argnums} if isinstance(argnums, int) else set(argnums or ())

@@ -8,18 +8,3 @@ A region is a `jax.checkpoint`, but we apply its policy ourselves, before differ
     deciding     asks the `policy` for a verdict on each value
     emitting     evaluates the graph in a `jax.checkpoint`, `saving` each kept value under a name
 """
-
-from remat.regions.flag import is_in_recompute, recompute_context
-from remat.regions.selective import CheckpointPolicy, SelectiveCheckpointContext
-from remat.regions.wrappers import checkpoint, checkpoint_sequential, name, recompute
-
-__all__ = [
-    "CheckpointPolicy",
-    "SelectiveCheckpointContext",
-    "checkpoint",
-    "checkpoint_sequential",
-    "is_in_recompute",
-    "name",
-    "recompute",
-    "recompute_context",
-]

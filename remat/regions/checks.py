@@ -46,14 +46,11 @@ def warn_of_unreachable_labels(policy: Policy, decisions: Decisions, region: str
     by_label = any(part.labels() for part in policy.parts())
     hidden: dict[str, Aval] = {}
     for body in decisions.walk():
-        for op in body.graph.ops:
+        for op in (op for op in body.graph.ops if op.is_a(Kind.CUSTOM_RULE)):
             # Names are found in the forward rule of the new `custom_vjp`.
-            if op.is_a(Kind.CUSTOM_RULE) and (
-                by_label if op.name == "custom_jvp_call" else not is_high(op.eqn)
-            ):
-                hidden |= _names_in_rules(
-                    replace(body.graph, inputs=op.inputs, outputs=op.outputs, ops=(op,))
-                )
+            if by_label if op.name == "custom_jvp_call" else not is_high(op.eqn):
+                alone = replace(body.graph, inputs=op.inputs, outputs=op.outputs, ops=(op,))
+                hidden |= _names_in_rules(alone)
     reached = {label for body in decisions.walk() for site in body.sites.values() for label in site.labels}
     for label, aval in sorted(hidden.items()):
         if label not in reached and policy.verdict(Site.of_name(label, aval)).fate >= Fate.SAVE:

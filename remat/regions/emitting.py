@@ -56,9 +56,7 @@ class Keeper:
         for site, verdict in judged:
             for label in (*site.labels, _own_label(prefix, verdict)):
                 fates[label].add(verdict.for_jax)
-        answers = frozenset(
-            (label, found.pop() if len(found) == 1 else False) for label, found in fates.items()
-        )
+        answers = frozenset((label, len(found) == 1 and found.pop()) for label, found in fates.items())
         dropped = {site.op.primitive.name for site, verdict in judged if not verdict.for_jax}
         matmuls = names_of(Kind.MATMUL) if dropped.isdisjoint(names_of(Kind.MATMUL)) else frozenset()
         # A respelled op's raw result would be kept beside the named one. Within a custom rule it has no name.
@@ -102,9 +100,8 @@ class Keeper:
     def _label(self, decisions: Decisions, value: Value) -> str | None:
         if value not in decisions.verdicts or not (verdict := decisions.verdicts[value]).for_jax:
             return None
-        usable = (
-            label for label in decisions.sites[value].labels if (label, verdict.for_jax) in self.answers
-        )
+        labels = decisions.sites[value].labels
+        usable = (label for label in labels if (label, verdict.for_jax) in self.answers)
         return min(usable, default=_own_label(self.own_prefix, verdict))
 
 

@@ -12,7 +12,7 @@ import types
 from typing import TypeVar
 
 from remat._types import Function, PyTree
-from remat.compat.subclassing import with_call
+from remat.compat.flax_state import with_call
 from remat.regions.running import Region
 from remat.trees.callables import is_importable
 
@@ -38,11 +38,8 @@ def checkpointed_class(cls: type, region: Region) -> type:
     def reduce(self: object, protocol: int) -> PyTree:
         """Unless it has taken the name of `cls`, as a decorator's result does, `pickle` cannot find it."""
         usual: PyTree = super(subclass, self).__reduce_ex__(protocol)  # type: ignore[arg-type]
-        return (
-            usual
-            if type(self) is not subclass or is_importable(subclass)
-            else (_blank, (cls, region), *usual[2:])
-        )
+        is_found = type(self) is not subclass or is_importable(subclass)
+        return usual if is_found else (_blank, (cls, region), *usual[2:])
 
     subclass = with_call(cls, call, __reduce_ex__=reduce)
     return subclass

@@ -70,10 +70,9 @@ class Region:
 
         def wrap(graph: Graph) -> FlatFunction:
             graph = edited_graph(graph, printing_once)
-            body, keeper = (
-                _keeping(self._decide(graph, name), self.policy, cpu) if rewrites else (graph.__call__, None)
-            )
-            return outer.checkpoint(body, keeper, self.prevent_cse)
+            if not rewrites:
+                return outer.checkpoint(graph.__call__, None, self.prevent_cse)
+            return outer.checkpoint(*_keeping(self._decide(graph, name), self.policy, cpu), self.prevent_cse)
 
         if effects.has_effects(jaxpr):
             return effects.around(flatten(jaxpr), wrap)

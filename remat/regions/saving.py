@@ -103,11 +103,11 @@ def _named_in_rule(op: Op, operands: Sequence[Array], labels: Labels) -> list[Ar
         shared = _shared(graph, makers(graph.ops, results))
         pending: dict[Value, str | None] = dict.fromkeys(shared, next(filter(None, labels)))
         pending.update(zip(results, labels, strict=True))
-        run(
-            graph.ops,
-            env,
-            lambda step, xs: kept(op, step.bind(*xs), [pending.pop(v, None) for v in step.outputs]),
-        )
+
+        def apply(step: Op, operands: list[Array]) -> list[Array]:
+            return kept(op, step.bind(*operands), [pending.pop(value, None) for value in step.outputs])
+
+        run(graph.ops, env, apply)
         outputs = kept(op, [env[value] for value in results], [pending.get(value) for value in results])
         return outputs, _tangents(graph, env, outputs, len(primals))
 

@@ -16,7 +16,7 @@ from remat.loops.carries import as_arrays
 from remat.trees import nnx
 from remat.trees.callables import as_tree
 from remat.trees.calls import lift
-from remat.trees.marks import is_array, is_inexact
+from remat.trees.marks import is_array, is_inexact, is_key
 
 OWN = "the function's own "  # in the name of a leaf that belongs to a model given as the function
 
@@ -37,12 +37,8 @@ class Observation:
             as_arrays(arg) if n in numbers and _has_only_floats(arg) else arg for n, arg in enumerate(args)
         ]
         self._call = call = lift(functools.partial(_observed, as_tree(fun), has_aux), args, kwargs)
-        owners = zip(call.owners, call.arrays, strict=True)
-        self._wanted = [
-            i
-            for i, (owner, x) in enumerate(owners)
-            if is_inexact(x) and (selected is None or owner in selected)
-        ]
+        is_selected = [selected is None or owner in selected for owner in call.owners]
+        self._wanted = [i for i, x in enumerate(call.arrays) if is_selected[i] and is_inexact(x)]
         self._own = [i for i, path in enumerate(call.paths) if path.startswith("fun")]
         self._program = jax.jit(self._evaluate)
         self._jaxpr = self._program.trace(call.arrays).jaxpr
@@ -137,7 +133,7 @@ def _cotangent(y: Array, random: np.random.Generator) -> Array:
 
 
 def on_host(array: Array) -> np.ndarray:
-    if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+    if is_key(array):
         array = jax.random.key_data(array)
     wide = np.complex128 if jnp.iscomplexobj(array) else np.float64 if is_inexact(array) else None
     return np.asarray(array, wide)

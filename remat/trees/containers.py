@@ -49,6 +49,11 @@ def map_leaves(
     return reordered(ties.restored(changed), key_orders(tree))
 
 
+def same_structure(first: PyTree, second: PyTree, is_leaf: Callable[[PyTree], bool] | None = None) -> bool:
+    structure: object = jax.tree.structure(first, is_leaf)
+    return bool(structure == jax.tree.structure(second, is_leaf))
+
+
 @contextmanager
 def unchanged(tree: PyTree, describe: Callable[[KeyPath], str]) -> Iterator[None]:
     """Raise if the block changes a container in `tree`, which is a copy that the caller never sees."""

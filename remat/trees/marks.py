@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from remat._types import PyTree
+from remat._types import DType, PyTree
 from remat.trees.containers import map_leaves
 from remat.trees.frozen_arrays import Frozen as Frozen
 from remat.trees.frozen_arrays import is_frozen as is_frozen
-from remat.trees.frozen_arrays import unmarked
+from remat.trees.frozen_arrays import unmarked as unmarked
 from remat.trees.frozen_arrays import without_gradient as without_gradient
 
 
@@ -24,6 +24,17 @@ def is_array(leaf: PyTree) -> bool:
 def is_inexact(leaf: PyTree) -> bool:
     """Whether this leaf is a floating or complex array."""
     return is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.inexact)
+
+
+def is_key(leaf: PyTree) -> bool:
+    """Whether this array, or this type, holds typed random keys."""
+    return hasattr(leaf, "dtype") and bool(jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key))
+
+
+def sum_dtype(leaf: PyTree) -> DType:
+    """The dtype in which such arrays add up: for floats, never narrower than float32."""
+    dtype = np.dtype(jax.dtypes.canonicalize_dtype(leaf.dtype))
+    return np.dtype(np.float32) if jnp.issubdtype(dtype, jnp.inexact) and dtype.itemsize < 4 else dtype
 
 
 def frozen(tree: PyTree) -> PyTree:

@@ -1,4 +1,4 @@
-"""PyTree pytree, split into its arrays and a remainder that can key a cache.
+"""Any pytree, split into its arrays and a remainder that can key a cache.
 
 JAX traces arrays and nothing else, but models also hold strings, functions and flags. As Equinox's
 `partition` does, we trace the arrays and keep the rest aside, with a hole where each array was:
@@ -19,7 +19,7 @@ import jax
 from remat._types import Array, PyTree
 from remat.trees.containers import key_orders, reordered
 from remat.trees.frozen_arrays import Frozen, is_frozen, unmarked
-from remat.trees.marks import is_array
+from remat.trees.marks import is_array, is_inexact
 from remat.trees.ties import KeyPath
 
 
@@ -28,9 +28,13 @@ class _Hole(enum.Enum):
     FROZEN = enum.auto()
 
 
+@jax.tree_util.register_static
 @dataclass(frozen=True, eq=False)
 class Static:
-    """A pytree without its arrays. Leaves compare by type and value, or by identity if unhashable."""
+    """A pytree without its arrays. Leaves compare by type and value, or by identity if unhashable.
+
+    A traced function can return one beside its arrays.
+    """
 
     treedef: jax.tree_util.PyTreeDef
     leaves: tuple[PyTree, ...]
@@ -95,9 +99,18 @@ def partition(tree: PyTree, *, ordered: bool = False) -> tuple[list[Array], Stat
     return arrays, Static(treedef, tuple(map(_hollow, leaves)), orders)
 
 
+def wants_gradient(arrays: Iterable[PyTree], static: Static) -> list[bool]:
+    """For each array of a partitioned tree, whether it is floating and not frozen."""
+    return [is_inexact(array) and not mark for array, mark in zip(arrays, static.frozen, strict=True)]
+
+
 def array_paths(tree: PyTree) -> list[KeyPath]:
     """The key path of each array that `partition` returns."""
     return [path for path, leaf in jax.tree.leaves_with_path(tree, _is_marked) if is_array(unmarked(leaf))]
+
+
+def by_path(tree: PyTree) -> dict[KeyPath, PyTree]:
+    return dict(zip(array_paths(tree), partition(tree)[0], strict=True))
 
 
 def _is_marked(node: PyTree) -> bool:

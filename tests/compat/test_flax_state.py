@@ -3,7 +3,13 @@
 import jax
 import pytest
 
-from remat.compat.flax_state import is_from_another_trace, linen_scopes, live_collections
+from remat.compat.flax_state import (
+    is_from_another_trace,
+    linen_draws,
+    linen_scopes,
+    live_collections,
+    with_call,
+)
 from tests.libraries import optional
 
 nn, nnx = optional("flax.linen"), optional("flax.nnx")
@@ -36,3 +42,24 @@ def test_a_bound_linen_module_can_be_set_up_ahead():
 
     module = Lazy().bind({})
     assert (linen_scopes([module, "text"]), calls) == ([module.scope], ["setup"])
+
+
+def test_linen_leaves_a_marked_method_alone():
+    def call(self):
+        return None
+
+    assert with_call(nn.Dense, call).__call__ is call
+
+
+def test_an_nnx_class_that_is_no_pytree_has_a_subclass_that_is_none():
+    class Opaque(nnx.Module, pytree=False):
+        pass
+
+    assert jax.tree.leaves(module := with_call(Opaque, lambda self: None)()) == [module]
+
+
+def test_linen_counts_its_draws():
+    module = nn.Dense(1).bind({}, rngs={"params": jax.random.key(0), "dropout": jax.random.key(1)})
+    for stream in ("params", "dropout", "dropout"):
+        module.scope.push(reuse=True, name="inner").make_rng(stream)
+    assert linen_draws([module.scope]) == 2

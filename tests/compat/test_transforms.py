@@ -9,7 +9,8 @@ from jax import lax
 from jax.extend.core import Primitive, get_opaque_trace_state
 from jax.interpreters import batching, partial_eval
 
-from remat.compat.transforms import at_front, cotangent_type, interposed, is_staging, known_values
+from remat.compat.primitives import at_front
+from remat.compat.transforms import cotangent_type, interposed, is_staging, known_values
 
 
 def test_only_a_compiler_stages():

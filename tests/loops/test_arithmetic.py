@@ -3,7 +3,8 @@ import math
 
 import pytest
 
-from remat.loops.arithmetic import binomial_steps, default_checkpoints, loop_options, nest, while_nests
+from remat.loops.arithmetic import default_checkpoints, loop_options, nest, while_nests
+from tests.loops.helpers import binomial_steps
 
 LENGTHS = [*range(1, 70), 127, 1000, 1021, 4093, 4096, 10**6 + 3]
 

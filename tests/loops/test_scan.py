@@ -9,10 +9,11 @@ from jax import lax
 import remat
 from remat.compat.jaxprs import all_eqns
 from remat.compat.versions import LOOPS_BUILD_CONSTANT_CARRIES
-from remat.loops.arithmetic import binomial_steps, loop_options
+from remat.loops.arithmetic import loop_options
 from remat.loops.body import _jitted
 from remat.loops.nested import carries_cotangents
 from tests.helpers import assert_trees_close, temp_bytes
+from tests.loops.helpers import binomial_steps
 
 
 def rnn(scan, reverse=False):

@@ -3,6 +3,9 @@
 A gradient's matmuls are made by JAX's transpose rules, after we have emitted ours. So a result is marked
 with how it was made, and the mark takes over the transposition. The gradient holds only ordinary ops,
 and the backward pass keeps the same values as without the mark.
+
+    y = einsum("btd,df->btf", x, w)      marked
+    dw = flat(x).T @ flat(dy)            one summed axis, where JAX's rule would sum over b and t
 """
 
 from __future__ import annotations
@@ -13,10 +16,11 @@ from typing import TypeAlias
 
 import jax
 from jax.extend.core import Jaxpr, Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad
 
 from remat._types import Array, Function, PyTree
 from remat.compat.jaxprs import inner_eqns, op_name
+from remat.compat.primitives import BatchAxis, BatchDims, define
 from remat.graph.cpu.spellings import bind_fast, gains
 from remat.graph.ir import PRODUCT_MARK, Op, flatten
 from remat.graph.toolkit import REBUILDABLE, bodies_of, pruned, with_bodies
@@ -79,19 +83,13 @@ def _transpose(
 
 
 def _batched(
-    _: object, args: Sequence[Array], axes: Sequence[int | None], *, product: Product
+    op: Primitive, _: BatchAxis, args: Sequence[Array], axes: BatchDims, *, product: Product
 ) -> tuple[Array, int | None]:
     out_axis, *in_axes = axes
     if out_axis is None or in_axes == [None, None]:
         return args[0], out_axis
-    return _product_p.bind(*args, product=jax.vmap(product, tuple(in_axes), out_axis)), out_axis
+    return op.bind(*args, product=jax.vmap(product, tuple(in_axes), out_axis)), out_axis
 
 
 # `result`, which the caller promises is `product(left, right)`.
-_product_p = Primitive(PRODUCT_MARK)
-_product_p.def_impl(lambda result, left, right, product: result)
-_product_p.def_abstract_eval(lambda result, left, right, product: result)
-mlir.register_lowering(_product_p, lambda context, result, left, right, product: [result])
-ad.primitive_jvps[_product_p] = _jvp
-ad.primitive_transposes[_product_p] = _transpose
-batching.fancy_primitive_batchers[_product_p] = _batched
+_product_p = define(PRODUCT_MARK, jvp=_jvp, transpose=_transpose, batched=_batched)

@@ -66,10 +66,9 @@ def _through(op: Op, ports: set[int], twins: Twins, readers: list[Op]) -> set[in
     """`ports`, and those that they lead to by way of the op's bodies and its derivative rule."""
     more = set(ports)
     for inside in filter(None, [*insides_of(op), twins.rules.get(site_of(op))]):
-        graph = inside.graph
-        starts = (value for port, value in zip(inside.inputs, graph.inputs, strict=True) if port in ports)
-        found = _follow(graph, starts, twins, readers)
-        ends = zip(inside.outputs, graph.outputs, strict=False)
-        more.update(port for port, value in ends if value in found and not inside.backward)
+        found = _follow(
+            inside.graph, (value for port, value in inside.starts if port in ports), twins, readers
+        )
+        more.update(port for port, value in inside.ends if value in found and not inside.backward)
     more.update(*(ends for ends in bodies_of(op)[0].carries.items() if not more.isdisjoint(ends)))
     return ports if more == ports else _through(op, more, twins, readers)

@@ -2,6 +2,9 @@
 
 `chunked` slices with a loop whose length follows the number of rows, and no rule could see through that. It
 has proved itself equal to its function, though, so a proof round it may read the function instead.
+
+    traced     y = scan(the slices);  z = remat_equal(y, x, plain=f)
+    proved     z = f(x)
 """
 
 from __future__ import annotations
@@ -12,10 +15,9 @@ from dataclasses import replace
 from typing import TypeVar
 
 import jax
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
 
-from remat._types import Array, PyTree
+from remat._types import PyTree
+from remat.compat.primitives import define
 from remat.graph.ir import Graph, Op, flatten
 
 T = TypeVar("T")
@@ -43,9 +45,8 @@ def equal_to(results: T, function: Callable[..., T], args: Sequence[PyTree]) -> 
     if len(graph.ops) != 1 or graph.ops[0].outputs != graph.outputs:
         return results
     (op,), env = graph.ops, graph.environment(jax.tree.leaves(args))
-    noted: T = jax.tree.unflatten(
-        tree, _equal_p.bind(*leaves, *(env[value] for value in op.inputs), plain=op)
-    )
+    operands = [env[value] for value in op.inputs]
+    noted: T = jax.tree.unflatten(tree, _equal_p.bind(*leaves, *operands, plain=op))
     return noted
 
 
@@ -64,17 +65,12 @@ def _results(*operands: T, plain: Op) -> Sequence[T]:
     return operands[: len(plain.outputs)]
 
 
-def _transformed(
-    operands: Sequence[Array], others: Sequence[T], *, plain: Op
-) -> tuple[Sequence[Array], Sequence[T]]:
-    """A derivative or a batch has no note, since the function would have to be transformed too."""
-    return _results(*operands, plain=plain), _results(*others, plain=plain)
+def _transformed(*args: Sequence[T], plain: Op) -> list[Sequence[T]]:
+    """A derivative or a batch has no note, since the function would have to be transformed too.
+
+    Either rule's last arguments are the operands, and their tangents or batch axes.
+    """
+    return [_results(*each, plain=plain) for each in args[-2:]]
 
 
-_equal_p = Primitive("remat_equal")
-_equal_p.multiple_results = True
-_equal_p.def_impl(_results)
-_equal_p.def_abstract_eval(_results)
-mlir.register_lowering(_equal_p, lambda _, *operands, plain: _results(*operands, plain=plain))
-ad.primitive_jvps[_equal_p] = _transformed
-batching.fancy_primitive_batchers[_equal_p] = lambda _, *args, plain: _transformed(*args, plain=plain)
+_equal_p = define("remat_equal", _results, jvp=_transformed, batched=_transformed, multiple_results=True)

@@ -1,4 +1,12 @@
-"""How to merge the metrics of parts that each stand alone, where nothing is proved."""
+"""How to merge the metrics of parts that each stand alone, where nothing is proved.
+
+The op that made a metric says how:
+
+    correct.sum()    "add"
+    logits.max()     "max"
+    logits           "join"
+    error.mean()     "average"
+"""
 
 from __future__ import annotations
 
@@ -43,8 +51,7 @@ def guess_partials(
             return Partial(value, "add")
         if is_inexact(part.avals[value]):
             return Partial(value, "average")
-        return Partial(
-            value, "same" if value not in varying else "or" if part.avals[value].dtype == bool else "add"
-        )
+        merge = "or" if part.avals[value].dtype == bool else "add"
+        return Partial(value, merge if value in varying else "same")
 
     return [report(position, value) for position, value in enumerate(part.outputs) if position >= first]

@@ -4,39 +4,48 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 import jax
 from jax.extend.core import JaxprEqn
 
 from remat.compat.bodies import Body
 from remat.graph.derivatives import traced_rule
-from remat.graph.ir import Graph, Op, flatten
+from remat.graph.ir import Graph, Op, Value, flatten
 from remat.graph.microbatches.equals import plainly
 from remat.graph.primitives import Kind
-from remat.graph.toolkit import bodies_of, makers
+from remat.graph.toolkit import bodies_of, links, makers
+
+# The values of a graph, each after the port of the op that it stands for.
+Links: TypeAlias = Sequence[tuple[int, Value]]
 
 
 @dataclass(frozen=True, eq=False)
 class Inside:
-    """A graph, and the op's port that each of its inputs and outputs stands for.
+    """A graph, with its inputs as `starts` and its outputs as `ends`.
 
-    Ports number an op's inputs, and then its outputs. A `backward` graph takes the op's `operands` and its
-    results' cotangents, and gives its operands' cotangents.
+    Ports number an op's inputs, and then its outputs. A `backward` graph takes the op's operands and its
+    results' `cotangents`, and gives its operands' cotangents.
     """
 
     graph: Graph
-    inputs: Sequence[int]
-    outputs: Sequence[int]
+    starts: Links
+    ends: Links
     backward: bool = False
-    operands: int = 0
+    cotangents: Links = ()
 
 
 def insides_of(op: Op) -> list[Inside]:
-    """The result of a while loop's test has no port."""
-    return [
-        Inside(within(op, flatten(body.jaxpr)), body.inputs, [p for p in body.outputs if p < len(op.ports)])
-        for body in bodies_of(op)
-    ]
+    return [_inside(op, body) for body in bodies_of(op)]
+
+
+def _inside(op: Op, body: Body, backward: bool = False) -> Inside:
+    """A backward rule's own results are left out. That of a while loop's test has no port."""
+    graph, first = flatten(body.jaxpr), len(op.outputs) if backward else 0
+    pairs, count = links(body, graph), len(graph.inputs)
+    ends = [(port, value) for port, value in pairs[count + first :] if port < len(op.ports)]
+    graph = within(op, replace(graph, outputs=graph.outputs[first:]))
+    return Inside(graph, pairs[:count], ends, backward, pairs[len(op.inputs) : count] if backward else ())
 
 
 def carried_ports(op: Op) -> Collection[int]:
@@ -47,11 +56,9 @@ def carried_ports(op: Op) -> Collection[int]:
 def rule_of(op: Op, moving: Sequence[int]) -> Inside:
     """The rule of a custom_jvp or a custom_vjp, when the `moving` operands vary. It may raise anything."""
     shard_maps = [eqn for eqn in op.callers if eqn.primitive.name == "shard_map"]
-    rule = _in_shard_maps(shard_maps, lambda: traced_rule(op, moving))
-    graph, backward = flatten(rule.jaxpr), op.name == "custom_vjp_call"
-    first = len(op.outputs) if backward else 0
-    graph = within(op, replace(graph, outputs=graph.outputs[first:]))
-    return Inside(graph, rule.inputs, rule.outputs[first:], backward, len(op.inputs))
+    return _inside(
+        op, _in_shard_maps(shard_maps, lambda: traced_rule(op, moving)), op.name == "custom_vjp_call"
+    )
 
 
 def _in_shard_maps(eqns: Sequence[JaxprEqn], trace: Callable[[], Body]) -> Body:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from remat._types import Array, Aval
 from remat.graph.axes import Cut, Mixing, Separation, Tile
 from remat.graph.derivatives import active_values
-from remat.graph.ir import Graph, Op, Value, is_inexact
+from remat.graph.ir import Graph, Op, Value
 from remat.graph.linearity import adds_up, is_affine
 from remat.graph.microbatches import refusals
 from remat.graph.microbatches.insides import Inside, to_prove
@@ -25,6 +25,7 @@ from remat.graph.microbatches.twins import TwinOps, Twins, match, site_of
 from remat.graph.primitives import Kind
 from remat.graph.primitives.axis_maps import SUMMED
 from remat.graph.toolkit import free_values, makers, reached
+from remat.trees.marks import sum_dtype
 
 _COMBINE = {
     **{"add": jnp.add, "max": jnp.maximum, "min": jnp.minimum, "prod": jnp.multiply},
@@ -70,8 +71,8 @@ class Partial(NamedTuple):
         if self.merge == "same":
             return parts[0]
         if self.cut is None:
-            wide = jnp.promote_types(aval.dtype, jnp.float32) if is_inexact(aval) else aval.dtype
-            return functools.reduce(_COMBINE[self.merge], [x.astype(wide) for x in parts]).astype(aval.dtype)
+            wide = [part.astype(sum_dtype(aval)) for part in parts]
+            return functools.reduce(_COMBINE[self.merge], wide).astype(aval.dtype)
         axis, shape = self.cut.axis, aval.shape
         if self.cut.outer == 1:
             return jnp.concatenate(parts, axis)
@@ -138,11 +139,10 @@ def prove(whole: Graph, parts: Mapping[int, Graph], claim: Claim) -> Proof | Ref
     """
     whole = to_prove(whole)
     attempt = _Attempt(whole, {size: to_prove(part) for size, part in parts.items()}, claim)
-    of_losses = set(makers(whole.ops, whole.outputs[: claim.losses], attempt.totals))
     deferred: set[Op] = set()
     while isinstance(found := attempt.run(deferred), Refusal):
         spoilt = reached(whole.ops, found.op.outputs)
-        more = {op for op in whole.ops if not spoilt.isdisjoint(op.outputs)} - of_losses - deferred
+        more = {op for op in whole.ops if not spoilt.isdisjoint(op.outputs)} - attempt.of_losses - deferred
         if not more or found.cause == refusals.SAME_DRAWS:
             break
         deferred |= more
@@ -157,9 +157,9 @@ class _Attempt:
         self.first = self.twins[max(parts)]
         pairs = {site_of(pair.op): pair for pairs in self.first.pairs.values() for pair in pairs}
         self.setting = SharedFacts(pairs, self.first.rules, claim.assumes, claim.assumes_sums)
-        self.prover = RowProver(whole, self.setting)
         self.variable = reached(whole.ops, [*whole.inputs, *claim.trained, *claim.keys])
         self.totals = self._totals()
+        self.of_losses = set(makers(whole.ops, whole.outputs[: claim.losses], self.totals))  # Never deferred.
 
     def _totals(self) -> set[Value]:
         """What is reduced from the known inputs alone and cheaply, such as the count of a mask."""
@@ -211,16 +211,18 @@ class _Attempt:
         counts = [op for op in whole_ops if self._drops_size(op)]
         late = {value for op in (*separation.after, *deferred) for value in op.outputs}
         # No row reaches the mean of a weight that is broadcast to all rows, so the finish can make all of it.
-        late |= reached(
-            whole_ops, (value for op in counts for value in op.outputs if value not in self.totals)
-        )
+        late |= reached(whole_ops, {value for op in counts for value in op.outputs} - self.totals)
         reportable = {v for v in {*self.variable, *claim.joined} - late if self._can_report(v, separation)}
         last = makers(whole.ops, whole.outputs, reportable)
         made = {value for op in last for value in op.outputs}
         reads = dict.fromkeys((*free_values(last), *whole.outputs))
         reported = [v for v in reads if v not in made and (v in reportable or v not in whole.constants)]
+        # The finish would need all rows for these.
+        whole_rows = (
+            op for op in last if op in separation.splits and not self.variable.isdisjoint(op.inputs)
+        )
         if stray := next(
-            (op for op in last if op in separation.splits and self._is_early(op, deferred)), None
+            (op for op in whole_rows if op in self.of_losses and not op.is_a(Kind.LAYOUT)), None
         ):
             return self.first.refusal(stray) or self._first_unlike() or Refusal(stray, refusals.OTHER_CODE)
         body = makers(needed, reported, self.totals)
@@ -235,7 +237,10 @@ class _Attempt:
             reports=tuple(self._report(value, separation) for value in reported),
             finish=replace(whole, inputs=tuple(reported), ops=tuple(last)),
             twins={size: twins.values for size, twins in self.twins.items()},
-            swaps={size: twins.swaps_in(read) for size, twins in self.twins.items()},
+            swaps={
+                size: {v: op for v, op in twins.swaps.items() if v in read}
+                for size, twins in self.twins.items()
+            },
             totals=tuple(sorted(self.totals & read)),
             drawn=frozenset(keys.intersection(claim.keys)),
             active=self.active,
@@ -248,19 +253,8 @@ class _Attempt:
         ports = ((pair.sized, len(pair.op.inputs)) for pair in self.first.pairs.get(op, ()))
         return any(any(sized[:count]) and not all(sized[count:]) for sized, count in ports)
 
-    def _is_early(self, op: Op, deferred: Collection[Op]) -> bool:
-        """Whether the finish would need all rows for an op that the losses depend on."""
-        return op not in deferred and op in self._of_losses and not self.variable.isdisjoint(op.inputs)
-
-    @functools.cached_property
-    def _of_losses(self) -> set[Op]:
-        """But for those that only lay out a result."""
-        ops = makers(self.whole.ops, self.whole.outputs[: self.claim.losses], self.totals)
-        return {op for op in ops if not op.is_a(Kind.LAYOUT)}
-
     def _is_linear(self, rule: Inside) -> bool:
-        graph = rule.graph
-        return adds_up(graph, graph.inputs[rule.operands :], graph.outputs, self.setting.trusts)
+        return adds_up(rule.graph, [v for _, v in rule.cotangents], rule.graph.outputs, self.setting.trusts)
 
     def _first_unlike(self) -> Refusal | None:
         found = (twins.refusal(op) for twins in self.twins.values() for op in self.whole.ops)

@@ -2,6 +2,10 @@
 
 A tile is computed by rewriting ops, but a part by running the user's own function on it. So here an op needs
 no way to be rewritten: it may draw random numbers, have any derivative rule, or be vouched for.
+
+    h = x @ w           the rows lie along axis 0 of x and of h
+    s = sum(h, 0)       summed: each part has a term of s
+    h - s               refused, since each row reads the total
 """
 
 from __future__ import annotations
@@ -13,6 +17,7 @@ from typing import NoReturn
 import jax
 
 from remat._types import Array
+from remat.compat.bodies import ports_of
 from remat.compat.jaxprs import inner_eqns
 from remat.graph.axes import Cut, Mixing, Prover, Separation, Split, Tile
 from remat.graph.axes.following import has_axis_rule
@@ -81,9 +86,10 @@ class RowProver(Prover):
         tracked = reached(ops, roots)
         optional = {op for op in ops if tracked.isdisjoint(op.outputs)}
         found = self.separate(ops, seeds, optional=optional, given=tracked)
-        if isinstance(found, Separation) and (op := found.narrowing_op()):
-            return Mixing(op, "picks some rows")
-        if isinstance(found, Separation):  # Rows that cross an op side by side were followed one at a time.
+        if isinstance(found, Separation):
+            if op := found.narrowing_op():
+                return Mixing(op, "picks some rows")
+            # Rows that cross an op side by side were followed one at a time.
             self.setting.splits.update((site_of(op), split) for op, split in found.splits.items())
         return found
 
@@ -96,11 +102,8 @@ class RowProver(Prover):
     def refusal(self, mixing: Mixing) -> Refusal:
         op, blames = mixing.op, self.setting.blames
         if op.is_a(Kind.CALL | Kind.LOOP) and site_of(op) not in self.setting.splits:
-            return (
-                Refusal(op, *blames[0])
-                if blames
-                else Refusal(op, refusals.HIDDEN_SUM if op.is_a(Kind.LOOP) else refusals.MIXES)
-            )
+            cause = refusals.HIDDEN_SUM if op.is_a(Kind.LOOP) else refusals.MIXES
+            return Refusal(op, *blames[0]) if blames else Refusal(op, cause)
         return Refusal(op, self.cause(mixing))
 
     def new_split(self, op: Op, port: int, cut: Cut) -> Split | None:
@@ -136,11 +139,8 @@ class RowProver(Prover):
         # One that is not tiled adds or drops an axis, which only its longer shape has.
         rank = max(map(len, op.shapes))
         pairs = zip(split.ports, op.shapes, strict=True)
-        return (
-            None
-            if any(isinstance(c, Cut) and len(s) == rank and c.axis in moved for c, s in pairs)
-            else split
-        )
+        is_along = any(isinstance(c, Cut) and len(s) == rank and c.axis in moved for c, s in pairs)
+        return None if is_along else split
 
     def _split_blocks(self, op: Op, port: int, cut: Cut) -> Split | None:
         """Joining or parting blocks that each have all the rows, as when two views share one pass."""
@@ -169,11 +169,8 @@ class RowProver(Prover):
             if (axis := pair.axis(other)) is None:
                 return None
             length = shapes[other][axis]
-            return (
-                replace(cut, axis=axis)
-                if length == shapes[port][cut.axis]
-                else Cut(axis, 1, length // rows or 1)
-            )
+            is_as_long = length == shapes[port][cut.axis]
+            return replace(cut, axis=axis) if is_as_long else Cut(axis, 1, length // rows or 1)
 
         cuts = [cut_of(other) for other in range(len(shapes))]
         inputs, outputs = cuts[: len(op.inputs)], cuts[len(op.inputs) :]
@@ -194,10 +191,7 @@ class RowProver(Prover):
         while count < len(cuts):
             count, found = len(cuts), []
             for inside, prover in zip(insides, provers, strict=True):
-                graph = inside.graph
-                links = list(
-                    zip((*inside.inputs, *inside.outputs), (*graph.inputs, *graph.outputs), strict=True)
-                )
+                links = [*inside.starts, *inside.ends]
                 separation = prover.separate_body([(value, cuts[p]) for p, value in links if p in cuts])
                 if isinstance(separation, Mixing):
                     if inside is rule and self.setting.blames[0][0] != refusals.NO_RULE:
@@ -210,8 +204,8 @@ class RowProver(Prover):
         summed = self._summed_ports(op, insides, found, cuts)
         if summed is None or (op.name == "shard_map" and not self._keeps_shards(op, cuts, summed, spread)):
             return None
-        states = [SUMMED if p in summed else cuts.get(p) for p in range(len(op.inputs) + len(op.outputs))]
-        return _split([cuts.get(p) for p in range(len(op.inputs))], states[len(op.inputs) :])
+        inputs, outputs = ports_of(op.eqn)
+        return _split([*map(cuts.get, inputs)], [SUMMED if p in summed else cuts.get(p) for p in outputs])
 
     def _summed_ports(
         self, op: Op, insides: Sequence[Inside], separations: Sequence[Separation], cuts: dict[int, Cut]
@@ -221,26 +215,16 @@ class RowProver(Prover):
         summed: set[int] = set()
         for inside, separation in pairs:
             after = reached(inside.graph.ops, separation.sums)
-            results = zip(inside.outputs, inside.graph.outputs, strict=True)
-            summed |= {port for port, value in results if value in after and not inside.backward}
+            summed |= {port for port, value in inside.ends if value in after and not inside.backward}
         for inside, separation in pairs:
-            graph = inside.graph
-            sums = [
-                v for o in separation.splits for v in o.outputs if v in separation.sums and not o.traits.merge
-            ]
-            ends = list(zip(inside.outputs, graph.outputs, strict=True))
-            adding = [
-                value for port, value in ends if (port not in cuts if inside.backward else port in summed)
-            ]
+            graph, ends = inside.graph, inside.ends
+            merged = {value for split in separation.splits if split.traits.merge for value in split.outputs}
+            sums = set(separation.sums) - merged
+            adding = [v for port, v in ends if (port not in cuts if inside.backward else port in summed)]
             # A part has only its own term of the cotangent of a result that all rows share.
-            starts = (
-                list(zip(inside.inputs, graph.inputs, strict=True))[len(op.inputs) :]
-                if inside.backward
-                else []
-            )
-            terms = [value for port, value in starts if port not in cuts and port not in summed]
+            terms = [value for port, value in inside.cotangents if port not in cuts and port not in summed]
             on_terms = reached(graph.ops, [*terms, *separation.sums])
-            stray = reached(graph.ops, set(separation.sums).difference(sums))
+            stray = reached(graph.ops, merged.intersection(separation.sums))
             if (
                 not adds_up(graph, [*sums, *terms], adding, self.setting.trusts)
                 or not stray.isdisjoint(adding)

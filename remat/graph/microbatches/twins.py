@@ -1,6 +1,11 @@
 """Pairing the ops of the whole batch's trace with those of a part's, from the results backwards.
 
 Where the two differ, the function has read the number of rows. A value is *sized* if its shape differs.
+
+    12 rows                 4 rows
+    s = sum(x)              s = sum(x)        twins, whose operand is sized
+    s / 12                  s / 4             twins, if the part swaps its constant for the whole's
+    x * iota(12)            x * iota(4)       unlike, since row 4 would be taken for row 0
 """
 
 from __future__ import annotations
@@ -12,7 +17,6 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
@@ -26,6 +30,7 @@ from remat.graph.microbatches.layouts import Arrangement
 from remat.graph.microbatches.refusals import Cause, Refusal
 from remat.graph.primitives import Kind
 from remat.graph.toolkit import reached
+from remat.trees.marks import is_key
 
 _SETTINGS = ("y", "k", "reverse", "new_dtype", "exponent_bits", "mantissa_bits", "fft_type", "fill_value")
 _SETTINGS_BY_AXIS = (
@@ -82,9 +87,6 @@ class Twins:
     rules: dict[Hashable, Inside] = field(default_factory=dict)
     unlike: dict[Op | None, tuple[Cause, Op | None]] = field(default_factory=dict)
 
-    def swaps_in(self, values: Collection[Value]) -> dict[Value, Op | None]:
-        return {value: reader for value, reader in self.swaps.items() if value in values}
-
     def refusal(self, op: Op) -> Refusal | None:
         return Refusal(op, *self.unlike[op]) if op in self.unlike else None
 
@@ -108,13 +110,11 @@ class _Matcher:
         found.values.update(ends)
         queue: list[tuple[Value, Value, Op | None, int]] = [(ours, theirs, None, 0) for ours, theirs in ends]
         while queue:
-            ours, theirs, reader, port = queue.pop()
-            found.values.setdefault(ours, theirs)
-            if _is_empty(self.whole.avals[ours]) and _is_empty(self.part.avals[theirs]):
+            top, their_top, reader, port = queue.pop()
+            found.values.setdefault(top, their_top)
+            if _is_empty(self.whole.avals[top]) and _is_empty(self.part.avals[their_top]):
                 continue  # Such as the first and last rows, which `jnp.pad` repeats 0 times.
-            laid, other = _layout_of(ours, self.ours), _layout_of(theirs, self.theirs)
-            top, ours = ours, laid[-1].inputs[0] if laid else ours
-            theirs = other[-1].inputs[0] if other else theirs
+            (laid, ours), (other, theirs) = _layout_of(top, self.ours), _layout_of(their_top, self.theirs)
             op, twin = self.ours.get(ours), self.theirs.get(theirs)
             factors = self._regrouped(op, twin) if op and twin else []
             if (laid or other) and not factors:  # Each order of products leaves its own order of axes.
@@ -155,18 +155,17 @@ class _Matcher:
         if ours not in self.whole.constants or theirs not in self.part.constants:
             if self.inputs.get(ours) != theirs:
                 self._fail(self.ours.get(ours, reader), refusals.OTHER_CODE)
-        elif not _are_equal(
-            self.meant.setdefault(theirs, self.whole.constants[ours]), self.whole.constants[ours]
-        ):
+            return
+        constant, a, b = self.whole.constants[ours], self.whole.avals[ours], self.part.avals[theirs]
+        if not _are_equal(self.meant.setdefault(theirs, constant), constant):
             self._fail(reader, refusals.POSITION)  # One swap cannot serve both of its readers.
-        elif not _are_equal(self.whole.constants[ours], self.part.constants[theirs]):
-            a, b = self.whole.avals[ours], self.part.avals[theirs]
-            if (a.shape, a.dtype) != (b.shape, b.dtype) or self.found.values.setdefault(
+        elif not _are_equal(constant, self.part.constants[theirs]):
+            if (a.shape, a.dtype) == (b.shape, b.dtype) and self.found.values.setdefault(
                 ours, theirs
-            ) != theirs:
-                self._fail(reader, refusals.POSITION)
-            else:
+            ) == theirs:
                 self.found.swaps[ours] = reader
+            else:
+                self._fail(reader, refusals.POSITION)
 
     def _ops(self, pair: TwinOps) -> Iterator[tuple[Value, Value, Op, int]]:
         """Record the pair, and give the pairs of values that it calls for."""
@@ -229,10 +228,10 @@ class _Matcher:
     def _inside(self, op: Op, body: Inside, other: Inside, moving: Sequence[int]) -> None:
         graph, ports = body.graph, op.ports
         if (len(graph.inputs), len(graph.outputs)) != (len(other.graph.inputs), len(other.graph.outputs)):
-            return self._fail(op, refusals.OTHER_CODE)
-        links = list(zip(body.inputs, graph.inputs, strict=True))
-        keys = [value for port, value in links if port < len(op.inputs) and ports[port] in self.keyed]
-        varied = [value for port, value in links if port in moving and is_inexact(graph.avals[value])]
+            self._fail(op, refusals.OTHER_CODE)
+            return
+        keys = [value for port, value in body.starts if port < len(op.inputs) and ports[port] in self.keyed]
+        varied = [value for port, value in body.starts if port in moving and is_inexact(graph.avals[value])]
         inner = match(graph, other.graph, keys, active_values(graph, varied, graph.outputs))
         self.found.pairs[op] += [pair for pairs in inner.pairs.values() for pair in pairs]
         self.found.layouts[op] += [each for own in inner.layouts.values() for each in own]
@@ -243,23 +242,23 @@ class _Matcher:
             self._fail(op, cause, culprit or blamed)
         for reader in inner.swaps.values():
             self._fail(op, refusals.SIZE_INSIDE, reader)
-        return None
 
 
-def _layout_of(value: Value, producers: Mapping[Value, Op]) -> list[Op]:
+def _layout_of(value: Value, producers: Mapping[Value, Op]) -> tuple[list[Op], Value]:
+    """The layout ops that make `value`, last first, and what they start from."""
     ops = []
     while (op := producers.get(value)) and op.is_a(Kind.LAYOUT):
         ops.append(op)
         value = op.inputs[0]
-    return ops
+    return ops, value
 
 
 def _factors(product: Op, producers: Mapping[Value, Op]) -> list[tuple[Value, tuple[int, ...]]]:
     """What the products on one line multiply, each with the ports that lead to it."""
     found = []
     for port, value in enumerate(product.inputs):
-        while (op := producers.get(value)) and op.is_a(Kind.LAYOUT):
-            value = op.inputs[0]
+        _, value = _layout_of(value, producers)
+        op = producers.get(value)
         is_inner = op and op.name == "dot_general" and op.source == product.source
         inner = _factors(op, producers) if op and is_inner else [(value, ())]
         found += [(factor, (port, *path)) for factor, path in inner]
@@ -312,7 +311,7 @@ def _are_equal(ours: Array, theirs: Array) -> bool:
 
 
 def _entries(constant: Array) -> NDArray[np.generic]:
-    if jnp.issubdtype(getattr(constant, "dtype", float), jax.dtypes.prng_key):
+    if is_key(constant):
         with jax.ensure_compile_time_eval():
             return np.asarray(jax.random.key_data(constant))
     return np.asarray(constant)

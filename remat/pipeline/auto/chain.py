@@ -198,10 +198,8 @@ class OpChain:
             changes[index + 1] += self.graph.size_bytes(value)
             changes[last_read.get(value, index) + 1] -= self.graph.size_bytes(value)
         after_matmul = [False, *(op.is_a(Kind.MATMUL) for op in self.ops), False]
-        return [
-            width * (1 + flag)
-            for width, flag in zip(itertools.accumulate(changes), after_matmul, strict=True)
-        ]
+        widths = itertools.accumulate(changes)
+        return [width * (1 + flag) for width, flag in zip(widths, after_matmul, strict=True)]
 
 
 def _reads(op: Op, values: set[Value]) -> bool:

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 import jax
 from jax import ShapeDtypeStruct
-from jax.sharding import Mesh
 
 from remat._types import Array, Function, PyTree
 from remat._units import Size
@@ -22,15 +20,15 @@ from remat.pipeline.auto.parameters.ownership import Ownership
 from remat.pipeline.auto.split import CutLoss, LossSignature, divide, make_split
 from remat.pipeline.auto.summary import AutoPipelinePlan, summarise
 from remat.pipeline.batches import count_rows, microbatch_sizes, row_unit
-from remat.pipeline.compile.microbatches.keywords import key_for
+from remat.pipeline.compile.calling import key_for, needs_key
 from remat.pipeline.compile.microbatches.reductions import Reduction
-from remat.pipeline.devices import arrange, meshes_of, type_on
+from remat.pipeline.devices import Devices, arrange, meshes_of, type_on
 from remat.pipeline.runtime.cotangents import Scaler
 from remat.pipeline.runtime.executor import Executor, StageArguments, gather
 from remat.pipeline.runtime.gradients import added, as_gradients
 from remat.pipeline.runtime.optimizer import across_stages
+from remat.pipeline.runtime.recording import TracePath
 from remat.pipeline.schedules import Schedule
-from remat.placement import ProcessMesh
 from remat.regions.dissolving import dissolved
 from remat.trees.marks import thaw
 from remat.trees.partition import partition
@@ -46,7 +44,7 @@ _SPLITS_KEPT = 32
 def auto_pipeline(
     loss_fn: Function,
     *,
-    devices: Sequence[jax.Device | Mesh | ProcessMesh] | jax.Device | Mesh | ProcessMesh | None = None,
+    devices: Devices | None = None,
     microbatches: int,
     schedule: str | Schedule = "1f1b",
     chunks: int | None = None,
@@ -128,7 +126,7 @@ class AutoPipeline:
         *,
         key: Array | None = None,
         loss_scale: Scaler = None,
-        trace: str | os.PathLike[str] | None = None,
+        trace: TracePath = None,
     ) -> tuple[PyTree, list[PyTree]]:
         """`(loss, gradients)`, or `((loss, aux), gradients)`. The gradients are placed as `params` are.
 
@@ -138,22 +136,16 @@ class AutoPipeline:
             trace: A file to record the step in, as a Chrome trace.
         """
         split, arguments = _agreed(lambda: self._call(params, batch, key))
-        loss, aux, found = self._executor.value_and_grad(arguments, loss_scale=loss_scale, trace=trace)
-        assert found is not None
+        loss, aux, found = self._executor.value_and_grad(arguments, loss_scale, trace)
         gradients = list(map(as_gradients, params, self._at_owners(split, found)))
         return (loss, aux) if self._loss.has_aux else loss, gradients
 
     def evaluate(
-        self,
-        params: Sequence[PyTree],
-        batch: PyTree,
-        *,
-        key: Array | None = None,
-        trace: str | os.PathLike[str] | None = None,
+        self, params: Sequence[PyTree], batch: PyTree, *, key: Array | None = None, trace: TracePath = None
     ) -> PyTree:
         """The loss, or `(loss, aux)`, from forward passes that keep no activations."""
         _, arguments = _agreed(lambda: self._call(params, batch, key))
-        loss, aux, _ = self._executor.evaluate(arguments, trace=trace)
+        loss, aux = self._executor.evaluate(arguments, trace)
         return (loss, aux) if self._loss.has_aux else loss
 
     def plan_for(self, params: PyTree, batch: PyTree, *, key: Array | None = None) -> AutoPipelinePlan:
@@ -187,7 +179,7 @@ class AutoPipeline:
             raise ValueError(
                 "These parameters are already placed. Give your own tree, as `gather` returns it."
             )
-        if key is None and _needs_key(self._loss.loss_fn):
+        if key is None and needs_key(self._loss.loss_fn):
             key = jax.eval_shape(jax.random.key, 0)
         return self._split(form, batch, key, layout)
 
@@ -239,14 +231,6 @@ class AutoPipeline:
 def _agreed(work: Callable[[], T]) -> T:
     """If the loss fails to trace in one process, the others must not go on to wait for it."""
     return hosts.agreed(work, lambda _: ["cutting the loss"])
-
-
-def _needs_key(fun: Function) -> bool:
-    try:
-        key_for(fun, None)
-    except TypeError:
-        return True
-    return False
 
 
 def _joined_type(parts: Sequence[Array], axis: int) -> Array | ShapeDtypeStruct:

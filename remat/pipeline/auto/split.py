@@ -20,21 +20,16 @@ from remat.pipeline.auto.chain import StageGraph
 from remat.pipeline.auto.parameters.abstract import AbstractTree, ArrayOrType
 from remat.pipeline.auto.parameters.ownership import Ownership
 from remat.pipeline.auto.partitioning import chain_of, choose_cuts
-from remat.pipeline.compile import steps
+from remat.pipeline.batches import with_rows
+from remat.pipeline.compile.calling import call_stateless
 from remat.pipeline.compile.microbatches.editing import opened
-from remat.pipeline.compile.microbatches.microbatching import (
-    Microbatched,
-    Roles,
-    Traced,
-    microbatched,
-)
+from remat.pipeline.compile.microbatches.microbatching import Microbatched, Roles, Traced, microbatched
 from remat.pipeline.compile.microbatches.reductions import Reduction
 from remat.pipeline.compile.objectives import Objective
-from remat.pipeline.compile.passes import call_stateless
 from remat.pipeline.compile.stages import Microbatch, StageFunction
+from remat.pipeline.compile.steps import PipelineSpec, StepSignature
 from remat.pipeline.runtime.executor import StageArguments
-from remat.pipeline.runtime.gradients import wants_gradient
-from remat.trees.partition import Static, partition
+from remat.trees.partition import Static, partition, wants_gradient
 
 
 @dataclass(frozen=True)
@@ -69,7 +64,7 @@ class CutLoss:
     def trained(self) -> list[list[int]]:
         """For each stage, the pieces that it differentiates: its own, and the tied ones that it reads."""
         form, pieces = self.shapes.params, self.layout.pieces
-        wanted = wants_gradient(form.static.fill(form.avals))
+        wanted = wants_gradient(form.avals, form.static)
         return [[position for position in held if wanted[pieces[position].leaf]] for held in self.held]
 
     @functools.cached_property
@@ -112,12 +107,9 @@ class CutLoss:
         return [leaf for leaf, value in enumerate(totals.inputs) if value in read]
 
 
-def divide(
-    layout: steps.PipelineSpec, signature: steps.StepSignature
-) -> tuple[list[StageFunction], Objective]:
+def divide(layout: PipelineSpec, signature: StepSignature) -> tuple[list[StageFunction], Objective]:
     """The stages and the objective of the split that `CutLoss.arguments` put among the extras."""
-    extras = signature.inputs[0].extras
-    split = extras.static.fill(extras.shapes)[0].split
+    split = signature.inputs[0].extras.types[0].split
     return [functools.partial(_run_stage, index) for index in range(len(layout.stages))], split.loss.objective
 
 
@@ -160,7 +152,7 @@ def make_split(
     def traced(size: int, unrolled: Collection[Source]) -> Traced:
         jaxpr, aux = jaxpr_of(size)
         check_op_count(jaxpr)
-        return Traced(opened(jaxpr, unrolled), aux)
+        return opened(jaxpr, unrolled), aux
 
     trained = [position for position, mark in enumerate(params.static.frozen) if not mark]
     batch = range(len(params.avals), len(params.avals) + len(shapes.batch.avals))
@@ -177,15 +169,13 @@ def make_split(
 def _trace(loss: Reduction, shapes: LossSignature, rows: int) -> tuple[Jaxpr, Static]:
     """A jaxpr from the parameters, the batch and the key to the terms and aux's arrays, and aux's rest."""
     params, batch = shapes.params, shapes.batch
-    found: list[Static] = []
 
-    def flat(weights: list[Array], data: list[Array], keys: list[Array]) -> list[Array]:
+    def flat(weights: list[Array], data: list[Array], keys: list[Array]) -> PyTree:
         options = {"key": keys[0]} if keys else {}
         result = call_stateless(loss.loss_fn, params.fill(weights), batch.fill(data), **options)
         terms, aux = loss.unpack(result)
-        arrays, static = partition(aux)
-        found.append(static)
-        return [*terms, *arrays]
+        return terms, *partition(aux)
 
-    data = [aval.update(shape=(rows, *aval.shape[1:])) if aval.shape else aval for aval in batch.avals]
-    return jax.make_jaxpr(flat)(list(params.avals), data, list(shapes.key)), found[-1]
+    args = params.avals, with_rows(batch.avals, rows), shapes.key
+    jaxpr, (_, _, aux) = jax.make_jaxpr(flat, return_shape=True)(*args)
+    return jaxpr, aux

@@ -116,7 +116,7 @@ def _stage(split: CutLoss, compiled: CompiledStage, flops: int) -> StageSummary:
 def _device(stages: Sequence[CompiledStage], plan: PipelinePlan) -> DeviceSummary:
     jobs = [stage.job for stage in stages]
     trained = [shape for job in jobs for shape in job.inputs.params.shapes]
-    extras = (job.inputs.extras.static.fill(job.inputs.extras.shapes)[0] for job in jobs)
+    extras = (job.inputs.extras.types[0] for job in jobs)
     return DeviceSummary(
         name=_span([str(device) for device in jobs[0].mesh.devices.flat]),
         stages=tuple(job.index for job in jobs),

@@ -7,6 +7,7 @@ totals in the same executable, so a microbatch's own gradients never outlive the
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +16,15 @@ from jax.extend.core import Jaxpr
 from jax.sharding import Mesh, NamedSharding
 
 from remat._types import Array, PyTree
-from remat.graph.ir import Env, Value, flatten, is_call_or_checkpoint
+from remat.graph.ir import Env, Graph, Value, flatten, is_call_or_checkpoint, run
 from remat.graph.partitions import partition_of, spec_of, splits
-from remat.pipeline.compile.passes import Subgraph
 from remat.pipeline.devices import is_local, replicated
 from remat.targets.measuring import Measurement, measure
 from remat.targets.target import Target
+from remat.trees.marks import sum_dtype
+
+# What a call sends on, and a tiny array that is ready when all its results are.
+Issued: TypeAlias = tuple[list[Array], Array | None]
 
 
 class MeshProgram:
@@ -29,27 +33,26 @@ class MeshProgram:
     If the program does not fit the devices, `measurement` says so, and it cannot be called.
 
     Args:
-        types: The type and the sharding of each value that the program reads.
-        writes: The values to keep for later programs. The compiler chooses their shardings.
+        program: Its outputs are kept for later programs. The compiler chooses their shardings.
+        types: The type and the sharding of each value so far. Those of the new outputs are added.
         sends: The values to return, each with the type that it must have.
         gradients: For each parameter, the value to add to its running total, which is donated.
     """
 
     def __init__(
         self,
-        program: Subgraph,
+        program: Graph,
         mesh: Mesh,
-        types: Mapping[Value, ShapeDtypeStruct],
-        writes: Sequence[Value],
-        *,
+        types: dict[Value, ShapeDtypeStruct],
         sends: Sequence[tuple[Value, ShapeDtypeStruct]] = (),
         gradients: Mapping[Value, Value] | None = None,
     ) -> None:
         gradients = gradients or {}
-        self.reads, self.writes, self._sources = program.reads, tuple(writes), tuple(gradients)
+        writes = [value for value in program.outputs if value not in types]
+        self.reads, self.writes, self._sources = program.inputs, writes, tuple(gradients)
 
-        def run(reads: list[Array], totals: list[Array]) -> PyTree:
-            env = program(dict(zip(program.reads, reads, strict=True)))
+        def apply(reads: list[Array], totals: list[Array]) -> PyTree:
+            run(program.ops, env := program.environment(reads))
             added = zip(totals, gradients.values(), strict=True)
             sums = [total + jnp.asarray(env[value]).astype(total.dtype) for total, value in added]
             return [env[value] for value in writes], [env[value] for value, _ in sends], sums, False
@@ -57,8 +60,8 @@ class MeshProgram:
         totals = [total_type(types[source]) for source in gradients]
         whole = replicated(mesh)
         pinned = [shape.sharding for _, shape in sends], [total.sharding for total in totals], whole
-        jitted = jax.jit(run, donate_argnums=1, out_shardings=(None if mesh.size > 1 else whole, *pinned))
-        read = [types[value] for value in program.reads]
+        jitted = jax.jit(apply, donate_argnums=1, out_shardings=(None if mesh.size > 1 else whole, *pinned))
+        read = [types[value] for value in program.inputs]
         traced = jitted.trace(read, totals)
         shapes = traced.out_info[0]
         shardings = jax.tree.map(lambda _: whole, shapes)
@@ -71,10 +74,10 @@ class MeshProgram:
         elif mesh.size > 1:
             shardings = _likely_shardings(traced.jaxpr, [*read, *totals], mesh)[: len(writes)]
         placed = jax.tree.map(lambda shape, sharding: shape.update(sharding=sharding), shapes, shardings)
-        self.types = dict(zip(writes, placed, strict=True))
+        types.update(zip(writes, placed, strict=True))
 
-    def __call__(self, env: Env, totals: Env) -> tuple[list[Array], Array | None]:
-        """Update `env` and `totals`. Returns what is sent, and a tiny array that is ready when all are."""
+    def __call__(self, env: Env, totals: Env) -> Issued:
+        """Update `env` and `totals`."""
         if self.compiled is None:
             return [], None
         reads = [env[value] for value in self.reads]
@@ -95,4 +98,4 @@ def _likely_shardings(jaxpr: Jaxpr, args: Sequence[ShapeDtypeStruct], mesh: Mesh
 
 def total_type(shape: ShapeDtypeStruct) -> ShapeDtypeStruct:
     """The type in which gradients of this type add up: never narrower than float32."""
-    return shape.update(dtype=jnp.float32) if shape.dtype.itemsize < 4 else shape
+    return shape if (dtype := sum_dtype(shape)) == shape.dtype else shape.update(dtype=dtype)

@@ -10,8 +10,6 @@ import jax
 import jax.numpy as jnp
 
 from remat._types import Array
-from remat.pipeline.compile.stages import CompiledStage
-from remat.pipeline.devices import replicated
 from remat.trees.partition import Static
 
 # For each term, or each report, what every microbatch gave.
@@ -36,24 +34,13 @@ class Objective:
     loss: Callable[[Sequence[Array], Columns], Array] | None = None
     rescales: bool = True
 
-
-class Finish:
-    """The program that turns the outputs of all microbatches into the loss, the metrics and the slopes.
-
-    The slopes are the loss's derivatives by each of the terms.
-    """
-
-    def __init__(self, objective: Objective, lasts: Sequence[CompiledStage]) -> None:
-        self._objective = objective
-        self.run = jax.jit(self._summarise, out_shardings=replicated(lasts[0].job.mesh))
-        self.shapes = self.run.eval_shape([list(last.result.shapes) for last in lasts])
-
-    def _summarise(self, outputs: list[list[Array]]) -> tuple[Array, list[Array], list[Array]]:
-        objective, columns = self._objective, list(zip(*outputs, strict=True))
-        terms, reports = columns[: objective.terms], columns[objective.terms :]
+    def finish(self, outputs: list[list[Array]]) -> tuple[Array, list[Array], list[Array]]:
+        """From the outputs of all microbatches, the loss, the metrics and the loss's slope by each term."""
+        columns = list(zip(*outputs, strict=True))
+        terms, reports = columns[: self.terms], columns[self.terms :]
         totals = [jnp.stack(column).sum(0) for column in terms]
-        metrics = objective.metrics(terms, reports)
-        if objective.loss is None:
+        metrics = self.metrics(terms, reports)
+        if self.loss is None:
             return totals[0], metrics, []
-        loss, slopes = jax.value_and_grad(objective.loss)(totals, reports)
+        loss, slopes = jax.value_and_grad(self.loss)(totals, reports)
         return loss, metrics, slopes

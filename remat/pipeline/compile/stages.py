@@ -9,27 +9,25 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jax import ShapeDtypeStruct
+from jax import ShapeDtypeStruct, lax
 from jax.sharding import Mesh
 
 from remat._types import Array, PyTree
 from remat.compat.failures import may_fail_late, with_prefix
 from remat.compat.jaxprs import inner_eqns
-from remat.graph.ir import Value
 from remat.pipeline.batches import rows_of, with_whole_rows
 from remat.pipeline.compile.executables import MeshProgram
-from remat.pipeline.compile.passes import Subgraph, differentiate, known_zeros
+from remat.pipeline.compile.passes import differentiate, known_zeros
 from remat.pipeline.devices import replicated
 from remat.planner.stages import StagePlan
-from remat.trees.marks import is_inexact
-from remat.trees.partition import Static, partition
+from remat.trees.partition import Static, partition, wants_gradient
 
 
 @dataclass(frozen=True)
@@ -77,8 +75,8 @@ class Tree:
         return cls(tuple(map(type_of, arrays)), static)
 
     @property
-    def wanted(self) -> list[bool]:
-        return [is_inexact(s) and not mark for s, mark in zip(self.shapes, self.static.frozen, strict=True)]
+    def types(self) -> PyTree:
+        return self.static.fill(self.shapes)
 
 
 @dataclass(frozen=True)
@@ -119,8 +117,9 @@ class Job:
     @property
     def wanted(self) -> list[bool]:
         """For each argument of `flat`, whether it needs a gradient."""
-        others = len(self.inputs.shapes) - len(self.inputs.params.shapes)
-        flags = [*self.inputs.params.wanted, *[False] * others, *self.x_wanted, False]
+        params = self.inputs.params
+        others = len(self.inputs.shapes) - len(params.shapes)
+        flags = [*wants_gradient(params.shapes, params.static), *[False] * others, *self.x_wanted, False]
         return [flag and self.kinds != "F" for flag in flags]
 
     def flat(self, *arrays: Array) -> list[Array]:
@@ -140,16 +139,17 @@ class Job:
             key = jax.random.fold_in(jax.random.fold_in(key, self.index), number)
         microbatch = Microbatch(batch, extras, key, self.rows, number, lambda: rows(0, self.total_rows))
         result = self.fun(self.inputs.params.static.fill(params), self.x.static.fill(x), microbatch)
-        return flattened(
-            (result[0], jax.lax.stop_gradient(result[1])) if self.is_last else result, self.results
-        )
+        outputs, static = flattened((result[0], lax.stop_gradient(result[1])) if self.is_last else result)
+        self.results.append(static)
+        return outputs
 
 
-def flattened(result: PyTree, structures: list[Static]) -> list[Array]:
-    """The arrays of a stage's result, of which the frozen ones get no gradient. Appends its structure."""
+def flattened(result: PyTree) -> tuple[list[Array], Static]:
+    """The arrays of a stage's result, of which the frozen ones get no gradient, and the rest of it."""
     arrays, static = partition(result, ordered=True)
-    structures.append(static)
-    return [jax.lax.stop_gradient(x) if mark else x for x, mark in zip(arrays, static.frozen, strict=True)]
+    return [
+        lax.stop_gradient(x) if mark else x for x, mark in zip(arrays, static.frozen, strict=True)
+    ], static
 
 
 class CompiledStage:
@@ -194,8 +194,8 @@ class CompiledStage:
     def _compile(self) -> None:
         job, passes = self.job, self.passes
         self.types = dict(zip(passes.fixed + passes.varying, job.inputs.shapes + job.varying, strict=True))
-        self.prepare = self._executable(passes.prepare, passes.prepare.writes)
-        self.actions = {"F": self._executable(passes.forward, passes.forward.writes)}
+        self.prepare = MeshProgram(passes.prepare, job.mesh, self.types)
+        self.actions = {"F": MeshProgram(passes.forward, job.mesh, self.types)}
         self.result = Tree(tuple(self.types[value] for value in passes.outputs), job.results[-1])
         pairs = zip(passes.seeds, self.result.shapes, strict=True)
         seeds = {seed: shape for seed, shape in pairs if seed is not None}
@@ -209,20 +209,10 @@ class CompiledStage:
         backward = self.passes.backward[kind]
         summed = {source: value for source, value in backward.gradients.items() if source in self.trained}
         sends = [(v, self.types[source]) for source, v in backward.gradients.items() if source not in summed]
-        needed = self.passes.backward["W"].program.reads if kind == "I" else ()
-        return self._executable(backward.program, needed, sends, summed)
-
-    def _executable(
-        self,
-        program: Subgraph,
-        writes: Sequence[Value],
-        sends: Sequence[tuple[Value, ShapeDtypeStruct]] = (),
-        gradients: Mapping[Value, Value] | None = None,
-    ) -> MeshProgram:
-        new = [value for value in writes if value not in self.types]
-        executable = MeshProgram(program, self.job.mesh, self.types, new, sends=sends, gradients=gradients)
-        self.types |= executable.types
-        return executable
+        needed = self.passes.backward["W"].program.inputs if kind == "I" else ()
+        return MeshProgram(
+            replace(backward.program, outputs=needed), self.job.mesh, self.types, sends, summed
+        )
 
     @functools.cached_property
     def calls_back(self) -> bool:

@@ -15,14 +15,13 @@ from typing import TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import ShapeDtypeStruct
 from jax.sharding import Mesh
 from numpy.typing import NDArray
 
 from remat._types import Array
 from remat.pipeline import hosts
 from remat.pipeline.compile.executables import total_type
-from remat.pipeline.compile.objectives import Finish, Objective
+from remat.pipeline.compile.objectives import Objective
 from remat.pipeline.compile.stages import CompiledStage, Inputs, Job, Stage, StageFunction, Tree, blamed
 from remat.pipeline.devices import is_local, replicated, type_on
 from remat.pipeline.schedules import Action, Schedule
@@ -67,8 +66,8 @@ class CompiledStep:
         chains = {rows: self._chain(rows) for rows in dict.fromkeys(sizes)}
         self.stages = [chains[rows] for rows in sizes]
         self.variants = list(chains.values())
-        lasts = [chain[-1] for chain in self.stages]
-        self.summary = Finish(self.objective, lasts)
+        self.finish = jax.jit(self.objective.finish, out_shardings=replicated(layout.meshes[-1]))
+        self.finished = self.finish.eval_shape([list(chain[-1].result.shapes) for chain in self.stages])
         self.totals = [_Totals(stage) for stage in self.stages[0]]
 
     @functools.cached_property
@@ -126,11 +125,15 @@ class _Totals:
     """The running sums of one stage's gradients: how they start, and how they end."""
 
     def __init__(self, stage: CompiledStage) -> None:
-        self.shapes = [stage.types[value] for value in stage.trained]
-        self.is_narrow = any(total_type(shape) != shape for shape in self.shapes)
-        shardings = [shape.sharding for shape in self.shapes]
-        self.zeros = jax.jit(functools.partial(_zeros, self.shapes), out_shardings=shardings)
-        finish = functools.partial(_finished, self.shapes)
+        self.shapes = shapes = [stage.types[value] for value in stage.trained]
+        self.is_narrow = any(total_type(shape) != shape for shape in shapes)
+
+        def finish(totals: Sequence[Array], factor: Array | None) -> list[Array]:
+            scaled = (total if factor is None else total * factor for total in totals)
+            return [total.astype(shape.dtype) for total, shape in zip(scaled, shapes, strict=True)]
+
+        shardings = [shape.sharding for shape in shapes]
+        self.zeros = jax.jit(lambda: [jnp.zeros_like(total_type(s)) for s in shapes], out_shardings=shardings)
         self.finish = jax.jit(finish, donate_argnums=() if self.is_narrow else 0, out_shardings=shardings)
 
 
@@ -144,24 +147,12 @@ def _without_zero_cotangents(chain: list[CompiledStage]) -> list[CompiledStage]:
     return chain
 
 
-def _zeros(shapes: Sequence[ShapeDtypeStruct]) -> list[Array]:
-    return [jnp.zeros_like(total_type(shape)) for shape in shapes]
-
-
-def _finished(
-    shapes: Sequence[ShapeDtypeStruct], totals: Sequence[Array], factor: Array | None
-) -> list[Array]:
-    scaled = (total if factor is None else total * factor for total in totals)
-    return [total.astype(shape.dtype) for total, shape in zip(scaled, shapes, strict=True)]
-
-
 def _order(schedule: Schedule, microbatches: int, trains: bool) -> list[Action]:
+    actions = [action for action in schedule.order() if action.microbatch < microbatches]
     if trains:
-        return [action for action in schedule.order() if action.microbatch < microbatches]
-    forwards = (
-        Action(stage, "F", index) for index in range(microbatches) for stage in range(schedule.stages)
-    )
-    return sorted(forwards, key=lambda action: action.stage + action.microbatch)
+        return actions
+    forwards = (action for action in actions if action.kind == "F")
+    return sorted(forwards, key=lambda action: (action.stage + action.microbatch, action.microbatch))
 
 
 def _on_each_device(array: NDArray[np.int32], mesh: Mesh) -> Array:

@@ -14,11 +14,10 @@ from remat.pipeline.nodes.programs import NodePrograms, NodeSignature, NodeTrace
 from remat.pipeline.nodes.sharing import NodeParams
 from remat.pipeline.nodes.sums import Sums
 from remat.pipeline.runtime.cotangents import Scaler, cotangents_for, is_entry, scale_of
-from remat.pipeline.runtime.gradients import wants_gradient
 from remat.placement.guard import CacheInfo
 from remat.trees.callables import as_tree
 from remat.trees.marks import is_inexact
-from remat.trees.partition import partition
+from remat.trees.partition import partition, wants_gradient
 from remat.trees.ties import Ties, hollowed
 
 
@@ -76,16 +75,16 @@ class ScheduleNode:
         params, given = hollowed(self._params.checked()), hollowed(inputs)
         fixed, shared = partition((params, as_tree(self.fwd_func)))
         varying, own = partition((given, self.labels, kwargs, self._divisor()), ordered=True)
-        wanted = (*_padded(wants_gradient(params), len(fixed)), *_padded(wants_gradient(given), len(varying)))
+        wanted = (*_wanted(params, len(fixed)), *_wanted(given, len(varying)))
         # The caller may refill a NumPy buffer before the backward pass reads it.
         varying = [array.copy() if isinstance(array, np.ndarray) else array for array in varying]
         outputs, made, trace = self._compiled.forward(NodeSignature(shared, own, wanted), fixed, varying)
         passes = trace.passes
         known = dict(zip((*passes.fixed, *passes.varying), (*fixed, *varying), strict=True)) | made
-        reads = {value: known[value] for value in passes.backward["B"].program.reads if value in known}
+        reads = {value: known[value] for value in passes.backward["B"].program.inputs if value in known}
         self._pending = _Pending(trace, reads, self.params, _gradient_positions(inputs))
-        self.inputs, self.outputs = inputs, trace.result.fill(map(shape_of, outputs))
-        return trace.result.fill(outputs)
+        self.inputs, self.outputs = inputs, trace.result.static.fill(map(shape_of, outputs))
+        return trace.result.static.fill(outputs)
 
     def backward(self, output_grad: PyTree = None, scaler: Scaler = None) -> tuple[Array | None, ...]:
         """The gradient of each leaf of the inputs, None where none is wanted. Then resets the node.
@@ -98,9 +97,9 @@ class ScheduleNode:
         trace = pending.trace
         cotangents: Sequence[Array | np.ndarray | None]
         if output_grad is None:
-            cotangents = [scale_of(scaler, "scaler")] * len(trace.shapes)
+            cotangents = [scale_of(scaler, "scaler")] * len(trace.result.shapes)
         else:
-            cotangents = cotangents_for(trace.result.fill(trace.shapes), output_grad, repr(self))
+            cotangents = cotangents_for(trace.result.types, output_grad, repr(self))
         totals = self._sums.behind(self.param_grads, pending.params, repr(self))
         sums, gradients = self._compiled.backward(trace, pending.reads, cotangents, totals)
         if pending.params is not None:
@@ -188,5 +187,7 @@ def _gradient_positions(inputs: PyTree) -> list[int | None]:
     return [None if origin is None else positions[origin] for origin in origins]
 
 
-def _padded(flags: Sequence[bool], length: int) -> list[bool]:
-    return [*flags, *[False] * (length - len(flags))]
+def _wanted(tree: PyTree, length: int) -> list[bool]:
+    """Which of `length` arrays want a gradient. The first are those of `tree`, and no other does."""
+    flags = wants_gradient(*partition(tree))
+    return flags + [False] * (length - len(flags))

@@ -16,8 +16,10 @@ import jax.numpy as jnp
 from jax import ShapeDtypeStruct
 
 from remat._types import Array, Function, PyTree
-from remat.graph.ir import Env
-from remat.pipeline.compile.passes import Passes, call_stateless, differentiate, run_with_zeros
+from remat.graph.ir import Env, run
+from remat.pipeline.compile.calling import call_stateless
+from remat.pipeline.compile.passes import Passes, differentiate, run_with_zeros
+from remat.pipeline.compile.stages import Tree, flattened
 from remat.placement import jit
 from remat.trees.copies import map_arrays
 from remat.trees.marks import is_inexact
@@ -39,8 +41,7 @@ class NodeSignature:
 @dataclass(frozen=True, eq=False)
 class NodeTrace:
     passes: Passes
-    result: Static
-    shapes: list[ShapeDtypeStruct]
+    result: Tree
 
 
 class NodePrograms:
@@ -69,17 +70,16 @@ def _forward(
         args = [tied(inputs)] if params is None else [tied(params), tied(inputs)]
         args += [] if labels is None else [labels]
         result = call_stateless(fun, *args, **kwargs)
-        outputs, static = partition(result if divisor is None else _divided(result, divisor), ordered=True)
+        outputs, static = flattened(result if divisor is None else _divided(result, divisor))
         results.append(static)
-        return [
-            jax.lax.stop_gradient(y) if mark else y for y, mark in zip(outputs, static.frozen, strict=True)
-        ]
+        return outputs
 
     passes = differentiate(flat, fixed, varying, signature.wanted)
-    env = passes.forward(dict(zip((*passes.fixed, *passes.varying), (*fixed, *varying), strict=True)))
+    given = dict(zip((*passes.fixed, *passes.varying), (*fixed, *varying), strict=True))
+    run(passes.forward.ops, env := {**passes.forward.constants, **given})
     outputs = [jnp.asarray(env[value]) for value in passes.outputs]
     made = {value: env[value] for value in passes.kept if value not in passes.varying}
-    return outputs, made, NodeTrace(passes, results[-1], [shape_of(output) for output in outputs])
+    return outputs, made, NodeTrace(passes, Tree(tuple(map(shape_of, outputs)), results[-1]))
 
 
 def _backward(
@@ -87,7 +87,7 @@ def _backward(
 ) -> tuple[list[tuple[Array, Array | None]], list[Array]]:
     passes = trace.passes
     given, backward = dict(zip(passes.seeds, cotangents, strict=True)), passes.backward["B"]
-    shapes = zip(passes.seeds, trace.shapes, strict=True)
+    shapes = zip(passes.seeds, trace.result.shapes, strict=True)
     seeds = {seed: _like(shape, given[seed]) for seed, shape in shapes if seed is not None}
     env = run_with_zeros(backward.program, reads | seeds, [seed for seed in seeds if given[seed] is None])
     gradients = [jnp.asarray(env[value]) for value in backward.gradients.values()]

@@ -20,6 +20,7 @@ from jax.tree_util import keystr
 
 from remat._types import PyTree
 from remat.trees import nnx
+from remat.trees.containers import same_structure
 from remat.trees.marks import is_frozen, is_inexact
 from remat.trees.ties import KeyPath, Ties
 
@@ -53,7 +54,7 @@ class NodeParams:
     """The parameters of the node called `owner`. If they are an update of `old`, they keep its ties."""
 
     def __init__(self, tree: PyTree, owner: str, old: NodeParams | None = None) -> None:
-        if old is not None and (not old._versions or not _alike(old.tree, tree)):
+        if old is not None and (not old._versions or not same_structure(old.tree, tree)):
             old = None
         self.tree: PyTree = tree if old is None else _with_ties_of(old.tree, tree, owner)
         self._owner = owner
@@ -102,11 +103,6 @@ def _with_ties_of(old: PyTree, new: PyTree, owner: str) -> PyTree:
                 "does, or make a new node to untie them."
             )
     return ties.restored(new)
-
-
-def _alike(old: PyTree, new: PyTree) -> bool:
-    structure: object = jax.tree.structure(old)
-    return structure == jax.tree.structure(new)
 
 
 def _differ(first: PyTree, second: PyTree) -> bool:

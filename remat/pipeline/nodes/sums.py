@@ -8,12 +8,11 @@ from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
 
 from remat._types import Array, PyTree
-from remat.pipeline.runtime.gradients import as_gradients, wants_gradient
-from remat.trees.marks import is_frozen, is_inexact
-from remat.trees.partition import partition
+from remat.pipeline.runtime.gradients import as_gradients
+from remat.trees.marks import is_frozen, is_inexact, sum_dtype
+from remat.trees.partition import partition, wants_gradient
 from remat.trees.ties import Ties
 
 
@@ -35,17 +34,12 @@ class Sums:
     def behind(self, gradients: PyTree, params: PyTree, owner: str) -> list[Array]:
         """The totals to go on from: ours for the leaves of `gradients` that the user has not replaced."""
         ties = Ties.of(params)
-        params = ties.hollowed(params)
-        trained = list(itertools.compress(partition(params)[0], wants_gradient(params)))
+        arrays, static = partition(ties.hollowed(params))
+        trained = list(itertools.compress(arrays, wants_gradient(arrays, static)))
         if gradients is None:
-            return [jnp.zeros_like(array, _wide(array)) for array in trained]
+            return [jnp.zeros_like(array, sum_dtype(array)) for array in trained]
         shown = [leaf for leaf in jax.tree.leaves(ties.hollowed(gradients), is_frozen) if is_inexact(leaf)]
         if [leaf.shape for leaf in shown] != [array.shape for array in trained]:
             raise ValueError(f"{owner} has param_grads that do not match its params. Call clear_grads().")
         ours = {id(short): total for total, short in self.pairs}
-        return [ours[id(leaf)] if id(leaf) in ours else jnp.asarray(leaf, _wide(leaf)) for leaf in shown]
-
-
-def _wide(array: Array) -> DTypeLike:
-    dtype = jax.dtypes.canonicalize_dtype(array.dtype)
-    return jnp.float32 if dtype.itemsize < 4 else dtype
+        return [ours[id(leaf)] if id(leaf) in ours else jnp.asarray(leaf, sum_dtype(leaf)) for leaf in shown]

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import functools
 import itertools
-import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,10 +25,11 @@ from remat.pipeline.memory import budgets
 from remat.pipeline.memory.accounts import PipelinePlan
 from remat.pipeline.runtime.cotangents import Scaler, checked_scale
 from remat.pipeline.runtime.gradients import as_gradients
+from remat.pipeline.runtime.recording import TracePath
 from remat.pipeline.runtime.runs import StepRun
 from remat.pipeline.schedules import Schedule
 from remat.placement.signature import context
-from remat.trees.marks import is_array
+from remat.trees.marks import is_array, is_key
 from remat.trees.partition import partition
 
 _STEPS_KEPT = 32
@@ -52,12 +51,6 @@ class StageArguments:
 
     def of_stage(self, index: int) -> tuple[PyTree, PyTree, PyTree]:
         return self.params[index], self.batches[index], (self.extras and self.extras[index], self.key)
-
-
-class StepResult(NamedTuple):
-    loss: Array
-    aux: PyTree
-    gradients: list[PyTree] | None
 
 
 class Executor:
@@ -94,22 +87,18 @@ class Executor:
         return budgets.plan_of(self.compiled(arguments))
 
     @without_mesh("A pipeline")
-    def evaluate(
-        self, arguments: StageArguments, *, trace: str | os.PathLike[str] | None = None
-    ) -> StepResult:
+    def evaluate(self, arguments: StageArguments, trace: TracePath) -> tuple[Array, PyTree]:
+        """The loss and the metrics."""
         budget = None if isinstance(self._budget, Share) else self._budget  # A share is of a training step.
         step, _ = self._compiled(arguments, False, budget, f"evaluate, traced: {trace is not None}")
         loss, metrics, _ = StepRun(step, _fixed(step, arguments), (), trace).finish()
-        return StepResult(loss, step.objective.aux.fill(metrics), None)
+        return loss, step.objective.aux.fill(metrics)
 
     @without_mesh("A pipeline")
     def value_and_grad(
-        self,
-        arguments: StageArguments,
-        *,
-        loss_scale: Scaler = None,
-        trace: str | os.PathLike[str] | None = None,
-    ) -> StepResult:
+        self, arguments: StageArguments, loss_scale: Scaler, trace: TracePath
+    ) -> tuple[Array, PyTree, list[PyTree]]:
+        """The loss, the metrics and each stage's gradients."""
         read_scale = functools.cache(functools.partial(checked_scale, loss_scale))
         call = f"value_and_grad, traced: {trace is not None}"
         step, limit = self._compiled(arguments, True, self._budget, call, read_scale)
@@ -129,11 +118,11 @@ class Executor:
         factor: Array | float | None = slopes[seeded[0]] if is_lone and step.objective.loss else None
         if loss_scale is not None:
             factor = (1 if factor is None else factor) / scale
-        gradients = [
-            as_gradients(_placed_params(inputs, fixed[index]), run.gradients(index, factor))
-            for index, inputs in enumerate(step.signature.inputs)
-        ]
-        return StepResult(loss, step.objective.aux.fill(metrics), gradients)
+        gradients = []
+        for index, inputs in enumerate(step.signature.inputs):
+            params = inputs.params.static.fill(fixed[index][: len(inputs.params.shapes)])
+            gradients.append(as_gradients(params, run.gradients(index, factor)))
+        return loss, step.objective.aux.fill(metrics), gradients
 
     def _compiled(
         self,
@@ -201,13 +190,19 @@ def _seeds(step: CompiledStep, slopes: Sequence[Array | int], scale: float) -> l
     return [put(_filled(slope * scale, shape), shape.sharding) for slope, shape in pairs]
 
 
+def _filled(value: Array | float, shape: ShapeDtypeStruct) -> Array | np.ndarray:
+    if isinstance(value, jax.Array):
+        return jnp.broadcast_to(value, shape.shape).astype(shape.dtype)
+    return np.full(shape.shape, value, shape.dtype)
+
+
 def gather(tree: PyTree) -> PyTree:
     """`tree` with its arrays copied to the host, in every process."""
 
     def to_host(leaf: PyTree) -> PyTree:
         if not is_array(leaf):
             return leaf
-        if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        if is_key(leaf):
             return jax.random.wrap_key_data(to_host(jax.random.key_data(leaf)), dtype=leaf.dtype)
         return hosts.on_every_host(leaf)
 
@@ -219,16 +214,6 @@ def _describe_tree(tree: PyTree) -> str:
     """Its arrays and its containers. A static field may print with its address, which no two share."""
     structure = re.sub(r"0x[0-9a-f]+", "", str(jax.tree.structure(tree)))
     return f"{hosts.describe(named_arrays([{'tree': tree}]))} in {structure}"
-
-
-def _placed_params(inputs: Inputs, arrays: Sequence[Array]) -> PyTree:
-    return inputs.params.static.fill(arrays[: len(inputs.params.shapes)])
-
-
-def _filled(value: Array | float, shape: ShapeDtypeStruct) -> Array | np.ndarray:
-    if isinstance(value, jax.Array):
-        return jnp.broadcast_to(value, shape.shape).astype(shape.dtype)
-    return np.full(shape.shape, value, shape.dtype)
 
 
 @functools.lru_cache(maxsize=8)

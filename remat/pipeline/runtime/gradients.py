@@ -12,14 +12,7 @@ from remat._types import Array, PyTree
 from remat.pipeline.devices import is_local, put, without_mesh
 from remat.pipeline.runtime.cotangents import is_entry
 from remat.trees.marks import Frozen, is_frozen, is_inexact
-from remat.trees.partition import partition
 from remat.trees.ties import KeyPath, Tie, Ties, hollowed
-
-
-def wants_gradient(tree: PyTree) -> list[bool]:
-    """For each array that `partition` finds, whether it is floating and not frozen."""
-    arrays, static = partition(tree)
-    return [is_inexact(array) and not mark for array, mark in zip(arrays, static.frozen, strict=True)]
 
 
 def as_gradients(params: PyTree, gradients: Iterable[Array]) -> PyTree:

@@ -27,11 +27,10 @@ from remat.graph.ir import Graph, Op, Value, flatten
 from remat.graph.primitives import Kind
 from remat.graph.toolkit import bodies_of
 from remat.pipeline.compile.executables import MeshProgram
-from remat.pipeline.compile.passes import Subgraph
 from remat.pipeline.compile.passes.cutting import program
 from remat.pipeline.compile.stages import Tree
 from remat.pipeline.devices import is_local, put, stand_in, type_on
-from remat.trees.partition import Static, array_paths, partition
+from remat.trees.partition import Static, by_path, partition
 from remat.trees.ties import KeyPath
 
 
@@ -70,7 +69,7 @@ class MpmdFunction:
         graph = view.simplified(graph)
         self._inputs = graph.inputs
         results = self._result.fill(_plain(graph.avals[value]) for value in graph.outputs)
-        self._targets = _targets(results, view.owners(arguments.static.fill(arguments.shapes)[0]), default)
+        self._targets = _targets(results, view.owners(arguments.types[0]), default)
         types = dict(zip(graph.inputs, arguments.shapes, strict=True))
         self._homes = homes = _homes(graph, {v: _auto(shape.sharding.mesh) for v, shape in types.items()})
         last = 1 + max((home.round for home in homes.values()), default=0)
@@ -78,35 +77,28 @@ class MpmdFunction:
         self._outputs = [(v, homes.get(v) or _Home(last, _auto(target.sharding.mesh))) for v, target in pairs]
         self._executables: list[tuple[_Home, dict[Value, ShapeDtypeStruct], MeshProgram]] = []
         for home, part in _programs(graph, homes, self._outputs).items():
-            reads = {value: type_on(types[value], home.mesh) for value in part.reads}
-            executable = MeshProgram(part, home.mesh, reads, part.writes)
-            types |= executable.types
-            self._executables.append((home, reads, executable))
+            own = {value: type_on(types[value], home.mesh) for value in part.inputs}
+            self._executables.append((home, own, MeshProgram(part, home.mesh, own)))
+            types |= {value: own[value] for value in part.outputs}
 
     def run(self, arrays: Sequence[Array]) -> PyTree:
         made = {(value, self._homes[value]): x for value, x in zip(self._inputs, arrays, strict=True)}
-        for home, reads, executable in self._executables:
-            env = {v: put(made[v, self._homes[v]], shape.sharding) for v, shape in reads.items()}
+        for home, types, executable in self._executables:
+            env = {v: put(made[v, self._homes[v]], types[v].sharding) for v in executable.reads}
             if is_local(home.mesh):
                 executable(env, {})
             else:
-                env = {value: stand_in(shape) for value, shape in executable.types.items()}
+                env = {value: stand_in(types[value]) for value in executable.writes}
             made |= {(value, home): env[value] for value in executable.writes}
         pairs = zip(self._outputs, self._targets, strict=True)
         return self._result.fill(put(made[output], target.sharding) for output, target in pairs)
 
 
 def _traced(fun: Function, arguments: Tree) -> tuple[Graph, Static]:
-    results: list[Static] = []
-
-    def flat(*arrays: Array) -> list[Array]:
-        outputs, static = partition(fun(*arguments.static.fill(arrays)))
-        results.append(static)
-        return outputs
-
     types = [_plain(shape) for shape in arguments.shapes]
-    graph = flatten(jax.make_jaxpr(flat)(*types))
-    return flatten(jax.make_jaxpr(lambda *arrays: graph(*arrays, apply=_selected))(*types)), results[-1]
+    trace = jax.make_jaxpr(lambda arrays: partition(fun(*arguments.static.fill(arrays))), return_shape=True)
+    jaxpr, (_, result) = trace(types)
+    return flatten(jax.make_jaxpr(lambda *arrays: flatten(jaxpr)(*arrays, apply=_selected))(*types)), result
 
 
 def _selected(op: Op, operands: list[Array]) -> list[Array]:
@@ -146,7 +138,7 @@ def _homes(graph: Graph, inputs: Mapping[Value, Mesh]) -> dict[Value, _Home]:
 
 def _programs(
     graph: Graph, homes: Mapping[Value, _Home], outputs: Sequence[tuple[Value, _Home]]
-) -> dict[_Home, Subgraph]:
+) -> dict[_Home, Graph]:
     """The program of each home, in an order in which they can run. Later ones say what earlier ones write."""
     writes: dict[_Home, list[Value]] = defaultdict(list)
     inputs = set(graph.inputs)
@@ -158,14 +150,10 @@ def _programs(
         home = max(writes, key=lambda home: home.round)
         elsewhere = {value for value, other in homes.items() if other != home}
         programs[home] = program(graph, writes.pop(home), given=elsewhere, effects=False)
-        for value in programs[home].reads:
+        for value in programs[home].inputs:
             if value not in inputs:
                 writes[homes[value]].append(value)
     return dict(reversed(programs.items()))
-
-
-def by_path(tree: PyTree) -> dict[KeyPath, PyTree]:
-    return dict(zip(array_paths(tree), partition(tree)[0], strict=True))
 
 
 def owner_of(path: KeyPath, owners: Collection[KeyPath]) -> KeyPath | None:

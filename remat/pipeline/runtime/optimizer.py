@@ -17,7 +17,7 @@ from remat.pipeline.batches import named_arrays
 from remat.pipeline.compile.stages import Tree
 from remat.pipeline.devices import type_on, without_mesh
 from remat.pipeline.runtime.mpmd import MpmdFunction, TreeView
-from remat.trees.marks import Frozen, is_frozen, is_inexact
+from remat.trees.marks import Frozen, is_frozen, is_inexact, unmarked
 from remat.trees.partition import partition
 from remat.trees.ties import hollowed
 
@@ -80,7 +80,7 @@ def _floating(params: PyTree) -> PyTree:
     """`params` with None for the leaves that never get a gradient, which is the gradients' structure."""
 
     def kept(leaf: PyTree) -> PyTree:
-        return leaf if is_inexact(leaf.value if is_frozen(leaf) else leaf) else None
+        return leaf if is_inexact(unmarked(leaf)) else None
 
     return jax.tree.map(kept, hollowed(params), is_leaf=is_frozen)
 

@@ -7,6 +7,7 @@ import json
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
+from typing import TypeAlias
 
 import jax
 import numpy as np
@@ -17,6 +18,8 @@ from remat.pipeline import hosts
 from remat.pipeline.compile.steps import CompiledStep
 from remat.pipeline.schedules import Action
 from remat.pipeline.schedules.actions import KIND_NAMES
+
+TracePath: TypeAlias = str | os.PathLike[str] | None
 
 
 class Recorder:

@@ -11,7 +11,6 @@ transfers, which JAX matches by their order.
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 
 import jax
@@ -21,10 +20,11 @@ from jax.sharding import Mesh
 from remat._types import Array
 from remat.graph.ir import Env
 from remat.pipeline import hosts
+from remat.pipeline.compile.executables import Issued
 from remat.pipeline.compile.stages import CompiledStage, located
 from remat.pipeline.compile.steps import CompiledStep
 from remat.pipeline.devices import is_local, moved, processes_of, put, stand_in
-from remat.pipeline.runtime.recording import Recorder
+from remat.pipeline.runtime.recording import Recorder, TracePath
 from remat.pipeline.schedules import Action
 from remat.placement.hosts import several
 
@@ -36,11 +36,7 @@ class StepRun:
     """
 
     def __init__(
-        self,
-        step: CompiledStep,
-        fixed: Sequence[Sequence[Array]],
-        seeds: Sequence[Array],
-        trace: str | os.PathLike[str] | None,
+        self, step: CompiledStep, fixed: Sequence[Sequence[Array]], seeds: Sequence[Array], trace: TracePath
     ) -> None:
         if step.refusal:
             raise jax.errors.JaxRuntimeError(step.refusal)
@@ -65,9 +61,9 @@ class StepRun:
             if self._recorder:
                 self._recorder.close()
         step = self._step
-        summary = step.summary.shapes
+        summary = step.finished
         if self._local[-1] and not self._error:
-            summary = step.summary.run([self._outputs[microbatch] for microbatch in range(len(step.stages))])
+            summary = step.finish([self._outputs[microbatch] for microbatch in range(len(step.stages))])
         if self._several:
             (leaves, tree), source = jax.tree.flatten(summary), processes_of(step.layout.meshes[-1])[0]
             summary = jax.tree.unflatten(tree, hosts.conclude(leaves, source, self._error))
@@ -116,9 +112,7 @@ class StepRun:
             return None
         return results
 
-    def _forward(
-        self, stage: CompiledStage, action: Action, x: Sequence[Array]
-    ) -> tuple[list[Array], Array | None]:
+    def _forward(self, stage: CompiledStage, action: Action, x: Sequence[Array]) -> Issued:
         passes = stage.passes
         ticket = self._step.tickets[stage.job.mesh][action.microbatch]
         env = self._shared_by(stage) | dict(zip(passes.varying, (*x, ticket), strict=True))
@@ -126,9 +120,7 @@ class StepRun:
         self._held[action.stage, action.microbatch] = {value: env[value] for value in passes.kept}
         return [env[value] for value in passes.outputs], done
 
-    def _backward(
-        self, stage: CompiledStage, action: Action, seeds: Sequence[Array]
-    ) -> tuple[list[Array], Array | None]:
+    def _backward(self, stage: CompiledStage, action: Action, seeds: Sequence[Array]) -> Issued:
         index, kind, microbatch = action
         env = self._shared[stage] | self._held.pop((index, microbatch))
         if kind != "W":
@@ -152,27 +144,17 @@ class StepRun:
 
     def _send(self, stage: CompiledStage, action: Action, results: list[Array] | None) -> None:
         index, kind, microbatch = action
-        chain = self._step.stages[microbatch]
-        if kind == "F" and stage.job.is_last:
+        is_forward, to = kind == "F", index + 1 if kind == "F" else index - 1
+        if is_forward and stage.job.is_last:
             self._outputs[microbatch] = results or []
-        elif kind == "F":
-            receiver = chain[index + 1].job
-            sent = self._moved(results, stage.result.shapes, receiver.mesh, receiver.x.shapes)
-            self._inbox[index + 1, True, microbatch] = sent
-        elif index:
-            before = chain[index - 1]
-            sent = self._moved(results, stage.input_gradient_shapes, before.job.mesh, before.seed_shapes)
-            self._inbox[index - 1, False, microbatch] = sent
+        elif to >= 0:
+            if results is None:
+                results = [*map(stand_in, stage.result.shapes if is_forward else stage.input_gradient_shapes)]
+            receiver = self._step.stages[microbatch][to]
+            shapes = receiver.job.x.shapes if is_forward else receiver.seed_shapes
+            self._inbox[to, is_forward, microbatch] = self._moved(results, receiver.job.mesh, shapes)
 
-    def _moved(
-        self,
-        arrays: list[Array] | None,
-        shapes: Sequence[ShapeDtypeStruct],
-        mesh: Mesh,
-        targets: Sequence[ShapeDtypeStruct],
-    ) -> Sequence[Array]:
-        if arrays is None:
-            arrays = [stand_in(shape) for shape in shapes]
+    def _moved(self, arrays: list[Array], mesh: Mesh, targets: Sequence[ShapeDtypeStruct]) -> Sequence[Array]:
         if not self._several and not mesh.axis_names:
             return list(jax.device_put(arrays, mesh.devices.item()))  # Twice as fast as to shardings.
         return [put(array, target.sharding) for array, target in zip(arrays, targets, strict=True)]

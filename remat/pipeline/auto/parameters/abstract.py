@@ -22,6 +22,8 @@ from remat.trees.partition import Static, array_paths, partition
 
 # An array, or its type when a step is only compiled.
 ArrayOrType: TypeAlias = Array | ShapeDtypeStruct
+# How many objects there were, their `graphdef`, and the paths of their variables.
+_ObjectGraph: TypeAlias = tuple[int, Hashable, tuple[nnx.AttributePath, ...]]
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -30,15 +32,13 @@ class UnpackedModules:
     """A tree that had NNX objects in it. It holds each variable once, however many modules share it."""
 
     contents: PyTree
-    graph: tuple[int, Hashable, tuple[nnx.AttributePath, ...]]
+    graph: _ObjectGraph
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[str, PyTree]], Hashable]:
         return [("", self.contents)], self.graph
 
     @classmethod
-    def tree_unflatten(
-        cls, graph: tuple[int, Hashable, tuple[nnx.AttributePath, ...]], children: Sequence[PyTree]
-    ) -> UnpackedModules:
+    def tree_unflatten(cls, graph: _ObjectGraph, children: Sequence[PyTree]) -> UnpackedModules:
         return cls(children[0], graph)
 
 

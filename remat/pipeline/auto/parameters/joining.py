@@ -27,10 +27,10 @@ from remat.graph.ir import Graph
 from remat.pipeline.auto.parameters.abstract import from_plain
 from remat.pipeline.auto.parameters.ownership import Join, Ownership
 from remat.pipeline.auto.parameters.stacks import in_parts
-from remat.pipeline.runtime.mpmd import TreeView, by_path, owner_of
+from remat.pipeline.runtime.mpmd import TreeView, owner_of
 from remat.trees.containers import reordered
-from remat.trees.marks import is_array, is_frozen
-from remat.trees.partition import partition
+from remat.trees.marks import is_array, is_frozen, unmarked
+from remat.trees.partition import by_path, partition
 from remat.trees.ties import KeyPath, hollowed, tied
 
 
@@ -60,12 +60,8 @@ class OwnTree(TreeView):
     def owners(self, first: PyTree) -> dict[KeyPath, ShapeDtypeStruct]:
         if (placed := self._first_placed(first)) is None:
             return {}
-        # Equal types are one object, and `_Joined` tells arrays apart by identity.
-        joined = _Joined(
-            self.layout,
-            placed,
-            lambda parts, _: ShapeDtypeStruct(parts[0].shape, parts[0].dtype, sharding=parts[0].sharding),
-        )
+        # Equal types are one object, and `_Joined` tells arrays apart by identity, so each is copied.
+        joined = _Joined(self.layout, placed, lambda parts, _: parts[0].update())
         owners = by_path(joined.tree) | by_path(placed)
         for path, rows in joined.cut.items():
             owners |= {(*path, *below): part for below, part in by_path(rows).items()}
@@ -73,9 +69,8 @@ class OwnTree(TreeView):
 
     def gathered(self, tree: PyTree) -> PyTree:
         """A tree of NumPy arrays, with all that was placed or cut in it put together."""
-        return tied(
-            self._whole(tree, lambda placed: _own(self.layout, self.layout.joined(placed, _concatenated)))
-        )
+        layout = self.layout
+        return tied(self._whole(tree, lambda placed: _own(layout, layout.joined(placed, _concatenated))))
 
     def _whole(self, tree: PyTree, joined: Function) -> PyTree:
         def whole(node: PyTree) -> PyTree:
@@ -127,7 +122,7 @@ class _Joined:
                 old, plain = partition(self._plain)
                 return self._layout.apart(plain.fill(new[id(array)] for array in old))
             owner = owner_of(path, paths)
-            if owner not in self.cut or not is_array(node.value if is_frozen(node) else node):
+            if owner not in self.cut or not is_array(unmarked(node)):
                 return node
             return _cut_like(self.cut[owner], paths[owner].shape, node)
 

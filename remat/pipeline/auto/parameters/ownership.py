@@ -20,12 +20,12 @@ import numpy as np
 from jax import ShapeDtypeStruct
 from jax.tree_util import PyTreeDef
 
-from remat._types import Array, PyTree, Shape
+from remat._types import PyTree
 from remat.pipeline.auto.parameters.abstract import AbstractTree, ArrayOrType
 from remat.pipeline.auto.parameters.stacks import Slicing
-from remat.trees.marks import is_array, is_frozen
+from remat.trees.marks import is_array, is_frozen, unmarked
 
-Join: TypeAlias = Callable[[Sequence[Array], int], ArrayOrType | np.ndarray]
+Join: TypeAlias = Callable[[Sequence[PyTree], int], ArrayOrType | np.ndarray]
 
 
 class Holding(NamedTuple):
@@ -84,7 +84,7 @@ class Ownership:
         slots, treedef = _slots(tree)
         trees = []
         for owned in self.owned:
-            own = [None if _holds_array(slot) else slot for slot in slots]
+            own = [None if is_array(unmarked(slot)) else slot for slot in slots]
             for piece in (self.pieces[position] for position in owned):
                 index = self._slot_of[piece.leaf]
                 own[index] = jax.tree.map(piece.of, slots[index])
@@ -98,13 +98,11 @@ class Ownership:
         stages = [_slots(tree)[0] for tree in trees]
         if any(len(slots) != len(self._own_slots) for slots in stages):
             return None
-        found = [
-            stages[stage][self._slot_of[p.leaf]] for p, stage in zip(self.pieces, self.owners, strict=True)
-        ]
-        shapes = (getattr(leaf, "shape", None) for leaf in found)
-        pairs = zip(found, shapes, self._shapes, strict=True)
-        is_right = all(leaf is None or shape == expected for leaf, shape, expected in pairs)
-        count = sum(_holds_array(slot) for slots in stages for slot in slots)
+        homes = zip(self.pieces, self.owners, strict=True)
+        found = [stages[stage][self._slot_of[piece.leaf]] for piece, stage in homes]
+        pairs = zip(found, self._types, strict=True)
+        is_right = all(leaf is None or getattr(leaf, "shape", None) == aval.shape for leaf, aval in pairs)
+        count = sum(is_array(unmarked(slot)) for slots in stages for slot in slots)
         return found if is_right and count == sum(leaf is not None for leaf in found) else None
 
     def joined(self, trees: Sequence[PyTree], join: Join) -> PyTree:
@@ -118,12 +116,12 @@ class Ownership:
         return treedef.unflatten(slots)
 
     @cached_property
-    def _shapes(self) -> list[Shape]:
-        return [piece.of(self.form.avals[piece.leaf]).shape for piece in self.pieces]
+    def _types(self) -> list[ArrayOrType]:
+        return [piece.of(self.form.avals[piece.leaf]) for piece in self.pieces]
 
     @cached_property
     def _slot_of(self) -> list[int]:
-        return [index for index, slot in enumerate(self._own_slots) if _holds_array(slot)]
+        return [index for index, slot in enumerate(self._own_slots) if is_array(unmarked(slot))]
 
     @cached_property
     def _own_slots(self) -> list[PyTree]:
@@ -141,7 +139,3 @@ def pieces_of(form: AbstractTree, slicings: Mapping[int, Slicing]) -> Iterator[H
 def _slots(tree: PyTree) -> tuple[list[PyTree], PyTreeDef]:
     """Flatten with None as a leaf, so that every stage's tree has one structure."""
     return jax.tree.flatten(tree, is_leaf=lambda node: node is None or is_frozen(node))
-
-
-def _holds_array(slot: PyTree) -> bool:
-    return is_array(slot.value if is_frozen(slot) else slot)

@@ -18,9 +18,9 @@ from dataclasses import dataclass, replace
 import jax.numpy as jnp
 from jax import lax
 
+from remat._types import FlatFunction
 from remat.compat.bodies import scan_arity
-from remat.graph.axes import Cut, Prover, Tile
-from remat.graph.axes.cuts import Split
+from remat.graph.axes import Cut, Prover, Split, Tile
 from remat.graph.ir import Graph, Op, Value
 from remat.graph.primitives import Derivative
 from remat.graph.primitives.axis_maps import SUMMED
@@ -107,6 +107,11 @@ def in_parts(graph: Graph) -> Graph:
     return _Unstacker(graph, (), ()).rewrite({}, joins=graph.inputs)
 
 
+def _by_stages(op: Op) -> FlatFunction:
+    """A reduction of each part, and then of their results."""
+    return lambda *parts: op.bind(jnp.stack([op.bind(part)[0] for part in parts]), axes=(0,))
+
+
 class _Unstacker:
     def __init__(self, graph: Graph, data: Collection[Value], active: Collection[Value]) -> None:
         self.active = active
@@ -158,11 +163,7 @@ class _Unstacker:
         elif op.traits.merge and stack.cut.axis in op.params["axes"] and op.inputs[0] not in self.varying:
             if op.traits.derivative is Derivative.COMPARES_RESULT and op.outputs[0] in self.active:
                 return False  # Equal maxima share the gradient evenly, whichever parts they are in.
-            (self.names[op.outputs[0]],) = self.builder.call(
-                lambda *parts: op.bind(jnp.stack([op.bind(part)[0] for part in parts]), axes=(0,)),
-                *stack.parts,
-                beside=op,
-            )
+            (self.names[op.outputs[0]],) = self.builder.call(_by_stages(op), *stack.parts, beside=op)
         elif (op.traits.axes or op.name == "reshape") and self.varying.isdisjoint(op.inputs):
             split = self.prover.split(op, port, stack.cut)
             if split is None or not all(

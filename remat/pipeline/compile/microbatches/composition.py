@@ -13,53 +13,36 @@ of it is carried along beside the activations:
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeAlias
+from dataclasses import replace
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Jaxpr
 
 from remat._types import Array, PyTree
-from remat.graph.ir import Env, Graph, Op, Value
+from remat.graph.ir import Env, Graph, Value
 from remat.graph.microbatches import tracing_for_proof
 from remat.graph.sources import Source
 from remat.graph.toolkit import Builder, free_values, needed_ops, pruned
+from remat.pipeline.batches import with_rows
+from remat.pipeline.compile.calling import call_stateless, key_for
 from remat.pipeline.compile.microbatches.editing import opened, run_in_regions
-from remat.pipeline.compile.microbatches.keywords import key_for
 from remat.pipeline.compile.microbatches.microbatching import Microbatched, Roles, Traced, microbatched
 from remat.pipeline.compile.microbatches.reductions import Reduction
 from remat.pipeline.compile.objectives import Objective
-from remat.pipeline.compile.passes import call_stateless
 from remat.pipeline.compile.stages import Microbatch, StageFunction, Tree, blamed, flattened
 from remat.pipeline.compile.steps import PipelineSpec, StepSignature
 from remat.pipeline.devices import type_on
-from remat.trees.partition import Static, partition
+from remat.trees.partition import Static, partition, wants_gradient
 
 # Folded into the last stage's key for the loss, far from the small numbers that a stage folds in itself.
 _LOSS_STREAM = 2**31 - 1
 
 # `function(own, x, key)`. A stage's own tree is its parameters, and the loss's is the labels.
 SectionFunction: TypeAlias = Callable[[PyTree, PyTree, Array | None], PyTree]
-
-
-class _Trace(NamedTuple):
-    """A section on its own, and the types of its result."""
-
-    jaxpr: Jaxpr
-    result: Tree
-
-
-@dataclass(frozen=True)
-class _Section:
-    """The values of the graph that a function takes and gives, and those that are its own."""
-
-    inputs: tuple[Value, ...]
-    outputs: tuple[Value, ...]
-    result: Static
-    ops: tuple[Op, ...]
-    constants: tuple[Value, ...]
 
 
 def divide(
@@ -93,7 +76,7 @@ class _Composition:
         self.inputs, labels = _entry(first.batch, "inputs"), _entry(last.batch, "labels")
         self._own = [*(each.params for each in signature.inputs), labels]
         self._keys = [each.extras.shapes for each in (*signature.inputs, last)]
-        self._traces = functools.cache(self._trace_all)
+        self.traces = functools.cache(self._trace_all)
         self.composed = functools.cache(self._compose)
 
     @property
@@ -103,66 +86,62 @@ class _Composition:
         for tree, key in zip(self._own, self._keys, strict=True):
             own = range(start, start + len(tree.shapes))
             if tree is not self._own[-1]:
-                trained += [position for position, wanted in zip(own, tree.wanted, strict=True) if wanted]
+                trained += itertools.compress(own, wants_gradient(tree.shapes, tree.static))
             keys += range(own.stop, start := own.stop + len(key))
         return Roles(trained, [*range(len(self.inputs.shapes)), *own], own, keys)
 
     def traced(self, rows: int, unrolled: Collection[Source]) -> Traced:
         graph, _ = self.composed(rows, frozenset(unrolled))
-        result = self._traces(rows)[-1].result
-        _, metrics = result.static.fill(result.shapes)
-        return Traced(graph, partition(metrics, ordered=True)[1])
+        _, result = self.traces(rows)[-1]
+        return graph, partition(result.types[1], ordered=True)[1]
 
-    def _compose(self, rows: int, unrolled: frozenset[Source]) -> tuple[Graph, list[_Section]]:
-        builder, sections = Builder(), list[_Section]()
+    def _compose(self, rows: int, unrolled: frozenset[Source]) -> tuple[Graph, list[Graph]]:
+        """The whole graph, and each section under the same names."""
+        builder, sections = Builder(), list[Graph]()
         inputs: list[Value] = []
-        for index, (jaxpr, result) in enumerate(self._traces(rows)):
+        for index, (jaxpr, _) in enumerate(self.traces(rows)):
             with jax.set_mesh(self._layout.meshes[self._stage_of(index)]):
                 graph = opened(jaxpr, unrolled)
             x = sections[-1].outputs if sections else ()
             inputs += (fresh := [builder.fresh(graph.avals[value]) for value in graph.inputs[len(x) :]])
             start = len(builder.ops)
             builder.copy(graph.ops, names := builder.adopt(graph, [*x, *fresh]))
-            outputs, constants = (
-                tuple(map(names.__getitem__, vs)) for vs in (graph.outputs, graph.constants)
-            )
-            ops = tuple(builder.ops[start:])
-            sections.append(_Section((*x, *fresh), outputs, result.static, ops, constants))
+            constants = {names[value]: constant for value, constant in graph.constants.items()}
+            outputs = tuple(names[value] for value in graph.outputs)
+            sections.append(Graph(builder.avals, constants, (*x, *fresh), outputs, (*builder.ops[start:],)))
         return builder.graph(inputs, sections[-1].outputs), sections
 
     def _stage_of(self, section: int) -> int:
         return min(section, len(self._layout.stages) - 1)
 
-    def _trace_all(self, rows: int) -> list[_Trace]:
+    def _trace_all(self, rows: int) -> list[tuple[Jaxpr, Tree]]:
         traces, x, sizes = [], _with_rows(self.inputs, rows), self._signature.sizes
         for index, own in enumerate([*self._own[:-1], _with_rows(self._own[-1], rows)]):
             stage = self._stage_of(index)
             with blamed(self._layout.stages[stage], stage, sizes.index(rows) if rows in sizes else None):
                 traces.append(self._trace(index, own, x))
-            x = traces[-1].result
+            x = traces[-1][1]
         return traces
 
-    def _trace(self, index: int, own: Tree, x: Tree) -> _Trace:
-        mesh, results = self._layout.meshes[self._stage_of(index)], list[Static]()
+    def _trace(self, index: int, own: Tree, x: Tree) -> tuple[Jaxpr, Tree]:
+        """A section on its own, and the types of its result."""
+        function, mesh = self.functions[index], self._layout.meshes[self._stage_of(index)]
 
-        def flat(xs: list[Array], arrays: list[Array], keys: list[Array]) -> list[Array]:
-            result = self.functions[index](own.static.fill(arrays), x.static.fill(xs), next(iter(keys), None))
-            return flattened(result, results)
+        def flat(xs: list[Array], arrays: list[Array], keys: list[Array]) -> tuple[list[Array], Static]:
+            return flattened(function(own.static.fill(arrays), x.static.fill(xs), next(iter(keys), None)))
 
         with jax.set_mesh(mesh), tracing_for_proof():
-            shapes = [type_on(shape, mesh) for shape in x.shapes]
-            jaxpr, outputs = jax.make_jaxpr(flat, return_shape=True)(shapes, own.shapes, self._keys[index])
-        return _Trace(jaxpr, Tree(tuple(outputs), results[-1]))
+            args = [type_on(shape, mesh) for shape in x.shapes], own.shapes, self._keys[index]
+            jaxpr, (outputs, static) = jax.make_jaxpr(flat, return_shape=True)(*args)
+        return jaxpr, Tree(tuple(outputs), static)
 
 
 def _entry(batch: Tree, name: str) -> Tree:
-    return Tree.of(batch.static.fill(batch.shapes)[name], lambda shape: shape)
+    return Tree.of(batch.types[name], lambda shape: shape)
 
 
 def _with_rows(tree: Tree, rows: int) -> Tree:
-    return replace(
-        tree, shapes=tuple(s.update(shape=(rows, *s.shape[1:])) if s.shape else s for s in tree.shapes)
-    )
+    return Tree(with_rows(tree.shapes, rows), tree.static)
 
 
 class _Route:
@@ -171,6 +150,7 @@ class _Route:
     def __init__(self, composition: _Composition, loss: Microbatched, rows: int) -> None:
         traced, sections = composition.composed(rows, loss.unrolled)
         self._functions, self._first_label = composition.functions, len(composition.inputs.shapes)
+        self._results = [result.static for _, result in composition.traces(rows)]
         self._loss, self._graph = loss, (graph := loss.graphs[rows])
         earlier = {op for section in sections[:-1] for op in section.ops}
         ops = needed_ops([op for op in graph.ops if op not in earlier], graph.outputs)
@@ -183,9 +163,8 @@ class _Route:
         wanted = self._missing([*free_values(ops), *graph.outputs], last)
         for section in reversed(sections[:-1]):
             rest = self._missing(wanted, section)
-            is_changed = bool(self._totals_in(section)) or any(
-                graph.constants[value] is not traced.constants[value] for value in section.constants
-            )
+            is_swapped = any(graph.constants[value] is not old for value, old in section.constants.items())
+            is_changed = is_swapped or self._totals_in(section)
             self._carried.insert(0, wanted if is_changed or rest != wanted else None)
             wanted = rest
 
@@ -198,39 +177,35 @@ class _Route:
             section = self._sections[index]
             own, whole = self._totals_in(section), self._loss.totals
             totals = pruned(replace(whole, inputs=(), outputs=tuple(own.values())))()
-            ops = tuple(op for op in section.ops if own.keys().isdisjoint(op.outputs))
             known = carried | dict(zip(own, totals, strict=True))
-            results = self._evaluate(
-                replace(section, ops=ops), [*partition((x, params))[0], *keys], known, handed
-            )
-            x = section.result.fill(results[: len(section.outputs)])
+            results = self._evaluate(section, [*partition((x, params))[0], *keys], known, handed)
+            x = self._results[index].fill(results[: len(section.outputs)])
             carried = dict(zip(handed, results[len(section.outputs) :], strict=True))
         if index < len(self._carried) - 1:
             return x, carried
         totals = self._loss.totals(*partition(microbatch.whole()["labels"])[0]) if self._totals else []
         labels = self._own_rows(microbatch, "labels", self._first_label)
-        outputs = self._evaluate(
-            self._sections[-1], [*partition((x, labels))[0], *keys, *totals], carried, ()
-        )
+        outputs = self._evaluate(self._sections[-1], [*partition((x, labels))[0], *keys, *totals], carried)
         return outputs[: self._loss.objective.terms], outputs[self._loss.objective.terms :]
 
     def _own_rows(self, microbatch: Microbatch, name: str, start: int) -> PyTree:
         arrays, static = partition(microbatch.batch[name])
         return static.fill(self._loss.with_own_keys(arrays, microbatch.number, start))
 
-    def _totals_in(self, section: _Section) -> dict[Value, Value]:
+    def _totals_in(self, section: Graph) -> dict[Value, Value]:
         """The totals that a stage makes, and their names in the whole trace. They read only constants."""
         made = {value for op in section.ops for value in op.outputs}
         pairs = zip(self._totals, self._loss.totals.outputs, strict=True)
         return {value: total for value, total in pairs if value in made}
 
-    def _missing(self, wanted: Iterable[Value], section: _Section) -> tuple[Value, ...]:
+    def _missing(self, wanted: Iterable[Value], section: Graph) -> tuple[Value, ...]:
         made = (value for op in section.ops for value in op.outputs)
         return tuple(sorted(set(wanted).difference(section.inputs, made, self._graph.constants)))
 
     def _evaluate(
-        self, section: _Section, arrays: Sequence[Array], known: Env, handed: Sequence[Value]
+        self, section: Graph, args: list[Array], known: Env, handed: Sequence[Value] = ()
     ) -> list[Array]:
-        env = {**self._graph.constants, **known, **dict(zip(section.inputs, arrays, strict=True))}
+        env = {**self._graph.constants, **known, **dict(zip(section.inputs, args, strict=True))}
         wanted = [*section.outputs, *handed]
-        return [jnp.asarray(array) for array in run_in_regions(needed_ops(section.ops, wanted), env, wanted)]
+        ops = needed_ops([op for op in section.ops if known.keys().isdisjoint(op.outputs)], wanted)
+        return [jnp.asarray(array) for array in run_in_regions(ops, env, wanted)]

@@ -24,6 +24,7 @@ from remat.pipeline.compile.microbatches.editing import is_worth_opening
 from remat.pipeline.compile.microbatches.ranges import is_narrow
 from remat.pipeline.compile.microbatches.reductions import Reduction, weighted_mean, widened
 from remat.pipeline.compile.objectives import Columns, Objective
+from remat.trees.marks import is_key
 from remat.trees.partition import Static
 
 
@@ -42,13 +43,8 @@ class Roles(NamedTuple):
     keys: Sequence[int]
 
 
-class Traced(NamedTuple):
-    """A graph whose outputs are the loss's terms and then the arrays of `aux`."""
-
-    graph: Graph
-    aux: Static
-
-
+# A graph whose outputs are the loss's terms and then the metrics' arrays, and the metrics' structure.
+Traced: TypeAlias = tuple[Graph, Static]
 # From the number of rows, and the lines whose ops `opened` is to open.
 Tracer: TypeAlias = Callable[[int, Collection[Source]], Traced]
 
@@ -87,7 +83,7 @@ def microbatched(trace: Tracer, sizes: Sequence[int], roles: Roles, reduction: R
         return _standing_alone(trace, sizes, roles, reduction)
     rows, unrolled = sum(sizes), frozenset[Source]()
     while True:
-        parts = {size: trace(size, unrolled).graph for size in dict.fromkeys(sizes)}
+        parts = {size: trace(size, unrolled)[0] for size in dict.fromkeys(sizes)}
         whole, aux = _trace_whole(trace, sizes, unrolled)
         if isinstance(proof := prove(whole, parts, _claim(whole, rows, roles, reduction)), Proof):
             break
@@ -114,7 +110,7 @@ def _error(refusal: Refusal) -> ValueError:
 
 
 def _is_lone_key(aval: Aval) -> bool:
-    return not aval.shape and bool(jnp.issubdtype(aval.dtype, jax.dtypes.prng_key))
+    return not aval.shape and is_key(aval)
 
 
 def _trace_whole(trace: Tracer, sizes: Sequence[int], unrolled: Collection[Source]) -> Traced:
@@ -165,18 +161,14 @@ def _standing_alone(trace: Tracer, sizes: Sequence[int], roles: Roles, reduction
     reports = [Partial(value, "same") for value in first.outputs[count:]]
     if reports and len(sizes) > 1:
         try:
-            whole = trace(sum(sizes), ()).graph
+            whole = trace(sum(sizes), ())[0]
         except Exception:  # The model takes only one size, so that size is all there is to go by.
             whole = None
         reports = guess_partials(whole, first, sizes[0], roles.batch, count)
 
-    def graph(part: Graph, rows: int) -> Graph:
+    def weighted(part: Graph, rows: int) -> Graph:
         builder = Builder.extending(part)
-        terms = (
-            builder.call(lambda *xs: [x * (rows / sizes[0]) for x in xs], *part.outputs[:count])
-            if is_mean
-            else part.outputs[:count]
-        )
+        terms = builder.call(lambda *xs: [x * (rows / sizes[0]) for x in xs], *part.outputs[:count])
         return builder.graph(part.inputs, [*terms, *part.outputs[count:]])
 
     def metrics(terms: Columns, columns: Columns) -> list[Array]:
@@ -197,7 +189,7 @@ def _standing_alone(trace: Tracer, sizes: Sequence[int], roles: Roles, reduction
     batch = [first.avals[first.inputs[position]] for position in roles.batch]
     known = tuple(first.inputs[position] for position in roles.known)
     return Microbatched(
-        graphs={size: graph(each.graph, size) for size, each in traces.items()},
+        graphs={size: weighted(part, size) if is_mean else part for size, (part, _) in traces.items()},
         totals=replace(first, inputs=known, outputs=(), ops=()),
         objective=Objective(count, aux, metrics, loss if is_mean or count == 2 else None, rescales),
         folded={k for k, aval in enumerate(batch) if len(sizes) > 1 and _is_lone_key(aval)},

@@ -1,4 +1,8 @@
-"""Whether numbers may be scaled without overflowing or vanishing, as they could in float16 or float8."""
+"""Whether numbers may be scaled without overflowing or vanishing, as they could in float16 or float8.
+
+Starting a backward pass from 1 and scaling the gradients by 1e-4 afterwards is exact in float32.
+In float16 the unscaled cotangents could pass 65,504 on the way.
+"""
 
 from __future__ import annotations
 

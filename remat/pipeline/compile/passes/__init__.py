@@ -1,8 +1,6 @@
 """A function's forward and backward passes as separate programs that pass on as little as they can."""
 
-from remat.pipeline.compile.passes.cutting import Subgraph
 from remat.pipeline.compile.passes.passes import Passes, differentiate
-from remat.pipeline.compile.passes.stateless import call_stateless
 from remat.pipeline.compile.passes.zeros import known_zeros, run_with_zeros
 
-__all__ = ["Passes", "Subgraph", "call_stateless", "differentiate", "known_zeros", "run_with_zeros"]
+__all__ = ["Passes", "differentiate", "known_zeros", "run_with_zeros"]

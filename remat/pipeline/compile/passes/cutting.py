@@ -11,42 +11,26 @@ never cross a cut, or each microbatch would hold a copy: the second program make
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from jax.extend.core import Jaxpr
 
 from remat._types import Array, PyTree
-from remat.graph.ir import Env, Graph, Op, Value, flatten, is_call_or_checkpoint, run
+from remat.graph.ir import Graph, Op, Value, flatten, is_call_or_checkpoint, run
 from remat.graph.toolkit import free_values, makers
 from remat.pipeline.compile.passes.compounds import ByPosition, Cuttable, Half, cuttable
 
 
-@dataclass(frozen=True, eq=False)
-class Subgraph:
-    """Ops that give `writes`, from `reads` and the constants."""
-
-    constants: Mapping[Value, Array]
-    ops: tuple[Op, ...]
-    reads: tuple[Value, ...]
-    writes: tuple[Value, ...]
-
-    def __call__(self, known: Mapping[Value, Array]) -> Env:
-        """`known`, with all that the ops make of it."""
-        env = {**self.constants, **known}
-        run(self.ops, env)
-        return env
-
-
 def program(
     graph: Graph, writes: Iterable[Value], *, given: Collection[Value] = (), effects: bool = True
-) -> Subgraph:
+) -> Graph:
     """The least of `graph` that makes `writes` when `given` is known, with its side effects or without."""
     writes = tuple(dict.fromkeys(writes))
     ops = makers(graph.ops, writes, given, also=lambda op: effects and op.has_side_effects)
     present = {*graph.constants, *(value for op in ops for value in op.outputs)}
     reads = dict.fromkeys(value for value in (*free_values(ops), *writes) if value not in present)
-    return Subgraph(graph.constants, ops, tuple(reads), writes)
+    return replace(graph, inputs=tuple(reads), outputs=writes, ops=ops)
 
 
 class SteadyGraph:
@@ -66,7 +50,7 @@ class SteadyGraph:
         *,
         given: Collection[Value] = (),
         effects: bool = True,
-    ) -> tuple[Subgraph, Subgraph]:
+    ) -> tuple[Graph, Graph]:
         """The least program that makes `early`, and one that goes on from there to `late`.
 
         The first has the side effects, and also writes what the second needs of it.
@@ -93,7 +77,7 @@ class SteadyGraph:
                 live.update(now.inputs)
         rest = program(replace(self.graph, ops=tuple(second[::-1])), late, given=given, effects=False)
         made = {value for op in first if not self.is_steady(op) for value in op.outputs}
-        writes = (*early, *(value for value in rest.reads if value in made))
+        writes = (*early, *(value for value in rest.inputs if value in made))
         return program(replace(self.graph, ops=tuple(first[::-1])), writes, given=given), rest
 
     def _peeled(self, op: Op) -> list[Op]:
@@ -146,16 +130,16 @@ class _OpenedBody:
         first, second = self._whole.cut(
             [self._outputs[k] for k in early], [self._outputs[k] for k in late], effects=effects
         )
-        crossing = [value for value in second.reads if value not in self._inputs]
+        crossing = [value for value in second.inputs if value not in self._inputs]
         return self._half(first, early, (), crossing), self._half(second, late, crossing, ())
 
-    def _half(self, part: Subgraph, writes: set[int], takes: Sequence[Value], sends: Sequence[Value]) -> Half:
+    def _half(self, part: Graph, writes: set[int], takes: Sequence[Value], sends: Sequence[Value]) -> Half:
         def apply(operands: ByPosition, link: PyTree) -> tuple[ByPosition, PyTree]:
             known = {self._inputs[k]: operand for k, operand in operands.items()}
-            env = part(known | dict(zip(takes, link, strict=True)))
+            run(part.ops, env := {**part.constants, **known, **dict(zip(takes, link, strict=True))})
             return {k: env[self._outputs[k]] for k in writes}, [env[value] for value in sends]
 
-        reads = set(part.reads)
+        reads = set(part.inputs)
         return Half({k for k, value in enumerate(self._inputs) if value in reads}, writes, apply)
 
 

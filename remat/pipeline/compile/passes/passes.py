@@ -28,7 +28,7 @@ from remat.graph.ir import Graph, Op, Value, flatten, is_call_or_checkpoint, is_
 from remat.graph.primitives import Kind
 from remat.graph.toolkit import Builder, of_some, reached
 from remat.pipeline.compile.passes.compounds import without_fences
-from remat.pipeline.compile.passes.cutting import SteadyGraph, Subgraph, program
+from remat.pipeline.compile.passes.cutting import SteadyGraph, program
 
 # Ops that take about one pass over memory, and that the compiler fuses with their neighbours.
 _LIGHT = Kind.FUSIBLE | Kind.REDUCTION
@@ -38,11 +38,10 @@ _LIGHT = Kind.FUSIBLE | Kind.REDUCTION
 class Backward:
     """A backward pass or one half of it. `gradients` maps a function's input to its gradient's value."""
 
-    program: Subgraph
+    program: Graph
     gradients: dict[Value, Value]
 
 
-@jax.tree_util.register_static
 @dataclass(frozen=True, eq=False)
 class Passes:
     """The programs of one function, over one numbering of values.
@@ -60,8 +59,8 @@ class Passes:
     varying: tuple[Value, ...]
     outputs: tuple[Value, ...]
     seeds: tuple[Value | None, ...]
-    prepare: Subgraph
-    forward: Subgraph
+    prepare: Graph
+    forward: Graph
     kept: tuple[Value, ...]
     backward: dict[str, Backward]
 
@@ -104,17 +103,16 @@ def differentiate(
         opened = _followed_by(replay, flatten(backward_jaxpr, is_call_or_checkpoint), operands)
         backward |= _halves(SteadyGraph(opened, forward.steady), sources, inputs[len(fixed) :], prepared)
 
-    read = {value for each in backward.values() for value in each.program.reads}
+    read = {value for each in backward.values() for value in each.program.inputs}
     kept = tuple(dict.fromkeys(v for v in residuals if v in read and v not in forward.steady))
-    forward_program = program(
-        forward.graph, (*outputs, *(v for v in kept if v not in inputs)), given=prepared
-    )
+    made = [value for value in kept if value not in inputs]
+    forward_program = program(forward.graph, (*outputs, *made), given=prepared)
     return Passes(
         fixed=inputs[: len(fixed)],
         varying=inputs[len(fixed) :],
         outputs=outputs,
         seeds=tuple(seed if seeded or seed in read else None for seed in map(seeds.get, range(len(outputs)))),
-        prepare=program(replay, sorted(prepared & {*read, *forward_program.reads}), effects=False),
+        prepare=program(replay, sorted(prepared & {*read, *forward_program.inputs}), effects=False),
         forward=forward_program,
         kept=kept,
         backward=backward,

@@ -21,11 +21,10 @@ from remat.graph.ir import Env, Graph, Op, Value, flatten, run
 from remat.graph.linearity import is_linear_op
 from remat.graph.primitives import Kind
 from remat.graph.toolkit import REBUILDABLE, bodies_of, links, reached, with_bodies
-from remat.pipeline.compile.passes.cutting import Subgraph
 
 
-def run_with_zeros(program: Subgraph | Graph, known: Mapping[Value, Array], zeros: Collection[Value]) -> Env:
-    """`program(known)`, where the values in `zeros` are zero and so is every product with one."""
+def run_with_zeros(program: Graph, known: Mapping[Value, Array], zeros: Collection[Value]) -> Env:
+    """All that `program` makes of `known`, where `zeros` are zero and so is every product with one."""
     missing, constant = _spread(program, zeros)
 
     def apply(op: Op, operands: list[Array]) -> list[Array]:
@@ -39,7 +38,7 @@ def run_with_zeros(program: Subgraph | Graph, known: Mapping[Value, Array], zero
     return env
 
 
-def known_zeros(program: Subgraph | Graph) -> set[Value]:
+def known_zeros(program: Graph) -> set[Value]:
     """The values that are zero whatever the program reads, as the gradient of an unused input is."""
     constants = (value for value, constant in program.constants.items() if _is_zero(constant))
     return reached(program.ops, constants, is_linear_op, alone=True)
@@ -52,7 +51,7 @@ def _is_zero(constant: Array) -> bool:
     return bool(np.asarray(constant).dtype != jax.dtypes.float0 and np.all(constant == 0))
 
 
-def _spread(program: Subgraph | Graph, given: Collection[Value]) -> tuple[set[Value], set[Value]]:
+def _spread(program: Graph, given: Collection[Value]) -> tuple[set[Value], set[Value]]:
     """The values that are zero because the `given` ones are, and those that are zero anyway."""
     missing, constant = set(given), known_zeros(program)
     for op in program.ops:
@@ -69,11 +68,8 @@ def _zero_ports(op: Op, missing: set[Value], constant: set[Value]) -> set[int]:
         return _through_bodies(op, zeros, results)
     if len(op.inputs) == len(op.outputs) and op.is_a(Kind.ALIAS) and is_linear_op(op):  # Such as a barrier.
         return zeros | {len(op.inputs) + port for port in zeros}
-    return (
-        zeros | results
-        if any(group and zeros.issuperset(group) for group in op.traits.linear(op.eqn))
-        else zeros
-    )
+    is_zero = any(group and zeros.issuperset(group) for group in op.traits.linear(op.eqn))
+    return zeros | results if is_zero else zeros
 
 
 def _through_bodies(op: Op, zeros: set[int], results: set[int]) -> set[int]:
@@ -83,9 +79,8 @@ def _through_bodies(op: Op, zeros: set[int], results: set[int]) -> set[int]:
         found = set.union(*_spread(graph, _inputs_at(zeros, body, graph)))
         results = results & {port for port, value in links(body, graph) if value in found}
     # A carry is zero only if it starts so and stays so.
-    lost = {
-        port for ends in bodies[0].carries.items() if not zeros.union(results) >= {*ends} for port in ends
-    }
+    carried = (set(ends) for ends in bodies[0].carries.items())
+    lost = {port for ends in carried if not ends <= zeros | results for port in ends}
     return _through_bodies(op, zeros - lost, results - lost) if zeros & lost else zeros | (results - lost)
 
 

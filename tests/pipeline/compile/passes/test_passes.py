@@ -92,9 +92,9 @@ def run_in_halves(passes, ws, gain, x, cotangent):
     flops = {}
 
     def run(name, program, env):
-        reads = {value: env[value] for value in program.reads}
-        flops[name] = jaxpr_cost(jax.make_jaxpr(lambda: program(reads) and None)()).flops
-        return env | {value: made for value, made in program(reads).items() if value in program.writes}
+        reads = [env[value] for value in program.inputs]
+        flops[name] = jaxpr_cost(jax.make_jaxpr(lambda: program(*reads) and None)()).flops
+        return env | dict(zip(program.outputs, program(*reads), strict=True))
 
     shared = run("prepare", passes.prepare, dict(zip(passes.fixed, (ws, gain), strict=True)))
     env = run("F", passes.forward, shared | {passes.varying[0]: x})
@@ -103,7 +103,7 @@ def run_in_halves(passes, ws, gain, x, cotangent):
     gradients, held = {}, []
     for kind in "IW":
         half = passes.backward[kind]
-        held += [env[value] for value in half.program.reads if value not in shared]
+        held += [env[value] for value in half.program.inputs if value not in shared]
         env = run(kind, half.program, env)
         gradients |= {source: env[value] for source, value in half.gradients.items()}
     return tuple(gradients[source] for source in (*passes.fixed, *passes.varying)), held, flops
@@ -161,8 +161,8 @@ def test_casts_are_prepared_once_but_views_and_broadcasts_are_not():
         )
 
     passes = passes_of(stage, prepares=True)
-    env = passes.prepare(dict(zip(passes.fixed, (WS, GAIN), strict=True)))
-    assert [(env[v].shape, env[v].dtype) for v in passes.prepare.writes] == [((WIDTH, WIDTH), jnp.bfloat16)]
+    prepared = [passes.prepare.avals[value] for value in passes.prepare.outputs]
+    assert [(aval.shape, aval.dtype) for aval in prepared] == [((WIDTH, WIDTH), jnp.bfloat16)]
 
 
 def test_the_gradient_of_a_gain_is_not_put_off():

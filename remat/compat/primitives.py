@@ -1,21 +1,41 @@
-"""Defining the loops' primitives. Most only pass an operand on, and exist for their derivative rules."""
+"""How a primitive and its rules are registered with JAX. The same in every supported version.
+
+Most of ours only pass an operand on, and exist for their derivative rules:
+
+>>> import jax
+>>> halt_p = define("halt", jvp=lambda xs, dots: (xs[0], 0 * dots[0]))
+>>> float(jax.grad(lambda x: x * applied(halt_p, x))(3.0))
+3.0
+"""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import TypeAlias, TypeVar
+from typing import Protocol, TypeAlias, TypeVar
 
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.typing import ArrayLike
 
 from remat._types import Array, Function
-from remat.compat.transforms import BatchAxis, at_front
 
 T = TypeVar("T")
 # For each operand of a batching rule, its batch axis.
 BatchDims: TypeAlias = Sequence[int | None]
+
+
+class BatchAxis(Protocol):
+    """The first argument of a batching rule."""
+
+    size: int
+    explicit_mesh_axis: tuple[str, ...] | None
+
+
+def at_front(batch: BatchAxis, arrays: Sequence[Array], dims: Sequence[int | None]) -> list[Array]:
+    """Each array with the batch as its first axis, broadcast if it has none."""
+    moved: Function = batching.bdim_at_front
+    return [moved(x, dim, batch.size, batch.explicit_mesh_axis) for x, dim in zip(arrays, dims, strict=True)]
 
 
 def first(operand: T, *_: T, **params: object) -> T:

@@ -27,8 +27,8 @@ from remat.planner.trace.program import Argnums, Program
 from remat.planner.verify.examples import Examples
 from remat.planner.verify.measuring import GradientStep
 from remat.planner.verify.setting import Setting
-from remat.regions.wrapping import is_importable
 from remat.targets.target import CompilerOption
+from remat.trees.callables import is_importable
 
 P = ParamSpec("P")
 R = TypeVar("R")

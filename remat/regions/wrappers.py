@@ -6,7 +6,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import ParamSpec, TypedDict, TypeVar, Unpack, overload
+from typing import ParamSpec, TypedDict, TypeVar, Unpack, cast, overload
 
 import jax
 from jax.ad_checkpoint import checkpoint_name
@@ -43,18 +43,34 @@ class _RegionOptions(TypedDict, total=False):
     prevent_cse: bool | tuple[PyTree, ...]
 
 
+def _naming_the_fix(wrap: F) -> F:
+    """For those who call `checkpoint` as they would PyTorch's, where Python's own error would not help."""
+
+    @functools.wraps(wrap)
+    def checked(*args: object, **options: object) -> PyTree:
+        if args[1:] or options.keys() - {"fun", *_RegionOptions.__annotations__}:
+            raise TypeError(
+                "checkpoint(fun) wraps fun, and its options are policy, static_argnums, static_argnames and "
+                "prevent_cse, by keyword. To call fun as in PyTorch, write remat.recompute(fun, *args)."
+                + _advice(options)
+            )
+        return wrap(*args, **options)
+
+    return cast(F, checked)
+
+
 @overload
 def checkpoint(fun: F, **options: Unpack[_RegionOptions]) -> F: ...
 @overload
 def checkpoint(fun: None = None, **options: Unpack[_RegionOptions]) -> Callable[[F], F]: ...
+@_naming_the_fix
 def checkpoint(
     fun: Function | None = None,
-    *_arguments: object,
+    *,
     policy: PolicyLike | None = None,
     static_argnums: int | Iterable[int] = (),
     static_argnames: str | Iterable[str] = (),
     prevent_cse: bool | tuple[PyTree, ...] = True,
-    **_others: object,
 ) -> Function:
     """Make `fun` a region: its gradient keeps its arguments, and runs it again for everything else.
 
@@ -69,12 +85,6 @@ def checkpoint(
     >>> jax.grad(layer)(0.0, scale=2)
     Array(2., dtype=float32, weak_type=True)
     """
-    if _arguments or _others:
-        raise TypeError(
-            "checkpoint(fun) wraps fun, and its options are policy, static_argnums, static_argnames and "
-            "prevent_cse, by keyword. To call fun as in PyTorch, write remat.recompute(fun, *args)."
-            + _advice(_others)
-        )
     # JAX takes a flag for each argument. To protect all where any asks for it changes no result.
     flags = jax.tree.leaves(prevent_cse, lambda flag: flag is None)
     if not all(isinstance(flag, bool) for flag in flags):

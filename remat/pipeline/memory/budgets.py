@@ -122,7 +122,7 @@ def _arrays(stage: CompiledStage, microbatches: int) -> list[HeldArray]:
     passes, kind = stage.passes, next(kind for kind in "BIF" if kind in stage.actions)
     # A value's first op makes it, or else is the first to read it.
     ops = {value: op for op in reversed((*passes.prepare.ops, *passes.forward.ops)) for value in op.ports}
-    held = [(value, Role.KEPT) for value in (*passes.prepare.writes, *passes.kept * microbatches)]
+    held = [(value, Role.KEPT) for value in (*passes.prepare.outputs, *passes.kept * microbatches)]
     if kind == "F":
         held += [(value, Role.FORWARD) for value in passes.outputs]
     else:  # the cotangents that it is sent and sends

@@ -55,6 +55,14 @@ def with_traced_jaxpr(traced: jax.stages.Traced, jaxpr: Jaxpr) -> jax.stages.Tra
     return new
 
 
+def expand_with_new_rules(primitive: Primitive, expand: Function) -> None:
+    """Under `JAX_CUSTOM_VJP3=1`, have `expand` take the place of `primitive` when the new ops are expanded.
+
+    That comes before lowering, and is when JAX refuses forward mode through a `custom_vjp`.
+    """
+    vars(primitive).update(is_high=lambda *_, **__: jax.config.values.get("jax_custom_vjp3"), to_lojax=expand)
+
+
 class UnreplayedPrimitive(Primitive):
     """A primitive with no results, which a checkpoint leaves out of its replay.
 

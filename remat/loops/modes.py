@@ -16,6 +16,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad
 
 from remat._types import Array, PyTree
+from remat.compat.hijax import expand_with_new_rules
 from remat.compat.primitives import define, first
 from remat.trees.marks import is_inexact
 
@@ -64,3 +65,4 @@ _transpose_only_p = define(
     transpose=lambda cotangent, *_, message: [cotangent, None],
     batched=_refuse,
 )
+expand_with_new_rules(_transpose_only_p, _refuse)

@@ -5,6 +5,7 @@ import pytest
 from jax.experimental import checkify
 
 import remat
+from remat.compat.versions import names_in_rules_are_saved
 from tests.helpers import assert_trees_close, temp_bytes
 
 RANDOM = np.random.default_rng(0)
@@ -183,5 +184,10 @@ def test_a_gradient_of_a_gradient_holds_one_slice_too():
 
     ours, plain = loss(remat.chunked(energy, size=64, in_axes=(None, 0), reduce="sum")), loss(energy)
     w, x = jnp.linspace(-0.1, 0.1, 512).reshape(2, 256), jnp.linspace(-1e-3, 2e-3, 4000).reshape(2000, 2) / 9
-    assert temp_bytes(ours, w, x) < temp_bytes(plain, w, x) / 8
+    mapped = loss(
+        lambda w, x: jax.lax.map(jax.checkpoint(lambda r: energy(w, r)), x.reshape(-1, 64, 2)).sum()
+    )
+    assert temp_bytes(ours, w, x[:1984]) < 1.3 * temp_bytes(mapped, w, x[:1984])
+    if names_in_rules_are_saved():  # Under JAX_REMAT3=1, no checkpoint's replay is itself a checkpoint.
+        assert temp_bytes(ours, w, x) < temp_bytes(plain, w, x) / 8
     assert_trees_close(jax.jit(jax.grad(ours))(w, x), jax.jit(jax.grad(plain))(w, x), 1e-3)

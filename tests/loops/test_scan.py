@@ -111,7 +111,8 @@ def test_options_predict_the_compiled_memory():
     h = jax.ShapeDtypeStruct((2**14,), "float32")
     for option in loop_options(64):
         carries = temp_bytes(chain(ours(option.checkpoints), 64), h, h) / (4 * h.size)
-        assert option.carries_held <= carries <= option.carries_held + 2 * option.replays + 3
+        spare = 3 if carries_cotangents() else 4  # JAX's next checkpoint works on one more.
+        assert option.carries_held <= carries <= option.carries_held + 2 * option.replays + spare
 
 
 def test_wide_inputs_are_not_copied():

@@ -48,7 +48,7 @@ def breakdown(
     shown, known = 0, sum(map(_total, groups.values()))
     for (array, line, role, module), same in sorted(groups.items(), key=lambda group: -_total(group[1])):
         enough = _AT_MOST if len(rows) < _FEW_ROWS else _ALWAYS
-        if shown >= enough * peak_bytes or known - shown < _NEGLIGIBLE * peak_bytes:
+        if shown >= enough * max(peak_bytes, known) or known - shown < _NEGLIGIBLE * peak_bytes:
             break
         shown += (size := _total(same))
         own = filter(None, (_REASONS[same[0].role], why(same[0])))
@@ -61,10 +61,8 @@ def breakdown(
         moment = f"At another moment, {show_bytes(other.size_bytes)} of it is a gathered {other.type}"
         notes.append(f"{moment}, for {other.source}. {_REASONS[other.role]}")
     title = f"These arrays account for {show_bytes(shown)} per device, {shown / peak_bytes:.0%} of that:"
-    if shown > peak_bytes:
-        notes.append(
-            "They exceed it, since the compiler lets some share memory, or borrow that of the results."
-        )
+    if round(shown / peak_bytes, 2) > 1:
+        notes.append("They exceed it, since the compiler lets some borrow the memory of the results.")
     if any(each.is_estimate for each in arrays):
         title = f"These figures are estimates, and lack the compiler's own buffers. {title}"
     columns: list[str | Column] = [Column("Bytes", "right"), Column("Share", "right"), "Line", "Arrays"]

@@ -194,14 +194,16 @@ class _Timeline:
                 size = math.prod(shape) * jnp.dtype(dtype or "int8").itemsize
                 is_operand = at.opcode in ("async-start", "all-gather-start") and index[:1] == (0,)
                 if not is_operand and life.last[0] is not self.moments[-1]:
-                    reader = self.moments[life.end]
-                    is_alike = reader is not at and reader.arrays == {(): (dtype, shape)}
-                    is_overwritten = (
-                        is_alike and reader.opcode == "fusion" and _behind(reader, _VIEWS).opcode != "dot"
-                    )
                     extent = numbers.setdefault(life.last, len(numbers)), 0, size
-                    lives.append(replace(life, extent=extent, end=life.end - is_overwritten))
+                    lives.append(replace(life, extent=extent, end=life.end - self._is_overwritten(life)))
         return lives
+
+    def _is_overwritten(self, life: _Life) -> bool:
+        """Whether its last reader writes a result of the same type over it, as most ops can."""
+        (maker, index), reader = life.place, self.moments[life.end]
+        opcode, own = _behind(reader, _VIEWS).opcode, {(): maker.arrays[index]}
+        is_in_place = reader.opcode == "fusion" and opcode != "dot" and reader.arrays == own
+        return reader is not maker and (is_in_place or opcode.startswith("all-reduce"))
 
 
 def _fullest(lives: Sequence[_Life]) -> int:
@@ -211,7 +213,7 @@ def _fullest(lives: Sequence[_Life]) -> int:
     for moment, change, extent in sorted(events):
         live += extent[2] * (bool(names[extent] + change) - bool(names[extent]))
         names[extent] += change
-        best = max(best, (live, moment))
+        best = max(best, (live, moment)) if change > 0 else best
     return best[1]
 
 

@@ -44,6 +44,13 @@ def test_arrays_add_up_to_the_compilers_figure_and_a_stack_names_what_fills_it(
     assert Source(__file__, cell.__code__.co_firstlineno + 1, "cell") in [array.source for array in stacks]
 
 
+def test_the_fullest_moment_is_one_at_which_an_array_is_made():
+    def life(number, size, start, end):
+        return buffers._Life(None, (number, 0, size), start, end, False, None)
+
+    assert buffers._fullest([life(0, 8, 0, 5), life(0, 8, 1, 5), life(1, 8, 5, 9)]) == 5
+
+
 def test_estimated_arrays_add_up_to_the_estimate(traced):
     arrays = estimated_arrays(traced, ARGS)
     assert total(arrays) == estimated_temp_bytes(traced.jaxpr, [((), ())] * 2)

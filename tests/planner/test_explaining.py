@@ -81,7 +81,9 @@ def test_the_largest_untiled_value_may_lie_inside_an_op():
 
 
 def test_a_small_value_is_not_called_the_largest_untiled():
-    plan = remat.plan(head, jnp.ones((2, 1024)), jnp.ones((512, 2)), budget=0.5)
+    plan = remat.plan(
+        lambda w, x: head(w, x - x.mean(0)), jnp.ones((2, 1024)), jnp.ones((512, 2)), budget=0.5
+    )
     assert "tile" in {row.action for row in plan.rows}
     assert plan.notes == ()
 

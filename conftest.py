@@ -19,8 +19,8 @@ jax.config.update("jax_num_cpu_devices", 8)
 
 
 @pytest.fixture(autouse=True)
-def _no_plans_from_other_tests():
-    automatic.KNOWN.outcomes.clear()
+def _no_plans_from_other_tests(monkeypatch):
+    monkeypatch.setattr(automatic, "KNOWN", automatic.Known())
 
 
 def pytest_addoption(parser):

@@ -39,7 +39,9 @@ def with_changed_bodies(eqn: JaxprEqn, change: BodyChange) -> JaxprEqn:
         if hasattr(param, "eqns"):
             lost.update({*param.effects} - {*(body := change(param)).effects})
             return body
-        if not isinstance(param, tuple) or all(of(part) is part for part in param):
+        # Among other things a jaxpr is no body, but data that its library may know by identity.
+        is_bodies = isinstance(param, tuple) and all(part is None or hasattr(part, "eqns") for part in param)
+        if not is_bodies or all(of(part) is part for part in param):
             return param
         return getattr(param, "_make", tuple)(map(of, param))
 

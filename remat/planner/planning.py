@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 
 from remat._errors import BudgetError
 from remat._units import FLOOR, Share
@@ -88,11 +88,10 @@ class Planner:
 
     @cached_property
     def _chain(self) -> Chain:
-        return self._chain_with(self._options.offload)
+        return self._chain_with(offload=self._options.offload)
 
-    def _chain_with(self, offload: bool, keep_fused: bool = True) -> Chain:
-        builder = ChainBuilder(self._hardware, offload=offload, keep_fused=keep_fused)
-        return builder.chain(self._step.block(self._options.tile))
+    def _chain_with(self, **options: bool) -> Chain:
+        return ChainBuilder(self._hardware, **options).chain(self._step.block(self._options.tile))
 
     @cached_property
     def _searches(self) -> list[Search[Solution]]:
@@ -101,10 +100,11 @@ class Planner:
         return list(map(self._search, (self._chain, *staying), (self._options.offload, False)))
 
     def _search(self, chain: Chain, offload: bool) -> Search[Solution]:
-        variants = len(self._step.layouts((), self._options.tile))
-        return chain_search(
-            chain, lambda: self._chain_with(offload, keep_fused=False), self._measure, variants
+        block, variants = (
+            self._step.block(self._options.tile),
+            len(self._step.layouts((), self._options.tile)),
         )
+        return chain_search(block, chain, partial(self._chain_with, offload=offload), self._measure, variants)
 
     def _cheapest(self, limit_bytes: int) -> Trial[Solution] | None:
         trials = (trial for search in self._searches if (trial := search.within(limit_bytes)))

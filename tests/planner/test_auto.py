@@ -4,6 +4,7 @@ import functools
 import gc
 import inspect
 import pickle
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +17,7 @@ import optax
 import pytest
 
 import remat
-from remat.planner.trace import program
+from remat.graph import limits
 from remat.planner.verify.measuring import GradientStep
 from tests.helpers import assert_trees_close, temp_bytes
 from tests.planner.toys import assert_promises_kept, chain, chain_args, normal, structs, work
@@ -156,7 +157,7 @@ def test_a_budget_that_is_met_already_costs_nothing():
 
 def test_the_error_names_lines_and_a_minimum_that_succeeds():
     with pytest.raises(remat.BudgetError, match=r"toys\.py:\d+.*\n.*jnp\.sin\(x @ w\)") as refusal:
-        auto(chain, budget=64)(*ARGS)
+        jax.grad(auto(chain, budget=64))(*ARGS)
     least = pickle.loads(pickle.dumps(refusal.value)).minimum_bytes
     assert_promises_kept(auto(chain, budget=least), chain, *ARGS, budget=least)
 
@@ -186,9 +187,9 @@ def test_a_50_gib_step_is_planned_without_allocating():
 
 
 def test_a_plan_prints_what_is_kept_and_recomputed_by_line(fitted):
-    lines = str(fitted.plan_for(*ARGS)).splitlines()
+    text = str(fitted.plan_for(*ARGS))
     for action in ("keep", "recompute"):
-        assert any(line.startswith(action) and "toys.py:" in line and "x @ w" in line for line in lines)
+        assert re.search(rf"^{action} .*toys\.py:\d+.*\n?.*x @ w", text, re.MULTILINE)
 
 
 def test_cache_dir_saves_planning_after_a_restart(tmp_path, fitted):
@@ -256,13 +257,13 @@ def test_threads_plan_once_and_an_interruption_leaves_it_usable():
 )
 def test_mistakes_are_named(loss, options, error, words):
     with pytest.raises(error, match=words):
-        remat.auto(loss, budget=0.5, **options)(WS[0], X)
+        jax.vjp(remat.auto(loss, budget=0.5, **options), WS[0], X)
     with pytest.raises(error, match=words):
         remat.plan(loss, WS[0], X, budget=0.5, **options)
 
 
 def test_a_graph_past_the_limit_is_refused_before_any_compile(monkeypatch):
-    monkeypatch.setattr(program, "MOST_OPS", 10)
+    monkeypatch.setattr(limits, "MOST_OPS", 10)
     with work() as done, pytest.raises(ValueError, match=r"more than 10 ops.*lax\.scan"):
         remat.plan(chain, *ARGS, budget=0.5)
     assert done() == (0, 0)

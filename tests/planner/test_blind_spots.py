@@ -161,7 +161,7 @@ def test_a_collective_over_an_outer_axis_is_refused():
     )
     for call in (jax.jit(mapped), lambda w, x: jax.vmap(planned, (None, 0), axis_name="data")(w, x[None])):
         with pytest.raises(ValueError, match="the function that contains the shard_map or vmap"):
-            call(WS[0], X)
+            jax.vjp(call, WS[0], X)
 
 
 def test_symbolic_shapes_are_refused():
@@ -198,7 +198,7 @@ def test_a_plan_is_not_trusted_for_a_mesh_that_it_never_saw():
     planned = remat.plan(chain, WS[:1], X, budget="1GiB").apply(chain)
     x = jax.device_put(X, jax.NamedSharding(mesh_of(AxisType.Auto), jax.P("data")))
     with pytest.raises(ValueError, match="needs example arguments"):
-        jax.jit(planned)(WS[:1], x)
+        jax.jit(jax.grad(planned))(WS[:1], x)
 
 
 def test_a_ref_is_updated_once():

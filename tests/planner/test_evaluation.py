@@ -73,12 +73,16 @@ def test_state_changes_once_with_no_plan():
     assert_trees_close(nnx.state(ours), nnx.state(theirs))
 
 
-def printing_head(w, x):
+def wide(w, x):
+    return (jax.nn.softmax(x @ w) @ w.T).std()
+
+
+def printing(w, x):
     jax.debug.callback(lambda first: None, x[0, 0])
-    return head(w, x)
+    return wide(w, x)
 
 
-@pytest.mark.parametrize("fun", [head, printing_head])
+@pytest.mark.parametrize("fun", [wide, printing])
 def test_eval_shape_compiles_nothing_and_its_trace_is_still_planned(fun):
     args = w, x = head_args()
     lean = jax.jit(remat.auto(fun, budget=(budget := temp_bytes(fun, *args) // 4)))

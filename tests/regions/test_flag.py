@@ -132,3 +132,14 @@ def test_the_context_traces_nothing():
         return with_jvp(x) ** 2 if x > 0 else x
 
     assert jax.grad(jax.grad(f))(3.0) == 8
+
+
+def test_a_jaxpr_among_a_foreign_primitive_s_data_keeps_its_identity():
+    jaxpr, seen = jax.make_jaxpr(jax.nn.relu)(1.0), []
+    foreign = jax.extend.core.Primitive("foreign")
+    foreign.def_abstract_eval(lambda x, static: x)
+    jax.interpreters.ad.defjvp(foreign, lambda dot, x, static: seen.append(static[1]) or dot)
+    loss = remat.checkpoint(lambda x: foreign.bind(jnp.sin(x), static=("data", jaxpr)))
+    jax.make_jaxpr(jax.grad(loss))(1.0)
+    assert seen
+    assert all(each is jaxpr for each in seen)

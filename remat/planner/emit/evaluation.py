@@ -19,8 +19,9 @@ from dataclasses import dataclass, replace
 import jax
 from jax.ad_checkpoint import checkpoint_name
 
-from remat._types import Array, FlatFunction, Function
-from remat.compat.bodies import Body, scan_arity
+from remat._types import Array, FlatFunction, Function, PyTree
+from remat.compat.bodies import Body, body_of, scan_arity
+from remat.compat.traces import zeros_like
 from remat.graph.cpu import Workarounds
 from remat.graph.ir import Env, Op, Value, run
 from remat.graph.replays import edited_op, keeping_jvp_rules, loops_keeping_jvp_rules, printing_once
@@ -148,18 +149,39 @@ class _Emitter:
         if choice.checkpoints is None:
             results = with_bodies(op, bodies, operands)
         else:
-            results = _nested_scan(op, bodies[0], operands, choice.checkpoints)
+            results = _nested_scan(op, bodies[0], operands, choice.checkpoints, _read_last(self.block, op))
         env.update(zip(op.outputs, results, strict=True))
 
 
-def _nested_scan(op: Op, body: FlatFunction, operands: list[Array], checkpoints: int) -> list[Array]:
-    consts, carries = scan_arity(op.eqn)
+def _read_last(block: TiledBlock, scan_op: Op) -> list[int]:
+    """The positions of a scan's `ys` of which only the last step's row is read, as in `ys[-1]`."""
+    graph, ys = block.graph, scan_op.outputs[scan_arity(scan_op.eqn)[1] :]
+    row = 0 if scan_op.params["reverse"] else scan_op.params["length"] - 1
 
-    def step(carry: list[Array], x: list[Array]) -> tuple[list[Array], list[Array]]:
-        results = body(*operands[:consts], *carry, *x)
-        return results[:carries], results[carries:]
+    def takes_row(op: Op) -> bool:
+        return op.name == "slice" and (op.params["start_indices"][0], op.shapes[-1][0]) == (row, 1)
+
+    wanted_whole = {value for op in graph.ops if not takes_row(op) for value in op.inputs}.union(
+        graph.outputs
+    )
+    return [position for position, y in enumerate(ys) if y not in wanted_whole and y in block.last_use]
+
+
+def _nested_scan(
+    op: Op, body: FlatFunction, operands: list[Array], checkpoints: int, last_only: Sequence[int]
+) -> list[Array]:
+    """The `ys` in `last_only` ride in the carry, so that neither they nor their cotangents are stacked."""
+    (consts, carries), length = scan_arity(op.eqn), op.params["length"]
+
+    def step(state: PyTree, x: list[Array]) -> PyTree:
+        results = body(*operands[:consts], *state[0], *x)
+        ys = dict(enumerate(results[carries:]))
+        return (results[:carries], {position: ys.pop(position) for position in last_only}), ys
 
     init, xs = operands[consts : consts + carries], operands[consts + carries :]
+    types = body_of(op.eqn).out_avals[carries:]
     with op.context():
-        carry, ys = scan(step, init, xs, op.params["length"], op.params["reverse"], checkpoints=checkpoints)
-    return [*carry, *ys]
+        start = init, {position: zeros_like(types[position]) for position in last_only}
+        (carry, last), ys = scan(step, start, xs, length, op.params["reverse"], checkpoints=checkpoints)
+        ys |= {position: jax.lax.broadcast(row, (length,)) for position, row in last.items()}
+    return [*carry, *(ys[position] for position in sorted(ys))]

@@ -38,15 +38,17 @@ _FINEST_TILING = 256
 class ChainBuilder:
     """Segments that are alike, such as repeated layers, are solved once."""
 
-    def __init__(self, hardware: Hardware, *, offload: bool = False, keep_fused: bool = True) -> None:
-        self._hardware = hardware
+    def __init__(
+        self, hardware: Hardware, *, offload: bool = False, keep_fused: bool = True, finely: bool = False
+    ) -> None:
+        self._hardware, self._finely = hardware, finely
         host = hardware.flops_per_host_byte
         price = 2 * host if offload and host else None
         self._solve = functools.partial(segment_options, offload_price=price, keep_fused=keep_fused)
         self._solved: dict[tuple[Segment, tuple[tuple[Tiles, ...], ...]], tuple[Option, ...]] = {}
 
     def chain(self, block: TiledBlock) -> Chain:
-        bounds = segment_bounds(block)
+        bounds = segment_bounds(block, finely=self._finely)
         inputs = [[v for v in block.inputs_of(*bound) if v not in block.free] for bound in bounds]
         shared = {value for value, readers in Counter(itertools.chain(*inputs)).items() if readers > 1}
         makers = {value: index for index, bound in enumerate(bounds) for value in block.outputs_of(*bound)}
@@ -122,6 +124,8 @@ class ChainBuilder:
         read = {*op.inputs[:consts], *op.inputs[consts + carries :]}.difference(shared)
         held = sum(map(block.price_bytes, read))
         carry = sum(map(body.size_bytes, body.graph.inputs[consts : consts + carries]))
+        # Each level of a nest adds up the gradients of the constants in buffers of its own.
+        summed = sum(map(block.size_bytes, block.active.intersection(op.inputs[:consts])))
         for solution in sweep:
             cost, choice = trips * solution.cost, Choice(bodies=(solution.steps,))
             # Each backward trip starts by copying its slice out of what was kept.
@@ -129,7 +133,9 @@ class ChainBuilder:
             yield option(held + solution.kept_bytes, one_trip + solution.working_bytes, cost, choice)
             for loop in () if once else loop_options(trips):
                 if loop.replays:
-                    inside = loop.bodies_held * one_trip + solution.working_bytes
+                    inside = (
+                        loop.bodies_held * one_trip + solution.working_bytes + (loop.replays - 1) * summed
+                    )
                     yield option(
                         held + loop.carries_kept * carry,
                         (loop.carries_held - loop.carries_kept) * carry + inside,

@@ -37,8 +37,8 @@ class _Gap:
     live: frozenset[Value]
 
 
-def segment_bounds(block: TiledBlock) -> list[tuple[int, int]]:
-    """The (start, stop) of each segment."""
+def segment_bounds(block: TiledBlock, *, finely: bool = False) -> list[tuple[int, int]]:
+    """The (start, stop) of each segment. `finely` also cuts the short stretches that have no matmul."""
     ops = block.graph.ops
     liveness = _Liveness(block)
     forced = {0, len(ops)}
@@ -54,7 +54,7 @@ def segment_bounds(block: TiledBlock) -> list[tuple[int, int]]:
         for first, last in itertools.pairwise(coarse):
             # A long stretch with no matmuls, as in a simulation, is cut at its nonlinear ops instead.
             fine = liveness.cuts(first, last, _keeping_much(block, first, last))
-            cuts += [first, *(fine if len(fine) >= _LEAST_FINE_CUTS else ())]
+            cuts += [first, *(fine if finely or len(fine) >= _LEAST_FINE_CUTS else ())]
     stride = -(-len(cuts) // _MOST_SEGMENTS) or 1
     return list(itertools.pairwise(sorted(forced.union(cuts[::stride]))))
 

@@ -109,11 +109,13 @@ class GradientStep:
         found, ops = self.splits_in(graph), needed_ops(graph.ops, graph.outputs)
         return sum(eqn_cost(op.eqn).flops // op_shards(op, found) for op in ops)
 
+    @jax.disable_jit(False)
     def measure(self, evaluate: FlatFunction) -> Measurement:
         if FATAL_ELEMENTS_ON_CPU and self.target.is_cpu:
             self._refuse_multiples_of(FATAL_ELEMENTS_ON_CPU)
         return measure(self._traced(evaluate), self.structs, self.target)
 
+    @jax.disable_jit(False)
     def digest(self, evaluate: FlatFunction) -> str:
         """The digest that a measurement would have. This only lowers."""
         return digest_of(self._traced(evaluate), self.target)
@@ -132,7 +134,6 @@ class GradientStep:
 
         return functools.cache(measured)
 
-    @jax.disable_jit(False)
     def _traced(self, evaluate: FlatFunction) -> jax.stages.Traced:
         return traced_gradient(self.pinned(evaluate), self.varied, compilable(self.structs, self.target))
 

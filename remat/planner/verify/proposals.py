@@ -6,7 +6,12 @@ import dataclasses
 import functools
 from collections.abc import Callable
 
+from remat.graph.toolkit import REBUILDABLE
+from remat.planner.options.cuts import segment_bounds, stands_alone
+from remat.planner.options.tiled import TiledBlock
 from remat.planner.solver.chain import Chain, Solution, Solver
+from remat.planner.solver.steps import Nest, Span, Steps, spans_of
+from remat.planner.verify.hints import is_sound
 from remat.planner.verify.search import Proposals, Search
 from remat.targets.measuring import Measurement
 
@@ -14,20 +19,60 @@ _NEGLIGIBLE = 0.004  # of the forward pass
 
 
 def chain_search(
+    block: TiledBlock,
     chain: Chain,
-    second_opinion: Callable[[], Chain],
+    built: Callable[..., Chain],
     measure: Callable[[Solution, int], Measurement],
     variants: int,
 ) -> Search[Solution]:
-    levelled, other = _levelled(chain), functools.cache(second_opinion)
-    return Search(
+    """`built` makes the block's chain again, with other options of `ChainBuilder`."""
+    built = functools.cache(built)
+
+    @functools.cache
+    def squeezed() -> dict[Solution, Chain]:
+        """The floors of the chains that may reach lowest."""
+        chains = [chain, _levelled(chain)]
+        if _cuts_finer(block):
+            chains.append(_levelled(built(finely=True)))
+        return {_lowest(each): each for each in chains}
+
+    def last_resorts() -> list[Solution]:
+        first = next(iter(squeezed()))
+        return [*squeezed(), dataclasses.replace(first, steps=_as_by_hand(block, first.steps))]
+
+    search: Search[Solution] = Search(
         measure,
         lambda: _proposals(chain),
-        lambda: map(_lowest, (chain, levelled)),
-        second_opinion=lambda: _proposals(other()),
-        near_the_floor=lambda: _proposals(levelled),
+        last_resorts,
+        second_opinion=lambda: _proposals(built(keep_fused=False)),
+        near_the_floor=lambda: _proposals(squeezed().get(search.floor.candidate) or _levelled(chain)),
         variants=variants,
     )
+    return search
+
+
+def _cuts_finer(block: TiledBlock) -> bool:
+    alone = [i for i, op in enumerate(block.graph.ops) if op.name in REBUILDABLE and stands_alone(block, i)]
+    inside = (body for index in alone for body in block.bodies(index))
+    return segment_bounds(block, finely=True) != segment_bounds(block) or any(map(_cuts_finer, inside))
+
+
+def _as_by_hand(block: TiledBlock, steps: Steps) -> Steps:
+    """`steps` with plain scans of checkpointed bodies, which settles whatever the model missed in there."""
+
+    def changed(span: Span) -> Span:
+        bodies = []
+        for body, own in zip(
+            span.choice.bodies and block.bodies(span.start), span.choice.bodies, strict=True
+        ):
+            inner = _as_by_hand(body, own)
+            whole = (Nest(tuple(each for step in inner for each in spans_of(step))),)
+            bodies.append(whole if inner and body.boundary.trips > 1 and is_sound(body, whole) else inner)
+        return dataclasses.replace(
+            span, choice=dataclasses.replace(span.choice, bodies=tuple(bodies), checkpoints=None)
+        )
+
+    return tuple(Nest(tuple(map(changed, s.spans))) if isinstance(s, Nest) else changed(s) for s in steps)
 
 
 def _proposals(chain: Chain) -> Proposals[Solution]:

@@ -78,6 +78,6 @@ def test_tiles_that_would_give_a_rule_its_cotangent_in_parts_are_never_used():
         scaled_in_a_cond(lambda g: g.clip(-1e-3, 1e-3)),
     )
     with pytest.raises(remat.BudgetError, match="cannot keep its budget"):
-        plan.apply(clipped)(*HEAD)
+        jax.grad(plan.apply(clipped))(*HEAD)
     planned = replace(plan, budget_bytes=2**30).apply(clipped)
     assert_trees_close(jax.jit(jax.grad(planned))(*HEAD), jax.grad(clipped)(*HEAD))

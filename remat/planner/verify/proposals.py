@@ -10,7 +10,8 @@ from remat.graph.toolkit import REBUILDABLE
 from remat.planner.options.cuts import segment_bounds, stands_alone
 from remat.planner.options.tiled import TiledBlock
 from remat.planner.solver.chain import Chain, Solution, Solver
-from remat.planner.solver.steps import Nest, Span, Steps, spans_of
+from remat.planner.solver.steps import Choice, Nest, Span, Steps, spans_of
+from remat.planner.trace.normalise import inner_musts
 from remat.planner.verify.hints import is_sound
 from remat.planner.verify.search import Proposals, Search
 from remat.targets.measuring import Measurement
@@ -37,8 +38,8 @@ def chain_search(
         return {_lowest(each): each for each in chains}
 
     def last_resorts() -> list[Solution]:
-        first = next(iter(squeezed()))
-        return [*squeezed(), dataclasses.replace(first, steps=_as_by_hand(block, first.steps))]
+        *_, finest = squeezed()
+        return [*squeezed(), dataclasses.replace(finest, steps=_as_by_hand(block, finest.steps))]
 
     search: Search[Solution] = Search(
         measure,
@@ -58,21 +59,25 @@ def _cuts_finer(block: TiledBlock) -> bool:
 
 
 def _as_by_hand(block: TiledBlock, steps: Steps) -> Steps:
-    """`steps` with plain scans of checkpointed bodies, which settles whatever the model missed in there."""
+    """A checkpoint round each segment and each scan's body, which settles whatever the model misjudged."""
+
+    def body_steps(body: TiledBlock, own: Steps) -> Steps:
+        inner = _as_by_hand(body, own)
+        whole = (Nest(tuple(span for step in inner for span in spans_of(step))),)
+        return whole if inner and body.boundary.trips > 1 and is_sound(body, whole) else inner
 
     def changed(span: Span) -> Span:
-        bodies = []
-        for body, own in zip(
-            span.choice.bodies and block.bodies(span.start), span.choice.bodies, strict=True
-        ):
-            inner = _as_by_hand(body, own)
-            whole = (Nest(tuple(each for step in inner for each in spans_of(step))),)
-            bodies.append(whole if inner and body.boundary.trips > 1 and is_sound(body, whole) else inner)
-        return dataclasses.replace(
-            span, choice=dataclasses.replace(span.choice, bodies=tuple(bodies), checkpoints=None)
+        if span.choice.bodies:
+            bodies = tuple(map(body_steps, block.bodies(span.start), span.choice.bodies))
+            return Span(span.start, span.stop, Choice(bodies=bodies))
+        ops, tiles = block.graph.ops[span.start : span.stop], span.choice.tiles
+        runs_once = any(op.has_side_effects or block.must(op) or inner_musts(op) for op in ops)
+        has_loss = any(block.groups[span.start + each.offset].ends_in_loss for each in tiles)
+        return (
+            span if runs_once or has_loss else Span(span.start, span.stop, Choice(region=True, tiles=tiles))
         )
 
-    return tuple(Nest(tuple(map(changed, s.spans))) if isinstance(s, Nest) else changed(s) for s in steps)
+    return tuple(changed(span) for step in steps for span in spans_of(step))
 
 
 def _proposals(chain: Chain) -> Proposals[Solution]:

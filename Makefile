@@ -11,6 +11,10 @@ GPU = $(MAIN)-gpu
 TPU = $(MAIN)-tpu
 LOCK = $(if $(JAX),$(MAIN)/)constraints.txt
 
+# Other people's libraries have an environment and a lock of their own, so that their pins hold nothing else back.
+THIRD_PARTY = $(VENV)-third-party
+THIRD_PARTY_LOCK = tests/third_party/constraints.txt
+
 PYTEST = -m pytest -q -n 2 --dist worksteal
 # Off the lock, a library may lag behind jax.
 OFF_LOCK = --skip-unimportable -rsfE --no-fold-skipped
@@ -23,7 +27,11 @@ NO_NETWORK = unshare $(if $(filter 0,$(shell id -u)),-n,-rn)
 COMPILE_ONLY_TPU = TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v5litepod-4 TPU_WORKER_HOSTNAMES=localhost \
 	TPU_LOG_DIR=disabled JAX_PLATFORMS=cpu
 
-.PHONY: demo llama test test-all test-latest fuzz test-cuda test-gpu install-tpu test-tpu test-notebook test-wheel lint lock
+RESOLVE = $(VENV)-lock/bin/uv pip compile --quiet --universal --no-annotate --custom-compile-command "make lock" \
+	pyproject.toml .ci/lock.in
+
+.PHONY: demo llama test test-all test-latest test-third-party fuzz test-cuda test-gpu install-tpu test-tpu \
+	test-notebook test-wheel lint lock
 .NOTPARALLEL:
 
 demo: $(MAIN)/.has-demo
@@ -43,6 +51,9 @@ test-latest:
 	$(VENV)-latest/bin/python -m pip install --quiet --upgrade --upgrade-strategy eager --editable ".[test]"
 	$(VENV)-latest/bin/python -c "import jax; print('jax', jax.__version__)"
 	$(VENV)-latest/bin/python $(PYTEST) $(OFF_LOCK) $(ARGS)
+
+test-third-party: $(THIRD_PARTY)/.has-lock
+	HF_HUB_OFFLINE=1 $(THIRD_PARTY)/bin/python $(PYTEST) tests/third_party $(ARGS)
 
 # Random programs against the plain function, as in `make fuzz ARGS="--start 500 --count 100"`.
 fuzz: $(MAIN)/.has-test
@@ -75,9 +86,9 @@ lint: $(MAIN)/.has-test $(MAIN)/.has-lint
 lock:
 	$(call create,$(VENV)-lock)
 	$(VENV)-lock/bin/python -m pip install --quiet --upgrade uv
-	$(VENV)-lock/bin/uv pip compile --quiet --universal --python-version 3.11 --no-annotate \
-		--custom-compile-command "make lock" --output-file constraints.txt pyproject.toml .ci/lock.in \
+	$(RESOLVE) --python-version 3.11 --output-file constraints.txt \
 		$(addprefix --extra ,demo finetune lint notebook plot test test-gpu) $(ARGS)
+	$(RESOLVE) --python-version 3.12 --output-file $(THIRD_PARTY_LOCK) tests/third_party/requirements.in $(ARGS)
 
 create = test -x $(1)/bin/pip || $(PYTHON) -m venv $(1)
 
@@ -90,4 +101,11 @@ $(addprefix $(MAIN)/.has-,demo lint notebook test) $(GPU)/.has-test-gpu $(TPU)/.
 	$(call create,$(@D))
 	$(@D)/bin/python -m pip install --quiet --constraint $(LOCK) editables hatchling
 	$(@D)/bin/python -m pip install --quiet --constraint $(LOCK) --no-build-isolation --editable ".[$(@F:.has-%=%)]"
+	touch $@
+
+$(THIRD_PARTY)/.has-lock: pyproject.toml $(THIRD_PARTY_LOCK)
+	@$(PYTHON) -c "import sys; sys.exit(sys.version_info < (3, 12) and 'Set PYTHON= to Python 3.12 or later.')"
+	$(call create,$(@D))
+	$(@D)/bin/python -m pip install --quiet --no-compile --no-deps --requirement $(THIRD_PARTY_LOCK)
+	$(@D)/bin/python -m pip install --quiet --no-deps --no-build-isolation --editable .
 	touch $@

@@ -10,7 +10,7 @@ from remat.planner import automatic
 from tests.libraries import skip_unimportable
 
 # Each has a make target that names it, and pytest collects a named folder regardless.
-collect_ignore = ["tests/cuda", "tests/gpu", "tests/tpu"]
+collect_ignore = ["tests/cuda", "tests/gpu", "tests/third_party", "tests/tpu"]
 
 # Eight CPU devices on any machine. Those in tests/gpu run in child processes that ask for the GPU.
 os.environ["JAX_PLATFORMS"] = "cpu"

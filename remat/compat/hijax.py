@@ -7,6 +7,7 @@ When those modes are the only ones, this file takes the place of most of `rules.
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -36,6 +37,25 @@ def skipping_zero_cotangents(eqn: JaxprEqn) -> JaxprEqn:
         return rule(*args) if jax.tree.leaves(args[-1]) else (None, None)  # no cotangents, and no logs
 
     return with_op_params(eqn, {"bwd": bwd})
+
+
+def replayed_whole(eqn: JaxprEqn) -> JaxprEqn:
+    """A `custom_vjp` that a checkpoint replays as it is, for a rule that asks which inputs are perturbed.
+
+    To find the names in a forward rule, the new checkpoint runs it before any derivative is taken, and says
+    that all inputs are perturbed. `optimize_remat` would avoid that too, but has no second derivative.
+    """
+    high = eqn.params["_prim"]
+    if high.params.get("remat_rules") or hasattr(high, "is_whole"):
+        return eqn
+    high = copy.copy(high)
+    high.__class__ = _with_default_replay(high.__class__)
+    return with_params(eqn, _prim=high)
+
+
+@functools.cache
+def _with_default_replay(kind: Any) -> type:
+    return type(kind.__name__, (kind,), {"remat": kind.__base__.remat, "is_whole": True})
 
 
 def with_op_params(eqn: JaxprEqn, changed: dict[str, object], lost: Collection[Effect] = ()) -> JaxprEqn:

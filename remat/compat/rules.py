@@ -14,7 +14,7 @@ from jax.extend import linear_util
 from jax.extend.core import Effect, Jaxpr, JaxprEqn, Var, jaxpr_as_fun, primitives
 
 from remat._types import Array, Function, PyTree
-from remat.compat.hijax import is_high, with_op_params, with_traced_jaxpr
+from remat.compat.hijax import is_high, replayed_whole, with_op_params, with_traced_jaxpr
 from remat.compat.jaxprs import op_name, op_params, open_jaxpr, with_eqns, with_params
 
 BodyChange: TypeAlias = Callable[[Jaxpr], Jaxpr]
@@ -118,8 +118,10 @@ def with_fresh_forward_rule(eqn: JaxprEqn) -> JaxprEqn:
     times, so the two would not match. We make JAX forget, and it traces the rule again. Goes when JAX
     remembers both.
     """
-    if eqn.primitive.name != "custom_vjp_call" or not eqn.params["symbolic_zeros"]:
+    if op_name(eqn) != "custom_vjp_call" or not op_params(eqn)["symbolic_zeros"]:
         return eqn
+    if is_high(eqn):
+        return replayed_whole(eqn)
     rule = eqn.params["fwd_jaxpr_thunk"]
 
     def forget() -> None:

@@ -107,7 +107,9 @@ def test_each_parameter_that_the_source_reads_exists():
     eqns = [eqn for fun in (*WITH_BODIES.values(), others) for eqn in all_eqns(jax.make_jaxpr(fun)(X))]
     present = {key for eqn in eqns for key in (*eqn.params, *op_params(eqn))}
     if jax.config.values.get("jax_custom_vjp3"):
-        present.add("num_consts")
+        present |= {"fwd_jaxpr_thunk", "num_consts"}
+    if jax.config.values.get("jax_remat3"):
+        present.add("differentiated")
     assert len(read) > 60
     assert sorted(read - present - {*ELSEWHERE.split(), *OURS.split()}) == []
 

@@ -82,6 +82,13 @@ def test_in_loops_and_regions(wrapped):
     assert_trees_close(gradient(wrapped), expected(), 1e-4)
 
 
+def test_a_region_keeps_the_second_derivative_of_such_a_rule():
+    def curvature(f):
+        return jax.jit(jax.grad(jax.grad(lambda x: f(x, 2.0))))(0.5)
+
+    assert_trees_close(curvature(remat.checkpoint(lambda x, t: timed(x, jnp.float32(t)))), -2 * jnp.sin(0.5))
+
+
 def test_in_a_plan_that_shares_its_equations_with_plain_gradients():
     shared = jax.jit(loss)
     for f in (shared, remat.auto(shared, budget=0.7), lambda w, x: shared(w, x)):

@@ -19,6 +19,7 @@ from remat.compat.effects import Effect, declared_effects
 from remat.compat.jaxprs import all_eqns, bind, op_name, op_params, open_jaxpr, with_eqns
 from remat.compat.lowering import lowering_target
 from remat.graph.ir import flatten
+from remat.graph.microbatches import layouts, twins
 from remat.graph.toolkit import bodies_of, links
 
 X, IDS = np.eye(4, dtype=np.float32) + 1, np.array([1, 0])
@@ -95,7 +96,7 @@ def others(x):
 
 
 # Only some versions or platforms have these. The tests of costs and of kernels read most of them.
-ELSEWHERE = """_prim batch_dims dropout_rate ft_in layout left mask_type num_carry score_mod
+ELSEWHERE = """_prim batch_dims dropout_rate ft_in layout left mask_type num_carry remat_rules score_mod
     sliding_window_length use_causal_mask variadic_args"""
 OURS = "plain"
 
@@ -158,3 +159,14 @@ def test_a_lowering_rule_learns_its_platform_and_devices():
     x = jax.ShapeDtypeStruct(X.shape, X.dtype, sharding=jax.NamedSharding(MESH, jax.P("d")))
     jax.jit(probe.bind).trace(x).lower(lowering_platforms=("cuda",))
     assert seen == [({"gpu"}, 2)]
+
+
+def test_each_setting_that_the_proof_of_microbatches_compares_exists():
+    """One that JAX renamed would go uncompared."""
+
+    def more(x):
+        lax.top_k(x, 1), x.astype(int), sharded(lambda x: lax.ppermute(x, "d", [(0, 1)]))(x)
+
+    eqns = [eqn for fun in (others, more) for eqn in all_eqns(jax.make_jaxpr(fun)(X))]
+    present = {key for eqn in eqns for key in op_params(eqn)}
+    assert sorted({*twins._SETTINGS, *twins._SETTINGS_BY_AXIS, *layouts._AXES} - present) == []

@@ -89,6 +89,18 @@ def test_a_region_keeps_the_second_derivative_of_such_a_rule():
     assert_trees_close(curvature(remat.checkpoint(lambda x, t: timed(x, jnp.float32(t)))), -2 * jnp.sin(0.5))
 
 
+def test_under_a_vmap_of_a_region():
+    def slopes(checkpoint):
+        batched = jax.vmap(checkpoint(lambda x: timed(x, jnp.float32(2))))
+        return jax.grad(lambda x: batched(x).sum())(X[0])
+
+    try:
+        slopes(jax.checkpoint)
+    except AssertionError:
+        pytest.xfail("JAX's next checkpoint says that all inputs are perturbed, and vmap makes the op anew")
+    assert_trees_close(slopes(remat.checkpoint), 2 * jnp.cos(X[0]))
+
+
 def test_in_a_plan_that_shares_its_equations_with_plain_gradients():
     shared = jax.jit(loss)
     for f in (shared, remat.auto(shared, budget=0.7), lambda w, x: shared(w, x)):

@@ -27,7 +27,7 @@ from remat.compat.bodies import named_solve_bodies
 from remat.graph.ir import Graph, Op, Value, flatten, is_inexact
 from remat.graph.primitives import Derivative, Kind
 from remat.graph.primitives.linear import Groups
-from remat.graph.toolkit import REBUILDABLE, bodies_of
+from remat.graph.toolkit import REBUILDABLE, bodies_of, reached
 
 # In other types, rounding or underflow would depend on the scale.
 WIDE_RANGED: tuple[DType, ...] = tuple(
@@ -55,15 +55,10 @@ def is_affine_op(op: Op, moving: Collection[Value]) -> bool:
     return floats and any(ports.issubset(group) for group in op.traits.linear(op.eqn))
 
 
-def is_affine(ops: Iterable[Op], sources: Iterable[Value]) -> bool:
+def is_affine(ops: Sequence[Op], sources: Iterable[Value]) -> bool:
     """Whether all that `ops` make of `sources` is a constant plus multiples of them."""
-    moving = set(sources)
-    for op in ops:
-        if not moving.isdisjoint(op.inputs):
-            if not is_affine_op(op, moving):
-                return False
-            moving.update(op.outputs)
-    return True
+    moving = reached(ops, sources)
+    return all(moving.isdisjoint(op.inputs) or is_affine_op(op, moving) for op in ops)
 
 
 def is_linear(
@@ -80,8 +75,15 @@ def adds_up(
     return _Tracker(None, trusts).proves(graph, terms, results)
 
 
+def zero_values(graph: Graph, zeros: Iterable[Value]) -> set[Value]:
+    """The values that are zero when `zeros` are, in every branch and on every trip."""
+    roles = _Tracker(None).roles(graph, dict.fromkeys(zeros, _Role(linear=True)))
+    return {value for value, role in roles.items() if role.linear}
+
+
 def is_scalar_zero(constant: Array) -> bool:
-    if isinstance(constant, jax.core.Tracer) or np.ndim(constant):
+    """Whether a constant's only entry is the number 0. The tangent of an integer holds no number."""
+    if isinstance(constant, jax.core.Tracer | jax.Ref) or np.size(constant) != 1:
         return False
     return jnp.issubdtype(jnp.result_type(constant), jnp.number) and not constant
 
@@ -101,10 +103,10 @@ class _Tracker:
     trusts: Callable[[Op], bool] | None = None
 
     def proves(self, graph: Graph, sources: Iterable[Value], results: Iterable[Value]) -> bool:
-        roles = self._roles(graph, dict.fromkeys(sources, _Role(linear=True, reached=True)))
+        roles = self.roles(graph, dict.fromkeys(sources, _Role(linear=True, reached=True)))
         return all(roles.get(value, _Role()).linear for value in results)
 
-    def _roles(self, graph: Graph, given: dict[Value, _Role]) -> dict[Value, _Role]:
+    def roles(self, graph: Graph, given: dict[Value, _Role]) -> dict[Value, _Role]:
         roles = {value: _Role(linear=is_scalar_zero(x)) for value, x in graph.constants.items()} | given
         for op in graph.ops:
             found = self._of_results(op, [roles.get(value, _Role()) for value in op.inputs])
@@ -115,13 +117,13 @@ class _Tracker:
         return roles
 
     def _of_results(self, op: Op, inputs: list[_Role]) -> list[_Role]:
-        reached = any(role.reached for role in inputs)
-        if reached and self.trusts and self.trusts(op):
+        is_reached = any(role.reached for role in inputs)
+        if is_reached and self.trusts and self.trusts(op):
             return [_Role(all(role.linear for role in inputs if role.reached), True)] * len(op.outputs)
         if op.name in REBUILDABLE:
             return self._through_bodies(op, inputs)
         if self.types is not None and op.traits.derivative is Derivative.ZERO:
-            return [_Role(False, reached)] * len(op.outputs)
+            return [_Role(False, is_reached)] * len(op.outputs)
         if len(inputs) == len(op.outputs) and op.is_a(Kind.ALIAS | Kind.MOVE) and is_linear_op(op):
             return inputs
         linear = any(
@@ -129,7 +131,7 @@ class _Tracker:
             for group in _linear_groups(op)
             if group
         )
-        return [_Role(linear, reached)] * len(op.outputs)
+        return [_Role(linear, is_reached)] * len(op.outputs)
 
     def _through_bodies(self, op: Op, inputs: list[_Role]) -> list[_Role]:
         bodies = bodies_of(op)
@@ -146,7 +148,7 @@ class _Tracker:
             inputs = ports[: len(inputs)]
 
     def _of_body(self, body: Graph, inputs: Sequence[_Role]) -> list[_Role]:
-        roles = self._roles(body, dict(zip(body.inputs, inputs, strict=True)))
+        roles = self.roles(body, dict(zip(body.inputs, inputs, strict=True)))
         return [roles[value] for value in body.outputs]
 
 

@@ -116,7 +116,7 @@ def with_fresh_forward_rule(eqn: JaxprEqn) -> JaxprEqn:
     JAX remembers the forward rule's jaxpr for each set of perturbed inputs, but the residuals' structure only
     for the set that it traced last. A scan tries several sets, and a planner differentiates one equation many
     times, so the two would not match. We make JAX forget, and it traces the rule again. Goes when JAX
-    remembers both.
+    remembers both. The new kind of op remembers nothing, but has a fault of its own under a checkpoint.
     """
     if op_name(eqn) != "custom_vjp_call" or not op_params(eqn)["symbolic_zeros"]:
         return eqn

@@ -13,7 +13,6 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import Jaxpr
 
 from remat._types import Array, Aval, PyTree
 from remat.compat.bodies import Body, ports_of
@@ -21,13 +20,7 @@ from remat.compat.jaxprs import inner_eqns, inner_jaxprs, op_params
 from remat.graph.ir import Graph, Op, Value, flatten, is_inexact
 from remat.graph.linearity import is_linear_op
 from remat.graph.primitives import Derivative, Kind
-from remat.graph.toolkit import (
-    free_values,
-    makers,
-    needed_ops,
-    of_some,
-    reached,
-)
+from remat.graph.toolkit import free_values, makers, needed_ops, of_some, reached
 
 
 @dataclass(frozen=True)
@@ -158,23 +151,18 @@ def residuals_of(graph: Graph, op: Op, active: Collection[Value]) -> Residuals:
         return Residuals()
     if op.traits.linear(op.eqn) == ([0], [1]):
         return Residuals(operands=tuple(sorted(1 - position for position in varied)))
+
+    def results_and_residuals(*operands: Array) -> list[Array]:
+        results, pullback = jax.vjp(of_some(op.bind, operands, varied), *(operands[port] for port in varied))
+        return [*results, *jax.tree.leaves(pullback)]
+
     try:
-        forward = flatten(_forward_jaxpr(graph, op, varied))
+        with op.eqn.ctx.manager:
+            forward = flatten(jax.make_jaxpr(results_and_residuals)(*(graph.avals[v] for v in op.inputs)))
     except Exception:
         # Some rules trace only in context, such as inside a shard_map. The compiler has the last word.
         return Residuals(operands=tuple(range(len(op.inputs))))
     return _classified(forward, len(op.outputs))
-
-
-def _forward_jaxpr(graph: Graph, op: Op, varied: list[int]) -> Jaxpr:
-    """The jaxpr from the op's operands to its results, followed by its residuals."""
-
-    def forward(*operands: Array) -> list[Array]:
-        results, pullback = jax.vjp(of_some(op.bind, operands, varied), *(operands[port] for port in varied))
-        return [*results, *jax.tree.leaves(pullback)]
-
-    with op.eqn.ctx.manager:
-        return jax.make_jaxpr(forward)(*(graph.avals[value] for value in op.inputs))
 
 
 def _classified(forward: Graph, result_count: int) -> Residuals:

@@ -1,6 +1,11 @@
 """Fingerprints of traced programs that are the same in every process.
 
 They cover ops, types and wiring, which decide memory. They leave out the values of constants, which do not.
+
+>>> def of(fun):
+...     return digest(flatten(jax.make_jaxpr(fun)(1.0)))
+>>> of(lambda x: x * 2) == of(lambda y: y * 3), of(lambda x: x * 2) == of(lambda x: x + 2)
+(True, False)
 """
 
 from __future__ import annotations

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias, TypeVar
+from typing import TypeAlias
 
 import jax
 import numpy as np
@@ -34,7 +34,6 @@ class Replicate:
 
 Placement: TypeAlias = Shard | Replicate
 Spec: TypeAlias = str | tuple[str, ...] | None
-_Item = TypeVar("_Item")
 
 
 @dataclass(init=False, repr=False, unsafe_hash=True, slots=True)
@@ -64,12 +63,13 @@ class DistAttr:
 
     @property
     def sharding_specs(self) -> list[Spec]:
-        return [_collapsed(names, "") or None for names in self._axes]
+        return [names[0] if len(names) == 1 else names or None for names in self._axes]
 
     @property
     def dims_mapping(self) -> list[int | tuple[int, ...]]:
         """`sharding_specs` with mesh axes as positions, and -1 for None."""
-        return [_collapsed(tuple(map(self._mesh.dim_names.index, names)), -1) for names in self._axes]
+        positions = (tuple(map(self._mesh.dim_names.index, names)) for names in self._axes)
+        return [axes[0] if len(axes) == 1 else axes or -1 for axes in positions]
 
     @property
     def placements(self) -> list[Placement]:
@@ -139,7 +139,3 @@ def _checked_specs(specs: Sequence[Spec], known: list[str]) -> tuple[tuple[str, 
                 f"sharding_specs has {name!r} repeated, but a mesh axis splits one dimension only."
             )
     return axes
-
-
-def _collapsed(items: tuple[_Item, ...], empty: _Item) -> _Item | tuple[_Item, ...]:
-    return empty if not items else items[0] if len(items) == 1 else items

@@ -1,4 +1,8 @@
-"""What `jax.jit` would dispatch a call on, gathered cheaply enough to do on every call."""
+"""What `jax.jit` would dispatch a call on, gathered cheaply enough to do on every call.
+
+For `f(x, mode="train")` with `mode` static, that is the settings in force, `("mode", str, "train")`, the
+structure of the other arguments, and the type and placement of `x`.
+"""
 
 from __future__ import annotations
 

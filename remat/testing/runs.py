@@ -1,4 +1,8 @@
-"""Running a function for everything that another could differ in, and how precise each leaf is."""
+"""Running a function for everything that another could differ in, and how precise each leaf is.
+
+Leaves go by the names that a failure shows. For `loss(params, x)` they are "the result", "the gradient of
+args[0]['w']" and "the gradient of args[1]", and an NNX model adds "the new state of ..." for each variable.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,10 @@
-"""Following an axis from op to op, given a way to split each."""
+"""Following an axis from op to op, given a way to split each.
+
+A cut on one port of an op gives cuts for its other ports, and those are passed on to the ops that make and
+read them, as a type checker unifies types. It ends when nothing changes, or when a value would need two cuts:
+
+    y = x * x.T    from axis 0 of x: the product wants axis 0 of x.T, but the transpose gives it axis 1
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Lookups in a table that is a formula of its positions, as in `jnp.eye(V)[y]`, done without the table."""
+"""Lookups in a table that is a formula of its positions, as in `jnp.eye(V)[y]`, done without the table.
+
+traced       (iota(V, V, axis=0) == iota(V, V, axis=1))[y]     V * V entries
+rewritten    y[:, None] == iota(len(y), V, axis=1)             len(y) * V entries
+"""
 
 from __future__ import annotations
 
@@ -12,11 +16,7 @@ from jax import lax
 from remat._types import Array, Aval
 from remat.graph.ir import Graph, Op, Value, is_inexact
 from remat.graph.primitives import Kind
-from remat.graph.toolkit import (
-    Replacement,
-    free_values,
-    rewritten,
-)
+from remat.graph.toolkit import Replacement, free_values, makers, rewritten
 
 _MOST_OPS = 32
 
@@ -58,28 +58,19 @@ def _is_unplaced(aval: Aval) -> bool:
     return not mesh.explicit_axes and not mesh.manual_axes
 
 
-def _formula(graph: Graph, table: Value) -> list[Op] | None:
+def _formula(graph: Graph, table: Value) -> Sequence[Op] | None:
     """The ops that make `table` entry by entry from iotas and scalars, if it is made so."""
-    ops: set[Op] = set()
-    stack = [table]
-    while stack:
-        op = graph.producers.get(value := stack.pop())
-        if op is None or not _is_entrywise(op) or graph.avals[value].shape != graph.avals[table].shape:
-            return None
-        arrays = [operand for operand in op.inputs if graph.avals[operand].shape]
-        if len(ops) == _MOST_OPS or (arrays and op.name == "broadcast_in_dim"):
-            return None
-        if op not in ops:
-            ops.add(op)
-            stack += arrays
-    return [op for op in graph.ops if op in ops]
+    scalars = {value for value, aval in enumerate(graph.avals) if not getattr(aval, "shape", ())}
+    ops, shape = makers(graph.ops, [table], scalars), graph.avals[table].shape
+    is_formula = len(ops) <= _MOST_OPS and all(_is_entrywise(op) and op.shapes[-1] == shape for op in ops)
+    return ops if is_formula and scalars.issuperset(free_values(ops)) else None
 
 
 def _is_entrywise(op: Op) -> bool:
     """A name or a sharding says something about the table as a whole."""
-    return op.name in ("broadcast_in_dim", "iota") or (
-        op.is_a(Kind.ELEMENTWISE) and not op.is_a(Kind.REARRANGING)
-    )
+    if op.name == "broadcast_in_dim":
+        return not op.shapes[0]
+    return op.name == "iota" or (op.is_a(Kind.ELEMENTWISE) and not op.is_a(Kind.REARRANGING))
 
 
 def _looked_up(gather: Op, formula: Sequence[Op], indices: Array, *scalars: Array) -> Array:

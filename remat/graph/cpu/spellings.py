@@ -1,4 +1,8 @@
-"""Matmuls and convolutions, written the way that XLA's CPU backend runs them fast."""
+"""Matmuls and convolutions, written the way that XLA's CPU backend runs them fast.
+
+einsum("btd,btf->df", x, dy)    x.reshape(-1, d).T @ dy.reshape(-1, f)
+a convolution of NCHW           one of NHWC, between transposes
+"""
 
 from __future__ import annotations
 

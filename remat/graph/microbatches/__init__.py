@@ -10,18 +10,7 @@ then run once, as the whole trace has it. For `sqrt((x**2).mean())` on 12 rows, 
 """
 
 from remat.graph.microbatches.equals import equal_to, is_for_proof, tracing_for_proof
-from remat.graph.microbatches.guesses import guess_partials
 from remat.graph.microbatches.proof import Claim, Partial, Proof, prove
 from remat.graph.microbatches.refusals import Refusal
 
-__all__ = [
-    "Claim",
-    "Partial",
-    "Proof",
-    "Refusal",
-    "equal_to",
-    "guess_partials",
-    "is_for_proof",
-    "prove",
-    "tracing_for_proof",
-]
+__all__ = ["Claim", "Partial", "Proof", "Refusal", "equal_to", "is_for_proof", "prove", "tracing_for_proof"]

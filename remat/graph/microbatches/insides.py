@@ -1,4 +1,11 @@
-"""The graphs inside an op: its bodies, and its derivative rule."""
+"""The graphs inside an op: its bodies, and its derivative rule.
+
+The proof treats both alike, as a graph whose inputs and outputs stand for the op's ports. For `y = f(x, w)`
+with a `custom_vjp`, where only `w` varies, the ports are 0 for x, 1 for w and 2 for y:
+
+    the body    starts (0, 1)       ends (2,)    x, w -> y
+    the rule    starts (0, 1, 2)    ends (1,)    x, w, dy -> dw
+"""
 
 from __future__ import annotations
 

@@ -174,15 +174,14 @@ class _Attempt:
             for op, (pair, *_) in self.first.pairs.items()
             if any(pair.sized[: len(op.inputs)]) and not any(pair.sized[len(op.inputs) :])
             for value in op.outputs
-            if value not in late
-            and not op.has_side_effects
-            and self._shapes(value) == {whole.avals[value].shape}
+            if value not in late and not op.has_side_effects and self._has_one_shape(value)
         }
 
-    def _shapes(self, value: Value) -> set[tuple[int, ...] | None]:
-        """Those of a value's twins, with None if one is missing."""
+    def _has_one_shape(self, value: Value) -> bool:
+        """Whether every part has the value, in its whole shape."""
         found = ((self.parts[size], twins.values.get(value)) for size, twins in self.twins.items())
-        return {None if twin is None else getattr(part.avals[twin], "shape", None) for part, twin in found}
+        shapes = {None if twin is None else getattr(part.avals[twin], "shape", None) for part, twin in found}
+        return shapes == {self.whole.avals[value].shape}
 
     def _can_report(self, value: Value, separation: Separation) -> bool:
         """Whether every part has the value, with its own rows of it or else all of it."""

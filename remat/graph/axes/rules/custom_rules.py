@@ -6,8 +6,7 @@ The derivative rule is traced at the full shape and proved with the function, si
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -26,41 +25,8 @@ from remat.graph.toolkit import pruned, reached
 # A rule may call its own function, so there is no last derivative to prove. Later ones are proved on use.
 ORDERS_PROVED_AHEAD = 2
 
-# From the tiled rule, a tile's inputs and the tangents of their floats, to its outputs and theirs.
-Pushforward: TypeAlias = Callable[
-    [TiledBody, Tile, list[Array], list[Array]], tuple[list[Array], list[Array]]
-]
 
-
-def split_custom_jvp(prover: AxisFollower, op: Op, port: int, cut: Cut) -> Split | None:
-    def pushforward(
-        rule: TiledBody, tile: Tile, primals: list[Array], tangents: list[Array]
-    ) -> tuple[list[Array], list[Array]]:
-        results = rule(tile, [*primals, *tangents])
-        return results[: len(op.outputs)], results[len(op.outputs) :]
-
-    return _split(prover, op, port, cut, pushforward)
-
-
-def split_custom_vjp(prover: AxisFollower, op: Op, port: int, cut: Cut) -> Split | None:
-    """The backward rule is linear, so its transpose is a jvp rule, which unlike itself can be batched."""
-
-    def pushforward(
-        rule: TiledBody, tile: Tile, primals: list[Array], tangents: list[Array]
-    ) -> tuple[list[Array], list[Array]]:
-        def backward(cotangents: list[Array]) -> list[Array]:
-            return rule(tile, [*primals, *cotangents], slice(len(op.outputs), None))
-
-        outs = rule(tile, primals, slice(len(op.outputs)))
-        _, transposed = jax.vjp(backward, [jnp.zeros_like(y) for y in outs if is_inexact(y)])
-        return outs, transposed(tangents)[0]
-
-    split = _split(prover, op, port, cut, pushforward)
-    # A tile has only its own term of the cotangent of a whole result.
-    return split if split and all(split.ports[port] for port in _float_ports(op)[1]) else None
-
-
-def _split(prover: AxisFollower, op: Op, port: int, cut: Cut, pushforward: Pushforward) -> Split | None:
+def split_custom_rule(prover: AxisFollower, op: Op, port: int, cut: Cut) -> Split | None:
     # Such a rule is told which inputs vary, which only the real derivative knows. Asked with other flags, it
     # may raise or answer differently, so it is not asked.
     if op.params["symbolic_zeros"]:
@@ -72,14 +38,17 @@ def _split(prover: AxisFollower, op: Op, port: int, cut: Cut, pushforward: Pushf
         bodies.append(body)
     if not (tiled := agree(bodies, {port: cut})):
         return None
-    function, moving = tiled[0], _float_ports(op)[0]
+    function, (moving, moved) = tiled[0], _float_ports(op)
+    # A tile has only its own term of the cotangent of a whole result.
+    if op.name == "custom_vjp_call" and not all(port in function.cuts for port in moved):
+        return None
 
     def apply(tile: Tile, operands: Sequence[Array]) -> Sequence[Array]:
         size = tile.size
 
         def derivative(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[list[Array], PyTree]:
             (start, *xs), rule = primals, tiled[1] if tiled[1:] else _proved_late(prover, op, function)
-            outs, dots = pushforward(rule, Tile(start, size), xs, [tangents[1 + port] for port in moving])
+            outs, dots = _pushed(op, rule, Tile(start, size), xs, [tangents[1 + port] for port in moving])
             return outs, for_floats(outs, dots)
 
         custom = jax.custom_jvp(lambda start, *xs: function(Tile(start, size), xs))
@@ -87,6 +56,24 @@ def _split(prover: AxisFollower, op: Op, port: int, cut: Cut, pushforward: Pushf
         return custom(tile.start, *operands)
 
     return split_of(op, tiled, apply)
+
+
+def _pushed(
+    op: Op, rule: TiledBody, tile: Tile, primals: list[Array], tangents: list[Array]
+) -> tuple[list[Array], list[Array]]:
+    """From a tile's inputs and the tangents of their floats, its outputs and theirs."""
+    count = len(op.outputs)
+    if op.name == "custom_jvp_call":
+        results = rule(tile, [*primals, *tangents])
+        return results[:count], results[count:]
+
+    # A backward rule is linear, so its transpose is a jvp rule, which unlike itself can be batched.
+    def backward(cotangents: list[Array]) -> list[Array]:
+        return rule(tile, [*primals, *cotangents], slice(count, None))
+
+    outs = rule(tile, primals, slice(count))
+    _, transposed = jax.vjp(backward, [jnp.zeros_like(y) for y in outs if is_inexact(y)])
+    return outs, transposed(tangents)[0]
 
 
 def _proved_late(prover: AxisFollower, op: Op, function: TiledBody) -> TiledBody:

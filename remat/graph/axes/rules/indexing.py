@@ -1,9 +1,17 @@
 """Rules for the ops that depend on where an entry lies: reshape, slice, tile, iota, gather, scatter and
 convolutions in groups.
+
+An axis map cannot describe these, since the rows may become part of an axis, or begin elsewhere. With the
+rows along axis 1 of `x`, whose shape is (4, 9, 8):
+
+    x.reshape(36, 8)    Cut(0, outer=4)
+    x.reshape(4, 72)    Cut(1, inner=8)
+    x[:, 1:]            Cut(1, offset=1)
 """
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -166,28 +174,18 @@ def split_gather(prover: AxisFollower, op: Op, port: int, cut: Cut) -> Split | N
     )
 
 
-class _Pairing(NamedTuple):
-    """An axis of a scatter's four ports, along all of which index `column` counts from 0."""
-
-    operand: int
-    indices: int
-    updates: int
-    out: int
-    column: int
-
-
 def split_scatter(prover: AxisFollower, op: Op, port: int, cut: Cut) -> Split | None:
     """Besides its axis maps, `x.at[arange(n), y]` writes update i to row i, as a batching axis would."""
-    pairing = next((pairing for pairing in _pairings(prover, op) if pairing[port] == cut.axis), None)
-    if pairing is None:
-        return split_mapped(op, port, cut) or _split_tally(prover, op, port, cut)
+    for axes, column in _pairings(prover, op):
+        if axes[port] == cut.axis:
+            cuts = tuple(replace(cut, axis=axis) for axis in axes)
+            return Split(cuts[:3], cuts[3:], functools.partial(_scatter_rows, op, column, axes[1]))
+    return split_mapped(op, port, cut) or _split_tally(prover, op, port, cut)
 
-    def apply(tile: Tile, operands: Sequence[Array]) -> Sequence[Array]:
-        operand, indices, updates = operands
-        return op.bind(operand, _recounted(indices, pairing.column, pairing.indices), updates)
 
-    cuts = tuple(replace(cut, axis=axis) for axis in pairing[:4])
-    return Split(cuts[:3], cuts[3:], apply)
+def _scatter_rows(op: Op, column: int, axis: int, tile: Tile, operands: Sequence[Array]) -> Sequence[Array]:
+    operand, indices, updates = operands
+    return op.bind(operand, _recounted(indices, column, axis), updates)
 
 
 def _split_tally(prover: AxisFollower, op: Op, port: int, cut: Cut) -> Split | None:
@@ -207,7 +205,8 @@ def _split_tally(prover: AxisFollower, op: Op, port: int, cut: Cut) -> Split | N
     return Split((None, of_indices, of_updates), (SUMMED,), apply)
 
 
-def _pairings(prover: AxisFollower, op: Op) -> Iterator[_Pairing]:
+def _pairings(prover: AxisFollower, op: Op) -> Iterator[tuple[tuple[int, ...], int]]:
+    """An axis of each of a scatter's ports, and the index column that counts from 0 along all of them."""
     numbers, (operand, indices, updates, _) = op.params["dimension_numbers"], op.shapes
     targets = numbers.scatter_dims_to_operand_dims
     if len(targets) < 2:  # A lone index holds ids, as in a gather.
@@ -220,7 +219,7 @@ def _pairings(prover: AxisFollower, op: Op) -> Iterator[_Pairing]:
         for axis, point in enumerate(points):
             is_free = axis not in numbers.scatter_indices_batching_dims
             if is_free and indices[axis] == operand[target] and _counts_from(entries, axis) == 0:
-                yield _Pairing(target, axis, point, target, column)
+                yield (target, axis, point, target), column
 
 
 def _recounted(indices: Array, column: int, axis: int) -> Array:

@@ -1,4 +1,8 @@
-"""Splitting an op by its axis maps: any subset of the positions along one comes from that subset alone."""
+"""Splitting an op by its axis maps: any subset of the positions along one comes from that subset alone.
+
+The map (0, None, 0) of `x @ w` gives the split `x[tile] @ w`. The map (1, 0, SUMMED) gives
+`x[:, tile] @ w[tile]`, with zeros in the rows that the last tile repeats, so that none counts twice.
+"""
 
 from __future__ import annotations
 

@@ -15,8 +15,9 @@ import jax.numpy as jnp
 
 from remat._types import Array, Aval
 from remat.graph.ir import Graph
-from remat.graph.microbatches import Claim, Partial, Proof, Refusal, guess_partials, prove
+from remat.graph.microbatches import Claim, Partial, Proof, Refusal, prove
 from remat.graph.microbatches.draws import keys_to_fold
+from remat.graph.microbatches.guesses import guess_partials
 from remat.graph.sources import Source
 from remat.graph.toolkit import Builder, makers
 from remat.pipeline.compile.microbatches.contributions import Contribution

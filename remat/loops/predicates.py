@@ -20,6 +20,7 @@ from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, AxisType, PartitionSpec
 
 from remat._types import Array, PyTree
+from remat.graph.microbatches.rows import VOTE_SCOPE
 from remat.loops.body import Arrays
 from remat.trees.marks import is_array
 
@@ -39,7 +40,9 @@ def _any_in_batch(flag: Array) -> Array:
 
 @_any_in_batch.def_vmap
 def _reduce_batch(size: int, batched: list[bool], flags: Array) -> tuple[Array, bool]:
-    return _any_in_batch(jnp.any(flags)), False
+    with jax.named_scope(VOTE_SCOPE):
+        any_flag = jnp.any(flags)
+    return _any_in_batch(any_flag), False
 
 
 def where_active(flag: Array, change: Callable[[Arrays], Arrays], arrays: Arrays) -> Arrays:

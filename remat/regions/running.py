@@ -64,7 +64,7 @@ class Region:
 
     def _checkpoint(self, jaxpr: Jaxpr, name: str) -> FlatFunction:
         saves = self.policy != SAVE_NOTHING
-        cpu = Workarounds() if saves and not asks_custom_policies() else Workarounds.for_region()
+        cpu = Workarounds() if saves and not asks_custom_policies() else Workarounds.for_region(jaxpr)
         outer = cpu.round(jaxpr) if self.prevent_cse else Workarounds()
         rewrites = saves or cpu.must_remove_fences(jaxpr)
 

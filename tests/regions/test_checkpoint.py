@@ -287,3 +287,15 @@ def test_sequential_splits_seven_into_two_two_and_three():
 def test_sequential_refuses_an_impossible_split(segments):
     with pytest.raises(ValueError, match="from 1 to the 2 functions"):
         remat.checkpoint_sequential([jnp.sin] * 2, segments, X)
+
+
+def test_regions_round_loops_save_memory():
+    def solve(w, y):
+        return jax.lax.scan(lambda y, _: (jnp.tanh(y @ w), None), y, length=20)[0]
+
+    def loss(solve):
+        return lambda w, y: jnp.sin(solve(w, jnp.sin(solve(w, jnp.sin(solve(w, y)))))).sum()
+
+    args, lean = (jnp.eye(8), jnp.ones((64, 8))), loss(remat.checkpoint(solve))
+    assert_trees_close(jax.jit(jax.grad(lean))(*args), jax.grad(loss(solve))(*args))
+    assert temp_bytes(lean, *args) < temp_bytes(loss(solve), *args) / 2

@@ -102,6 +102,7 @@ class AxisFollower(abc.ABC):
         # Earliest op first, so that the blame falls where the program first mixes.
         queue = sorted(entry for value in states for entry in ports[value])
         splits: dict[Op, Split] = {}
+        start = dict(states), set(tracked)
         while queue:
             number, port, value = heapq.heappop(queue)
             if (op := ops[number]) in splits:
@@ -120,6 +121,12 @@ class AxisFollower(abc.ABC):
                 elif other in tracked and states[other] != state:
                     if SUMMED in (state, states[other]) and other in self.graph.producers:
                         return Mixing(self.graph.producers[other], _READS_SUM)
+                    # A body left it whole only for want of a reason. Begin again, knowing that it is cut.
+                    earlier = (ops[n] for n, _, _ in ports[other] if ops[n] in splits and ops[n] is not op)
+                    if states[other] is None and all(each.traits.bodies for each in earlier) and state:
+                        states.clear()
+                        states.update(start[0] | {other: state})
+                        return self._spread(ops, optional, start[1], states)
                     return Mixing(op, "pairs each position along the axis with others")
         return splits
 

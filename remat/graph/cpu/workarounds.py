@@ -8,12 +8,14 @@ import jax
 from jax.extend.core import Jaxpr
 
 from remat._types import Array, Function
+from remat.compat.jaxprs import all_eqns
 from remat.compat.transforms import is_staging
 from remat.compat.versions import FENCE_NEEDED
 from remat.graph.cpu.fence import behind_fence, fence_depth
 from remat.graph.cpu.respelling import bind_respelled, respelled
 from remat.graph.cpu.spellings import CONVOLUTION, DOT
 from remat.graph.ir import Op
+from remat.graph.primitives import Kind, is_a
 
 # Each level of fences doubles the code that is compiled.
 _MOST_NESTED_FENCES = 3
@@ -36,9 +38,13 @@ class Workarounds:
         return cls(respelled=(CONVOLUTION,) if jax.default_backend() == "cpu" else ())
 
     @classmethod
-    def for_region(cls) -> Workarounds:
-        """Run eagerly, a fence saves nothing and compiles on every call."""
-        return cls(True, (CONVOLUTION,)) if FENCE_NEEDED and is_staging() else cls()
+    def for_region(cls, body: Jaxpr) -> Workarounds:
+        """Run eagerly, a fence saves nothing and compiles on every call.
+
+        Every version needs one round a loop, whose stacks XLA would make for all regions at the start.
+        """
+        needed = FENCE_NEEDED or any(is_a(eqn, Kind.LOOP) for eqn in all_eqns(body))
+        return cls(True, (CONVOLUTION,)) if needed and is_staging() else cls()
 
     @staticmethod
     def fences_to_try(*, is_cpu: bool) -> tuple[bool, ...]:
@@ -51,7 +57,7 @@ class Workarounds:
 
     def must_remove_fences(self, body: Jaxpr) -> bool:
         """Whether `body` has fences only because it was traced, and will run eagerly."""
-        return FENCE_NEEDED and not self.fence and fence_depth(body) > 0
+        return not self.fence and fence_depth(body) > 0
 
     def apply(self, op: Op, operands: list[Array]) -> list[Array]:
         """`op.bind(*operands)`."""

@@ -20,7 +20,7 @@ from remat.graph.microbatches import refusals
 from remat.graph.microbatches.insides import Inside, to_prove
 from remat.graph.microbatches.layouts import Arrangement, has_same_axes, part_shape
 from remat.graph.microbatches.refusals import Refusal
-from remat.graph.microbatches.rows import RowProver, SharedFacts
+from remat.graph.microbatches.rows import RowProver, SharedFacts, misused_vote
 from remat.graph.microbatches.twins import TwinOps, Twins, match, site_of
 from remat.graph.primitives import Kind
 from remat.graph.primitives.axis_maps import SUMMED
@@ -205,6 +205,8 @@ class _Attempt:
         separation = self.prover.follow(needed, seeds, [*claim.axes, *claim.joined, *drawn])
         if isinstance(separation, Mixing):
             return self.prover.refusal(separation)
+        if vote := misused_vote(needed, separation, whole.outputs):
+            return Refusal(vote, refusals.MIXES)
 
         whole_ops = [op for op in needed if op not in separation.splits]
         counts = [op for op in whole_ops if self._drops_size(op)]
@@ -318,6 +320,8 @@ class _Attempt:
                 return refusals.POSITION
         for state, ours, theirs in zip(split.ports, op.shapes, twin.shapes, strict=True):
             whole, part = (self.claim.rows, size) if isinstance(state, Cut) else (1, 1)
+            if state is None and op.is_a(Kind.CALL | Kind.LOOP):
+                continue  # Such as a step count for each row. The ops inside answer for it.
             if math.prod(ours) * part != math.prod(theirs) * whole:
                 return refusals.CLOSED_OVER if math.prod(ours) == math.prod(theirs) else refusals.POSITION
         states = zip(op.shapes, split.ports, strict=True)

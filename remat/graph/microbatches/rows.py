@@ -31,6 +31,9 @@ from remat.graph.primitives import Kind
 from remat.graph.primitives.axis_maps import SUMMED, Summed
 from remat.graph.toolkit import reached
 
+# The named scope of the vote in our own loops.
+VOTE_SCOPE = "remat_vote"
+
 _POINTWISE = Kind.ARITHMETIC | Kind.TRANSCENDENTAL | Kind.ALIAS | Kind.SAMPLER | Kind.RANDOM
 
 
@@ -58,7 +61,7 @@ class SharedFacts:
 
 
 def has_rule(op: Op) -> bool:
-    return has_axis_rule(op) or op.is_a(Kind.CALL | Kind.COLLECTIVE) or _is_pointwise(op)
+    return has_axis_rule(op) or op.is_a(Kind.CALL | Kind.COLLECTIVE | Kind.VOTE) or _is_pointwise(op)
 
 
 class RowProver(Prover):
@@ -89,6 +92,8 @@ class RowProver(Prover):
         if isinstance(found, Separation):
             if op := found.narrowing_op():
                 return Mixing(op, "picks some rows")
+        if isinstance(found, Separation) and (op := misused_vote(ops, found)):
+            return Mixing(op, "is read as data")
             # Rows that cross an op side by side were followed one at a time.
             self.setting.splits.update((site_of(op), split) for op, split in found.splits.items())
         return found
@@ -116,6 +121,8 @@ class RowProver(Prover):
     def _split(self, op: Op, port: int, cut: Cut) -> Split | None:
         if op.is_a(Kind.CALL):
             return self._split_call(op, port, cut)
+        if _is_vote(op):  # Each part has its own, and no row's result depends on it.
+            return _split((cut,), (None,)) if port == 0 else None
         if op.traits.merge and port == 0 and cut.axis in op.params["axes"]:
             return _split((cut,), (SUMMED,))
         if op.is_a(Kind.COLLECTIVE) and not op.traits.axes:
@@ -245,6 +252,22 @@ class RowProver(Prover):
             return False
         asked = [eqn.params["axis_name"] for eqn in inner_eqns(op.eqn) if eqn.primitive.name == "axis_index"]
         return own.isdisjoint(jax.tree.leaves(asked))
+
+
+def _is_vote(op: Op) -> bool:
+    return op.is_a(Kind.VOTE) or (op.name == "reduce_or" and op.scope.endswith(VOTE_SCOPE))
+
+
+def misused_vote(ops: Sequence[Op], found: Separation, results: Iterable[Value] = ()) -> Op | None:
+    """A vote that reaches a row or a result in another way than by steering a loop, a branch or a `where`."""
+    for vote in filter(_is_vote, found.splits):
+        data = set(vote.outputs)
+        for op in ops:
+            if not op.is_a(Kind.CALL | Kind.LOOP) and not data.isdisjoint(op.inputs[op.name == "select_n" :]):
+                data.update(op.outputs)
+        if not data.isdisjoint((*found.cuts, *results)):
+            return vote
+    return None
 
 
 def _mesh_axes(op: Op, port: int, axis: int) -> frozenset[str]:

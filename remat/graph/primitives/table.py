@@ -63,6 +63,8 @@ _ENTRIES: dict[str, Traits] = {
         cost=simple.free
     ),
     "remat_store": Traits(cost=simple.per_update),
+    # ---- Equinox's, on which the loops and checks of diffrax and optimistix are built.
+    "unvmap_all unvmap_any unvmap_max": Traits(Kind.VOTE, simple.per_operand),
     # ---- Moves
     "complex conj imag real": _CAST,
     "convert_element_type": replace(_CAST, linear=linear.cast, fold=folds.same),

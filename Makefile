@@ -30,7 +30,7 @@ COMPILE_ONLY_TPU = TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v5litepod-4 TPU_WOR
 RESOLVE = $(VENV)-lock/bin/uv pip compile --quiet --universal --no-annotate --custom-compile-command "make lock" \
 	pyproject.toml .ci/lock.in
 
-.PHONY: demo llama test test-all test-latest test-third-party fuzz test-cuda test-gpu install-tpu test-tpu \
+.PHONY: demo llama test test-all test-next test-latest test-third-party fuzz test-cuda test-gpu install-tpu test-tpu \
 	test-notebook test-wheel lint lock
 .NOTPARALLEL:
 
@@ -45,6 +45,12 @@ test: $(MAIN)/.has-test
 
 test-all: $(MAIN)/.has-test
 	$(MAIN)/bin/python $(PYTEST) $(if $(JAX),$(OFF_LOCK)) $(ARGS)
+
+# JAX's coming defaults.
+test-next: export JAX_REMAT3 = 1
+test-next: export JAX_CUSTOM_JVP3 = 1
+test-next: export JAX_CUSTOM_VJP3 = 1
+test-next: test-all
 
 test-latest:
 	$(call create,$(VENV)-latest)

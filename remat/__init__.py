@@ -20,6 +20,8 @@ from remat.trees.copies import (
 )
 from remat.trees.marks import frozen, requires_grad, thaw
 
+__version__ = "0.2.0"
+
 if typing.TYPE_CHECKING:
     from remat import testing
     from remat.loops import chunked, scan, while_loop

@@ -89,9 +89,8 @@ class RowProver(Prover):
         tracked = reached(ops, roots)
         optional = {op for op in ops if tracked.isdisjoint(op.outputs)}
         found = self.separate(ops, seeds, optional=optional, given=tracked)
-        if isinstance(found, Separation):
-            if op := found.narrowing_op():
-                return Mixing(op, "picks some rows")
+        if isinstance(found, Separation) and (op := found.narrowing_op()):
+            return Mixing(op, "picks some rows")
         if isinstance(found, Separation) and (op := misused_vote(ops, found)):
             return Mixing(op, "is read as data")
             # Rows that cross an op side by side were followed one at a time.

@@ -42,9 +42,7 @@ class Kind(enum.Flag):
     REARRANGING = enum.auto()  # The result has the operand's entries, each once.
     LAYOUT = enum.auto()  # The strides alone say where each entry of the result comes from.
     RANDOM = enum.auto()  # It takes or gives keys, or draws.
-    VOTE = (
-        enum.auto()
-    )  # It reduces over a `vmap`, only so that a loop or a check runs while any row needs it.
+    VOTE = enum.auto()  # It reduces over a `vmap`, so that a loop or a check runs while any row needs it.
 
     # What it does with its bodies.
     CALL = enum.auto()  # It runs one of them once.

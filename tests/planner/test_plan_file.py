@@ -99,7 +99,7 @@ def test_a_budget_that_can_no_longer_be_kept_says_why(path):
         mock.patch("remat.planner.verify.measuring.GradientStep.measure", return_value=Measurement(2**30)),
         pytest.raises(remat.BudgetError, match=rf"0\.9\.0.*{jax.__version__}.*needs 1\.00 GiB"),
     ):
-        planned(*ARGS)
+        jax.grad(planned)(*ARGS)
 
 
 def test_a_graph_that_changed_with_jax_names_both_versions(path):
@@ -121,7 +121,7 @@ def test_a_changed_derivative_rule_is_measured_again():
 
     plan = remat.plan(loss_with(False), WS[0], X, budget=1.0, tile=False)
     with pytest.raises(remat.BudgetError, match="derivative rule"):
-        plan.apply(loss_with(True))(WS[0], X)
+        jax.grad(plan.apply(loss_with(True)))(WS[0], X)
 
 
 RESAVED = {

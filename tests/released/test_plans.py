@@ -4,6 +4,7 @@ import dataclasses
 import json
 from pathlib import Path
 
+import jax
 import pytest
 
 import remat
@@ -51,7 +52,7 @@ def test_a_plan_that_offloads_on_a_gpu_is_made_again_on_a_cpu():
     loss, arguments, _ = ON_H100
     plan = remat.Plan.load(FOLDER / "h100-jax-0.12.1.json")
     with pytest.raises(remat.BudgetError, match=r"made for NVIDIA H100.*this is cpu") as refusal:
-        plan.apply(loss)(*arguments())
+        jax.grad(plan.apply(loss))(*arguments())
     budget = refusal.value.minimum_bytes
     assert_promises_kept(
         dataclasses.replace(plan, budget_bytes=budget).apply(loss), loss, *arguments(), budget=budget

@@ -1,4 +1,4 @@
-"""What a trace shows of the arrays, devices and checks behind it.
+"""What a trace or a rule is shown of the arrays, devices and checks behind it.
 
 None of this differs between 0.10 and 0.12. Each goes when JAX documents a way to ask.
 """
@@ -11,6 +11,7 @@ from typing import Protocol
 import jax
 from jax.extend.core import Jaxpr
 from jax.interpreters.ad import zeros_like_aval
+from jax.interpreters.mlir import LoweringRuleContext
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, Sharding
 
 from remat._types import Array, Aval
@@ -21,6 +22,13 @@ class MappedAxis(Protocol):
     """What one of `batching.fancy_primitive_batchers` is told of the `vmap`."""
 
     size: int
+
+
+def lowering_target(context: LoweringRuleContext) -> tuple[set[str], int | None]:
+    """A lowering rule's platforms, as `Device.platform` spells them, and its number of devices."""
+    platforms = context.platforms or context.module_context.platforms
+    device_count = getattr(context.module_context.axis_context, "num_devices", None)
+    return {"gpu" if name in ("cuda", "rocm") else name for name in platforms}, device_count
 
 
 def innermost(array: Array) -> Array:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from remat.display.tables import printable
 from remat.display.timelines import Timeline
@@ -12,52 +11,17 @@ from remat.display.timelines import Timeline
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+Points = Sequence[tuple[float, float]]
+
 _MOST_LABELS = 600  # beyond this, labels are slow to draw and too small to read
-_MARKERS = "osD^v"
 
 
-class Point(NamedTuple):
-    x: float
-    y: float
-    label: str = ""
-
-
-@dataclass(frozen=True)
-class Curve:
-    """Points under one entry of the legend, joined in the order given unless `joined` is False."""
-
-    label: str
-    points: Sequence[Point]
-    joined: bool = True
-
-
-def curves(
-    series: Sequence[Curve],
-    *,
-    x_label: str,
-    y_label: str,
-    title: str = "",
-    log_x: bool = False,
-    ax: Axes | None = None,
-) -> Axes:
+def curve(points: Points, *, label: str, x_label: str, y_label: str, title: str, ax: Axes | None) -> Axes:
     ax = _new_axes(7, 4.5) if ax is None else ax
-    lines = []
-    for index, curve in enumerate(series):
-        xs, ys = [point.x for point in curve.points], [point.y for point in curve.points]
-        lines += ax.plot(
-            xs, ys, marker=_MARKERS[index % len(_MARKERS)], linestyle="-" if curve.joined else ""
-        )
-        for x, y, label in curve.points:
-            if label:
-                ax.annotate(_plain(label), (x, y), xytext=(5, 5), textcoords="offset points", fontsize=8)
+    ax.legend(ax.plot(*zip(*points, strict=True), marker="o", linestyle="-"), [_plain(label)])
     ax.set(title=_plain(title), xlabel=_plain(x_label), ylabel=_plain(y_label))
-    if log_x:
-        ax.set_xscale("log")
-        ax.xaxis.set_major_formatter("{x:g}")
     ax.margins(0.1)
     ax.grid(alpha=0.3)
-    if lines:
-        ax.legend(lines, [_plain(curve.label) for curve in series])
     return ax
 
 

@@ -13,7 +13,14 @@ can be tried. The folders follow the data, and each imports only those before it
     verify     that function    ->  Measurement  by compiling its gradient
     storage    all of that     <->  a file
 
-`planning` runs these for one budget, `reuse` decides when a plan still holds, and `stages` serves pipelines.
+The modules beside them put those to use, in the same way:
+
+    stages       lists unconfirmed plans for a pipeline's stage
+    explaining   puts a plan, or the lack of one, into words
+    planning     runs the folders for one budget
+    reuse        decides when a plan still holds, and evaluates a call under it
+    plans        `plan` and `Plan`
+    automatic    `auto`
 """
 
 from remat.planner.automatic import auto

@@ -22,7 +22,7 @@ from remat.planner.reuse import Known, Plans
 from remat.planner.storage import folders
 from remat.planner.storage.records import Options, Record
 from remat.planner.trace.identity import Identity
-from remat.planner.trace.operands import hidden_mesh, mesh_of
+from remat.planner.trace.operands import hidden_mesh
 from remat.planner.trace.program import Argnums, Program
 from remat.planner.verify.examples import Examples
 from remat.planner.verify.measuring import GradientStep
@@ -37,26 +37,18 @@ R = TypeVar("R")
 KNOWN = Known()
 
 
-@dataclass(frozen=True)
-class _Wishes:
-    """What `auto` was given."""
-
-    budget: int | Share
-    options: Options
-    argnums: Argnums
-    has_aux: bool
-    folder: Path | None
-
-
+@dataclass(eq=False, repr=False)
 class _AutoPlans(Plans):
     """Plans that are made as they are needed. With a folder, wrappers share them through that alone."""
 
-    def __init__(self, wishes: _Wishes, examples: Examples) -> None:
-        super().__init__(wishes.options, KNOWN if wishes.folder is None else Known())
-        self._wishes, self._examples = wishes, examples
+    budget: int | Share
+    argnums: Argnums
+    has_aux: bool
+    folder: Path | None
+    examples: Examples
 
-    def __reduce__(self) -> tuple[type[_AutoPlans], tuple[_Wishes, Examples]]:
-        return _AutoPlans, (self._wishes, self._examples)
+    def __post_init__(self) -> None:
+        self._known = KNOWN if self.folder is None else Known()
 
     def _program(self, fun: Function, args: tuple[PyTree, ...], kwargs: dict[str, PyTree]) -> Program:
         # Python floats keep their precision, unless the trace must match that of an example.
@@ -64,11 +56,11 @@ class _AutoPlans(Plans):
         return Program(fun, args, kwargs, floats_of=None if hidden else self.options.argnums)
 
     def _request(self, program: Program) -> tuple[Hashable, GradientStep]:
-        program.check_loss(self._wishes.has_aux)
+        program.check_loss(self.has_aux)
         identity = Identity.of(program)
-        step = GradientStep.of(program, self._wishes.argnums, self.options.compiler_options)
-        step = self._examples.completed(identity, step)
-        return (identity, program.name, Setting.of(step), self._wishes.budget, self.options), step
+        step = GradientStep.of(program, self.argnums, self.options.compiler_options)
+        step = self.examples.completed(identity, step)
+        return (identity, program.name, Setting.of(step), self.budget, self.options), step
 
     def _holds(self, record: Record, step: GradientStep) -> bool:
         """An identity leaves out the user's checkpoints, which change what the function needs as it is."""
@@ -77,13 +69,11 @@ class _AutoPlans(Plans):
         return record.unplanned_digest in ("", record.digest) or record.unplanned_digest == _as_given(step)
 
     def _renewed(self, stale: Record | None, step: GradientStep) -> Record:
-        planner, budget, folder = Planner(step, self.options), self._wishes.budget, self._wishes.folder
+        planner, budget, folder = Planner(step, self.options), self.budget, self.folder
         if folder is None:
             return planner.within(budget, stale)
         whole = _as_given(step) if isinstance(budget, Share) else ""
-        path = folders.path_for(
-            folder, Identity.of(step.program), Setting.of(step), budget, whole, self.options
-        )
+        path = folders.path_for(folder, step, budget, whole, self.options)
         # Every process must compile the same programs, whatever its folder holds. To ask the others would
         # hang if one has no folder, or is not making this call.
         stored = None if several() else folders.load(path)
@@ -112,10 +102,7 @@ class AutoFunction(Generic[P, R]):
     ) -> Plan:
         """The plan for a call with these arguments, made now if need be. `ShapeDtypeStruct`s will do."""
         record, step = self._plans.get(Program(self._fun, args, {**(kwargs or {}), **more_kwargs}))
-        record = replace(
-            record, examples=step.target.devices, examples_show=mesh_of(step.structs) is not None
-        )
-        return Plan.of(explained(record, step))
+        return Plan.of(explained(record, step), step)
 
     def __get__(self, instance: PyTree, owner: type | None = None) -> AutoFunction[..., R]:
         """As a method, it leaves `self` out when counting `argnums`."""
@@ -195,6 +182,6 @@ def auto(
     def decorate(fun: Callable[P, R]) -> AutoFunction[P, R]:
         if not callable(fun):
             raise TypeError(f"auto takes the loss function first, and budget= by keyword, but got {fun!r}.")
-        return AutoFunction(fun, _AutoPlans(_Wishes(wanted, options, argnums, has_aux, folder), Examples()))
+        return AutoFunction(fun, _AutoPlans(options, wanted, argnums, has_aux, folder, Examples()))
 
     return decorate if fun is None else decorate(fun)

@@ -22,10 +22,8 @@ _WEIGHT = (
 )
 
 
-def explained(record: Record, step: GradientStep, measurement: Measurement | None = None) -> Record:
+def explained(record: Record, step: GradientStep) -> Record:
     """`record` with rows and notes at the program's own lines, which move when a cell is run again."""
-    if measurement and not measurement.refusal:
-        record = dataclasses.replace(record, collectives=measurement.collectives)
     rows: tuple[explain.Decision, ...] = ()
     notes: tuple[str, ...] = ("The function fits as it is, so the plan changes nothing.",)
     if (layout := record.layout) is not None:
@@ -43,12 +41,11 @@ def explained(record: Record, step: GradientStep, measurement: Measurement | Non
 
 
 def refusal(
-    step: GradientStep, budget_bytes: int, layout: Layout, planned: Measurement, unplanned: Measurement
+    step: GradientStep, budget_bytes: int, layout: Layout, least: Measurement, *, is_planned: bool
 ) -> BudgetError:
-    """The error for a budget below both the smallest plan, which is `layout`, and the function as it is."""
-    least = min(unplanned, planned, key=lambda m: (bool(m.refusal), m.temp_bytes))
+    """The error for a budget below `least`, which is that of `layout` or of the function as it is."""
     floor = max(2, least.temp_bytes)  # a budget of 1 is refused
-    traced = step._traced(step.planned(layout) if least is not unplanned else step.program.unplanned)
+    traced = step.traced(step.planned(layout) if is_planned else step.program.unplanned)
     compiled = None if least.refusal else trial_executable(traced, step.target)
     arrays = compiled_arrays(compiled) or estimated_arrays(traced, step.structs)
     values = list(made_values(step.block(layout.tile), layout.steps))
@@ -59,21 +56,17 @@ def refusal(
             return _WEIGHT
         if array.role in (Role.GATHERED, Role.EXCHANGED, Role.WORKSPACE, Role.COPY):
             return ""
-        return why_so_large(array, values, is_planned=least is not unplanned)
+        return why_so_large(array, values, is_planned=is_planned)
 
+    name, shown = step.program.name, show_bytes(floor, estimated=bool(least.refusal))
     if least.refusal:
-        problem = (
-            f"No plan for {step.program.name} fits the device. The smallest needs "
-            f"{show_bytes(floor, estimated=True)} beside the arguments. {least.refusal.rstrip('.')}."
-        )
+        problem = f"No plan for {name} fits the device. The smallest needs {shown} beside the arguments. "
+        problem += f"{least.refusal.rstrip('.')}."
     else:
-        problem = (
-            f"The budget is {show_bytes(budget_bytes)}, but the smallest plan for {step.program.name} "
-            f"needs {show_bytes(floor)} ({floor} bytes)."
-        )
-    advice = (
-        f"{'Use more devices' if least.refusal else 'Raise the budget'}, or shrink the batch or those arrays."
-    )
+        problem = f"The budget is {show_bytes(budget_bytes)}, but the smallest plan for {name} needs {shown} "
+        problem += f"({floor} bytes)."
+    advice = "Use more devices" if least.refusal else "Raise the budget"
+    advice += ", or shrink the batch or those arrays."
     advice += " remat.chunked can tile a part by hand." if layout.tile else " Or leave tile=True."
     table = breakdown(arrays, floor, why)
     table = dataclasses.replace(table, notes=[*table.notes, advice])

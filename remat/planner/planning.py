@@ -6,10 +6,9 @@ The *floor* is the smallest of a few last resorts that do not depend on the budg
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 from collections.abc import Callable, Iterator
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 
 from remat._errors import BudgetError
 from remat._units import FLOOR, Share
@@ -21,7 +20,6 @@ from remat.planner.solver.steps import Layout
 from remat.planner.solver.sweeps import solutions
 from remat.planner.storage.records import Options, Record
 from remat.planner.trace.identity import Identity
-from remat.planner.trace.operands import mesh_of
 from remat.planner.verify.hints import proved
 from remat.planner.verify.measuring import GradientStep
 from remat.planner.verify.proposals import chain_search
@@ -35,10 +33,10 @@ class Planner:
 
     def __init__(self, step: GradientStep, options: Options) -> None:
         self._step, self._program, self._options = step, step.program, options
-        self._hardware = step.target.hardware
+        self._chain = cache(self._new_chain)
         self._say: Callable[[str], None] = lambda text: None
         self._compiles = itertools.count(1)
-        if options.offload and self._hardware.flops_per_host_byte is None:
+        if options.offload and step.target.hardware.flops_per_host_byte is None:
             raise ValueError(
                 "offload=True needs a device with memory apart from the host's, but this is for "
                 f"{step.target.kind}. Leave it out, place the arguments on a GPU or TPU, or give device=."
@@ -55,7 +53,7 @@ class Planner:
             whole = self.unplanned.temp_bytes
             budget_bytes = int(budget.fraction * whole) if isinstance(budget, Share) else budget
             if budget == FLOOR:
-                budget_bytes = self._least_bytes
+                budget_bytes = self._least.temp_bytes
             # One for a tighter budget would recompute more than it need.
             hint = earlier.layout if earlier and earlier.budget_bytes >= budget_bytes else None
             for limit in _limits(self._step, budget_bytes):
@@ -70,7 +68,7 @@ class Planner:
     def survey(self, count: int) -> list[Record]:
         """About `count` plans. All fit the device but perhaps the last, which is the function as it is."""
         with progress(f"Surveying {self._program.name}") as self._say:
-            trials, chain = [self._floor], self._chain
+            trials, chain = [self._floor], self._chain(offload=self._options.offload)
             found = solutions(chain, 4 * count)
             limit = next(_limits(self._step, max(self.unplanned.temp_bytes, chain.unplanned().peak_bytes)))
             if not self.unplanned.fits(limit) and (largest := self._cheapest(limit)):
@@ -86,25 +84,17 @@ class Planner:
             plans = [self._record_of(trial, trial.measurement.temp_bytes) for trial in fitting]
             return [*plans, self._record(None, self.unplanned, self.unplanned.temp_bytes)]
 
-    @cached_property
-    def _chain(self) -> Chain:
-        return self._chain_with(offload=self._options.offload)
-
-    def _chain_with(self, **options: bool) -> Chain:
-        return ChainBuilder(self._hardware, **options).chain(self._step.block(self._options.tile))
+    def _new_chain(self, **options: bool) -> Chain:
+        return ChainBuilder(self._step.target.hardware, **options).chain(self._step.block(self._options.tile))
 
     @cached_property
     def _searches(self) -> list[Search[Solution]]:
         """The compiler may time transfers so that they cost memory, so a search without any runs too."""
-        staying = [self._chain_with(offload=False)] if self._options.offload else []
-        return list(map(self._search, (self._chain, *staying), (self._options.offload, False)))
-
-    def _search(self, chain: Chain, offload: bool) -> Search[Solution]:
-        block, variants = (
-            self._step.block(self._options.tile),
-            len(self._step.layouts((), self._options.tile)),
-        )
-        return chain_search(block, chain, partial(self._chain_with, offload=offload), self._measure, variants)
+        tile, offloads = self._options.tile, (True, False) if self._options.offload else (False,)
+        block, variants = self._step.block(tile), len(self._step.layouts((), tile))
+        return [
+            chain_search(block, partial(self._chain, offload=o), self._measure, variants) for o in offloads
+        ]
 
     def _cheapest(self, limit_bytes: int) -> Trial[Solution] | None:
         trials = (trial for search in self._searches if (trial := search.within(limit_bytes)))
@@ -112,25 +102,26 @@ class Planner:
 
     @property
     def _floor(self) -> Trial[Solution]:
-        return min((search.floor for search in self._searches), key=lambda trial: trial.size)
+        return min((search.floor for search in self._searches), key=lambda trial: trial.measurement.size)
 
     @property
-    def _least_bytes(self) -> int:
-        held = [each.temp_bytes for each in (self.unplanned, self._floor.measurement) if not each.refusal]
-        return min(held, default=self._floor.measurement.temp_bytes)
+    def _least(self) -> Measurement:
+        """That of the floor, or of the function as it is if no plan needs less."""
+        return min(self.unplanned, self._floor.measurement, key=lambda each: each.size)
+
+    def _layout(self, solution: Solution, variant: int) -> Layout:
+        return self._step.layouts(solution.steps, self._options.tile)[variant]
 
     def _measure(self, solution: Solution, variant: int) -> Measurement:
         self._say(f"compiling candidate {next(self._compiles)}")
-        layout = self._step.layouts(solution.steps, self._options.tile)[variant]
-        return self._step.measure(self._step.planned(layout))
+        return self._step.measure(self._step.planned(self._layout(solution, variant)))
 
     @cached_property
     def _unplanned_flops(self) -> int:
         return self._step.flops(self._program.unannotated)
 
     def _record_of(self, trial: Trial[Solution], budget_bytes: int) -> Record:
-        layout = self._step.layouts(trial.candidate.steps, self._options.tile)[trial.variant]
-        return self._record(layout, trial.measurement, budget_bytes)
+        return self._record(self._layout(trial.candidate, trial.variant), trial.measurement, budget_bytes)
 
     def _record(self, layout: Layout | None, measurement: Measurement, budget_bytes: int) -> Record:
         bare = Record(
@@ -138,35 +129,25 @@ class Planner:
             budget_bytes=budget_bytes,
             options=self._options,
             setting=Setting.of(self._step),
-            digest=measurement.digest,
-            peak_bytes=measurement.temp_bytes,
-            host_bytes=measurement.host_bytes,
             unplanned_bytes=self.unplanned.temp_bytes,
             unplanned_is_estimate=bool(self.unplanned.refusal),
-            extra_flops=0,
             unplanned_flops=self._unplanned_flops,
-            rows=(),
-            notes=(),
             layout=layout,
             unplanned_digest=self.unplanned.digest or self._step.digest(self._program.unplanned),
-            examples=self._step.target.devices,
-            examples_show=mesh_of(self._step.structs) is not None,
         )
-        return explained(bare, self._step, measurement)
+        return explained(bare.measured(measurement), self._step)
 
     def _refusal(self, budget_bytes: int) -> BudgetError:
-        floor = self._floor
-        layout = self._step.layouts(floor.candidate.steps, self._options.tile)[floor.variant]
-        return refusal(self._step, budget_bytes, layout, floor.measurement, self.unplanned)
+        layout = self._layout(self._floor.candidate, self._floor.variant)
+        return refusal(
+            self._step, budget_bytes, layout, self._least, is_planned=self._least is not self.unplanned
+        )
 
 
 def measured_again(record: Record, step: GradientStep) -> Record | None:
     """`record` with a new measurement, if its decisions are still sound and still fit."""
-    if (found := _confirmed(step, record.layout, next(_limits(step, record.budget_bytes)))) is None:
-        return None
-    return dataclasses.replace(
-        record, digest=found.digest, peak_bytes=found.temp_bytes, host_bytes=found.host_bytes
-    )
+    found = _confirmed(step, record.layout, next(_limits(step, record.budget_bytes)))
+    return record.measured(found) if found else None
 
 
 def _confirmed(step: GradientStep, layout: Layout | None, limit_bytes: int) -> Measurement | None:

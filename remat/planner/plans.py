@@ -18,6 +18,7 @@ from remat.planner.planning import Planner
 from remat.planner.reuse import AppliedPlans
 from remat.planner.storage import files
 from remat.planner.storage.records import Options, Record
+from remat.planner.trace.operands import mesh_of
 from remat.planner.trace.program import Argnums, Program
 from remat.planner.verify.measuring import GradientStep
 from remat.regions.wrapping import wrapping
@@ -44,8 +45,10 @@ class Plan(Displayed, Record):
     """
 
     @classmethod
-    def of(cls, record: Record) -> Plan:
-        return cls(**vars(record))
+    def of(cls, record: Record, step: GradientStep) -> Plan:
+        """`record`, with the devices of the example arguments that `step` was traced for."""
+        seen = replace(record, examples=step.target.devices, examples_show=mesh_of(step.structs) is not None)
+        return cls(**vars(seen))
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"examples": ()}  # devices cannot be pickled
@@ -71,12 +74,12 @@ class Plan(Displayed, Record):
 
         Raises:
             ValueError: On a call that traces to another program than the one planned.
-            BudgetError: On a call for which no plan fits the budget.
+            BudgetError: When a derivative is traced, if no plan fits the budget.
         """
         options = self.options
         if compiler_options is not None:
             options = replace(options, compiler_options=parse_compiler_options(compiler_options))
-        return cast(Callable[P, R], wrapping(fun, AppliedPlans(self, options)))
+        return cast(Callable[P, R], wrapping(fun, AppliedPlans(options, self)))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the plan as versioned JSON. An interruption leaves any earlier file as it was."""
@@ -85,7 +88,7 @@ class Plan(Displayed, Record):
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Plan:
         """Read a saved plan, or raise `ValueError` saying what is wrong with the file."""
-        return cls.of(files.load(path))
+        return cls(**vars(files.load(path)))
 
     def tables(self) -> list[Table]:
         title = (
@@ -139,4 +142,4 @@ def plan(
     wanted, options = parse_budget(budget), Options.parse(argnums, tile, offload, compiler_options)
     program = Program(fun, args, kwargs, device=device)
     step = GradientStep.checked(program, argnums, has_aux, options.compiler_options)
-    return Plan.of(Planner(step, options).within(wanted))
+    return Plan.of(Planner(step, options).within(wanted), step)

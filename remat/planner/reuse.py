@@ -13,15 +13,16 @@ a derivative is traced.
 from __future__ import annotations
 
 import abc
+import copy
 import dataclasses
 import logging
 import threading
-from collections import OrderedDict
 from collections.abc import Hashable
 
 import jax
 
 from remat._errors import BudgetError
+from remat._latest import Latest
 from remat._types import Array, FlatFunction, Function, PyTree
 from remat.graph.microbatches import is_for_proof
 from remat.graph.sources import caller
@@ -38,28 +39,27 @@ from remat.planner.verify.setting import Setting, mesh_axes
 from remat.regions.dissolving import is_dissolved
 from remat.targets.measuring import device_bytes
 
-_MOST_PLANS = 256
-
 
 class Known:
     """The outcomes of the latest requests. Whoever reads or changes them holds the lock."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self.outcomes: OrderedDict[Hashable, Record | BudgetError] = OrderedDict()
-
-    def note(self, request: Hashable, outcome: Record | BudgetError) -> None:
-        self.outcomes[request] = outcome
-        self.outcomes.move_to_end(request)
-        if len(self.outcomes) > _MOST_PLANS:
-            self.outcomes.popitem(last=False)
+        self.outcomes = Latest[Hashable, Record | BudgetError]()
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class Plans(abc.ABC):
     """The plans of one wrapped function, by program and setting. Subclasses say where they come from."""
 
-    def __init__(self, options: Options, known: Known) -> None:
-        self.options, self._known = options, known
+    options: Options
+
+    def __post_init__(self) -> None:
+        self._known = Known()
+
+    def __reduce__(self) -> tuple[type[Plans], tuple[PyTree, ...]]:
+        """A copy has the same fields, and finds its plans anew."""
+        return type(self), tuple(getattr(self, field.name) for field in dataclasses.fields(self))
 
     def __call__(self, fun: Function, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
         """The result of the call, as planned."""
@@ -99,19 +99,18 @@ class Plans(abc.ABC):
         with self._known.lock:
             request, step = self._request(program)
             known = self._known.outcomes.get(request)
+            # Errors go in and out as copies, since a traceback would keep the call's arrays alive.
             if isinstance(known, BudgetError):
                 if not (measured or program.differentiated):  # Or each eager evaluation would search again.
-                    raise known.with_traceback(None)
+                    raise copy.copy(known)
                 known = None
             try:
-                if known is None or not (
-                    self._holds(known, step) if measured else proved(step, known.layout)
-                ):
+                if not (known and (self._holds(known, step) if measured else proved(step, known.layout))):
                     known = self._renewed(known, step)
             except BudgetError as error:
-                self._known.note(request, BudgetError(str(error), error.minimum_bytes))
+                self._known.outcomes.note(request, copy.copy(error))
                 raise
-            self._known.note(request, known)
+            self._known.outcomes.note(request, known)
             return known, step
 
     def _holds(self, record: Record, step: GradientStep) -> bool:
@@ -134,22 +133,18 @@ class Plans(abc.ABC):
         """A plan that holds, where there is none yet or only a `stale` one."""
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class AppliedPlans(Plans):
     """One given plan, and whatever has had to stand in for it to keep its budget."""
 
-    def __init__(self, given: Record, options: Options) -> None:
-        super().__init__(options, Known())
-        self._given = given
-
-    def __reduce__(self) -> tuple[type[AppliedPlans], tuple[Record, Options]]:
-        return AppliedPlans, (self._given, self.options)
+    given: Record
 
     def _program(self, fun: Function, args: tuple[PyTree, ...], kwargs: dict[str, PyTree]) -> Program:
-        self._given.identity.check(program := Program(fun, args, kwargs), self._given.setting.jax_version)
+        self.given.identity.check(program := Program(fun, args, kwargs), self.given.setting.jax_version)
         return program
 
     def _request(self, program: Program) -> tuple[Hashable, GradientStep]:
-        given = self._given
+        given = self.given
         # A file does not hold the filters of `argnums`, but it does hold what they chose.
         closed_over = range(len(program.call.arrays), len(program.operands))
         expected = tuple(i for i in program.floats if i in given.setting.varied or i in closed_over)
@@ -164,7 +159,7 @@ class AppliedPlans(Plans):
         return Setting.of(lent), lent
 
     def _renewed(self, stale: Record | None, step: GradientStep) -> Record:
-        given = self._given
+        given = self.given
         # With several processes each measures, since one that skipped a compilation would hang the rest.
         if not several() and self._holds(given, step):
             return given

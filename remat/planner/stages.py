@@ -7,7 +7,6 @@ chain is solved as one of that many trips.
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import jax
@@ -54,15 +53,9 @@ class StagePlan:
         return planned
 
 
-def stage_plans(
-    fun: Function,
-    *args: PyTree,
-    argnums: Argnums = 0,
-    kwargs: Mapping[str, PyTree] | None = None,
-    copies: int = 1,
-) -> list[StagePlan]:
+def stage_plans(fun: Function, *args: PyTree, argnums: Argnums = 0, copies: int = 1) -> list[StagePlan]:
     """Candidates from `fun` unchanged down to the floor, when `copies` sets of residuals are held."""
-    program = Program(fun, args, kwargs)
+    program = Program(fun, args, None)
     step = GradientStep.of(program, argnums)
     hardware, identity, block = step.target.hardware, Identity.of(program), _block(program, step)
     plain, *others = solutions(Chain(ChainBuilder(hardware).chain(block).links, trips=copies), _MOST_PLANS)

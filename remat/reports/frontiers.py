@@ -41,9 +41,9 @@ class Frontier(Displayed):
 
     def plot(self, ax: Axes | None = None) -> Axes:
         """Draw extra FLOPs against memory with matplotlib, on `ax` or a new figure."""
-        points = [plots.Point(plan.peak_bytes / 2**20, 100 * plan.extra_share) for plan in self]
-        return plots.curves(
-            [plots.Curve("remat.auto", points)],
+        return plots.curve(
+            [(plan.peak_bytes / 2**20, 100 * plan.extra_share) for plan in self],
+            label="remat.auto",
             x_label="compiled peak (MiB)" + "; the largest is an estimate" * self[-1].peak_is_estimate,
             y_label="extra FLOPs (%)",
             title=self.name,
@@ -102,7 +102,7 @@ def frontier(
     options = Options.parse(argnums, tile, offload, compiler_options)
     program = Program(fun, args, kwargs, device=device)
     step = GradientStep.checked(program, argnums, has_aux, options.compiler_options)
-    plans = list(map(Plan.of, Planner(step, options).survey(points)))
+    plans = [Plan.of(record, step) for record in Planner(step, options).survey(points)]
     return Frontier(program.name, tuple(_efficient(plans)))
 
 

@@ -236,13 +236,10 @@ def _described(life: _Life, timeline: _Timeline) -> HeldArray:
     # A stack's own line is that of the loop. What it is a stack of says more.
     is_stack = life.is_carried and made.opcode == "dynamic-update-slice"
     starts = [made.operands[1], made] if is_stack else [made]
-    starts += [
-        _behind(root, (), life.last[1]) for root in life.last[0].roots[:1]
-    ]  # zeros that a loop will fill
-    makers = (
-        near for start in starts for near in _neighbours(start, lambda each: each.roots or each.operands)
-    )
-    readers = _neighbours(whole, lambda each: [each.caller] if each.caller else each.readers)
+    # Zeros that a loop will fill are known by what fills them.
+    starts += [_behind(root, (), life.last[1]) for root in life.last[0].roots[:1]]
+    makers = (near for start in starts for near in _neighbours(start, lambda at: at.roots or at.operands))
+    readers = _neighbours(whole, lambda at: [at.caller] if at.caller else at.readers)
     near = itertools.chain(makers, readers)
     stacks = ((each, traced_part(itertools.starmap(Source, each.frames()))) for each in near)
     named, stack = next((found for found in stacks if found[1]), (whole, []))

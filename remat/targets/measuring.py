@@ -46,6 +46,11 @@ class Measurement:
     compiled: jax.stages.Compiled | None = field(default=None, compare=False)
     collectives: tuple[tuple[str, int], ...] = ()
 
+    @property
+    def size(self) -> tuple[bool, int]:
+        """A key under which whatever fits the device comes first."""
+        return bool(self.refusal), self.temp_bytes
+
     def fits(self, budget_bytes: float) -> bool:
         return not self.refusal and self.temp_bytes <= budget_bytes
 

@@ -17,7 +17,7 @@ from jax.scipy.sparse.linalg import cg
 import remat
 from remat.compat.effects import Effect, declared_effects
 from remat.compat.jaxprs import all_eqns, bind, op_name, op_params, open_jaxpr, with_eqns
-from remat.compat.lowering import lowering_target
+from remat.compat.traces import lowering_target
 from remat.graph.ir import flatten
 from remat.graph.microbatches import layouts, twins
 from remat.graph.toolkit import bodies_of, links

@@ -4,19 +4,15 @@ import pytest
 from matplotlib.figure import Figure
 
 from remat.display import plots
-from remat.display.plots import Curve, Point
 from remat.display.timelines import Bar, Timeline
 
 
-def test_curves_draw_their_points_and_take_labels_literally():
-    series = [
-        Curve("_plans", [Point(1, 4, r"$\nonsense$"), Point(2, 3)]),
-        Curve("plain", [Point(9, 0)], False),
-    ]
-    ax = plots.curves(series, x_label="MiB", y_label="extra", log_x=True, ax=Figure().add_subplot())
+def test_a_curve_draws_its_points_and_takes_labels_literally():
+    labels = {"label": "_plans", "x_label": "MiB", "y_label": "extra", "title": r"$\nonsense$"}
+    ax = plots.curve([(1, 4), (2, 3)], **labels, ax=Figure().add_subplot())
     ax.figure.draw_without_rendering()
-    assert [line.get_xydata().tolist() for line in ax.lines] == [[[1, 4], [2, 3]], [[9, 0]]]
-    assert [text.get_text() for text in ax.get_legend().get_texts()] == ["_plans", "plain"]
+    assert [line.get_xydata().tolist() for line in ax.lines] == [[[1, 4], [2, 3]]]
+    assert [text.get_text() for text in ax.get_legend().get_texts()] == ["_plans"]
 
 
 def test_a_timeline_draws_each_bar_in_its_lane():

@@ -1,6 +1,8 @@
 """A call that takes no derivative never fails, or waits, for a gradient's sake."""
 
+import gc
 import logging
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -49,6 +51,16 @@ def test_eager_evaluation_does_not_search_again():
         values = [lean(WS, X * scale) for scale in (1, 2)]
     assert done()[0] == 1
     assert_trees_close(values, [chain(WS, X), chain(WS, 2 * X)])
+
+
+def test_a_remembered_refusal_holds_no_arguments():
+    lean, x = remat.auto(head, budget=100, tile=False), 2 * head_args()[1]
+    for _ in range(2):
+        lean(head_args()[0], x)
+    held = weakref.ref(x)
+    del x
+    gc.collect()
+    assert held() is None
 
 
 def test_a_symbolic_batch_is_exported():

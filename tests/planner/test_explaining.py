@@ -1,5 +1,6 @@
 """What plans and refusals say."""
 
+import dataclasses
 import re
 
 import jax
@@ -9,6 +10,9 @@ import pytest
 
 import remat
 from remat.planner.emit.explain import Decision, decision_table
+from remat.planner.planning import measured_again
+from remat.planner.trace.program import Program
+from remat.planner.verify.measuring import GradientStep
 from tests.planner.toys import chain, chain_args, head, head_args
 from tests.targets.standin import device_of
 
@@ -108,3 +112,11 @@ def test_a_sharded_plan_counts_its_collectives_and_logs_its_progress(tmp_path, c
         assert "per device, of 4" in str(shown)
         assert f"as compiled: {count} all-reduce." in str(shown)
     assert "all-reduce" in str(remat.report(chain, *args))
+
+
+def test_measuring_again_counts_the_collectives_again():
+    args = [on_mesh((8, 8), spec=())], on_mesh((64, 8))
+    plan = remat.plan(chain, *args, budget="1GiB")
+    stale = dataclasses.replace(plan, digest="", collectives=(("all-gather", 9),))
+    renewed = measured_again(stale, GradientStep.of(Program(chain, args, None), 0))
+    assert (renewed, dict(renewed.collectives).keys()) == (plan, {"all-reduce"})

@@ -50,15 +50,10 @@ def _jvp(
 
 
 def _batched(
-    axis: MappedAxis,
-    operands: Sequence[Array],
-    dims: Sequence[int | None],
-    *,
-    plain: FlatFunction,
-    planned: FlatFunction,
+    axis: MappedAxis, operands: Sequence[Array], dims: Sequence[int | None], **forms: FlatFunction
 ) -> tuple[list[Array], list[int]]:
-    plain, planned = (jax.vmap(each, tuple(dims), axis_size=axis.size) for each in (plain, planned))
-    results = deferred(plain, planned, operands)
+    mapped = {name: jax.vmap(form, tuple(dims), axis_size=axis.size) for name, form in forms.items()}
+    results = _deferred_p.bind(*operands, **mapped)
     return results, [0] * len(results)
 
 

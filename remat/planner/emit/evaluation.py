@@ -161,9 +161,7 @@ def _read_last(block: TiledBlock, scan_op: Op) -> list[int]:
     def takes_row(op: Op) -> bool:
         return op.name == "slice" and (op.params["start_indices"][0], op.shapes[-1][0]) == (row, 1)
 
-    wanted_whole = {value for op in graph.ops if not takes_row(op) for value in op.inputs}.union(
-        graph.outputs
-    )
+    wanted_whole = {*graph.outputs, *(value for op in graph.ops if not takes_row(op) for value in op.inputs)}
     return [position for position, y in enumerate(ys) if y not in wanted_whole and y in block.last_use]
 
 

@@ -55,7 +55,7 @@ def made_values(block: TiledBlock, steps: Steps, outer: tuple[JaxprEqn, ...] = (
     sliced = {value for group in groups for way in group.ways for value in way.sliced}
     inner = {v for g in groups for op in block.graph.ops[g.start : g.stop] for v in op.outputs}
     inner -= {value for group in groups for value in group.outputs}
-    for span in (s for step in steps for s in spans_of(step)):
+    for span in spans_of(*steps):
         counts: dict[Value, int] = {}
         for tiles in span.choice.tiles:
             group = block.groups[span.start + tiles.offset]

@@ -94,7 +94,7 @@ class ChainBuilder:
         if (key := (segment(()), tilings)) not in self._solved:
             options = self._solve(key[0], ())
             for tiles in tilings:
-                has_loss = any(block.groups[start + each.offset].ends_in_loss for each in tiles)
+                has_loss = block.ends_in_loss(start, tiles)
                 options += [run_once(tiles)] if has_loss else self._solve(segment(tiles), tiles)
             self._solved[key] = tuple(undominated(options))
         return self._solved[key]

@@ -43,6 +43,10 @@ class TiledBlock(Block):
             yield index, by_start.get(index)
             index = self.groups[index].stop if index in by_start else index + 1
 
+    def ends_in_loss(self, start: int, tiles: Sequence[Tiles]) -> bool:
+        """Whether one of a run's tiled groups has the loss in its loop."""
+        return any(self.groups[start + each.offset].ends_in_loss for each in tiles)
+
     def why_whole(self, value: Value) -> str:
         """Why a plan that leaves `value` whole does not tile it."""
         if self.tilings is None:

@@ -58,9 +58,8 @@ class Segment:
     nodes: tuple[Node, ...]
     outputs: tuple[int, ...]
     flops_per_byte: int = 0
-    in_body: bool = (
-        False  # of a loop or a branch, which returns its residuals, so that nothing fuses with them
-    )
+    # Of a loop or a branch, which returns its residuals, so that nothing fuses with them.
+    in_body: bool = False
 
     @cached_property
     def producers(self) -> dict[int, int]:

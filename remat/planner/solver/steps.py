@@ -57,8 +57,8 @@ class Nest:
 Steps: TypeAlias = tuple[Span | Nest, ...]
 
 
-def spans_of(step: Span | Nest) -> tuple[Span, ...]:
-    return step.spans if isinstance(step, Nest) else (step,)
+def spans_of(*steps: Span | Nest) -> tuple[Span, ...]:
+    return tuple(span for step in steps for span in (step.spans if isinstance(step, Nest) else (step,)))
 
 
 @dataclass(frozen=True)

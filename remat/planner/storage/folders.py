@@ -10,14 +10,13 @@ from remat.graph.sources import warn
 from remat.planner.storage import files, schema
 from remat.planner.storage.records import Options, Record
 from remat.planner.trace.identity import Identity
+from remat.planner.verify.measuring import GradientStep
 from remat.planner.verify.setting import Setting
 
 
-def path_for(
-    folder: Path, identity: Identity, setting: Setting, budget: int | Share, whole: str, options: Options
-) -> Path:
+def path_for(folder: Path, step: GradientStep, budget: int | Share, whole: str, options: Options) -> Path:
     """`whole` is a digest of what a share is a share of."""
-    request = schema.VERSION, identity.digest, setting, budget, whole, options
+    request = schema.VERSION, Identity.of(step.program).digest, Setting.of(step), budget, whole, options
     return folder / f"{hashlib.sha256(repr(request).encode()).hexdigest()[:32]}.json"
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import jax
 
@@ -12,6 +12,7 @@ from remat.planner.solver.steps import Layout
 from remat.planner.trace.identity import Identity
 from remat.planner.trace.program import Argnums, as_tuple
 from remat.planner.verify.setting import Setting
+from remat.targets.measuring import Measurement
 from remat.targets.target import CompilerOption, CompilerOptions, parse_compiler_options
 
 
@@ -43,25 +44,38 @@ class Record:
     options: Options
     setting: Setting
 
-    # The figures, which hold for a gradient that lowers to `digest`.
-    digest: str
-    peak_bytes: int
-    host_bytes: int | None
-    unplanned_bytes: int
-    unplanned_is_estimate: bool
-    extra_flops: int
-    unplanned_flops: int
-    rows: tuple[Decision, ...]
-    notes: tuple[str, ...]
-
     # The hint, which is proved again before each use. None leaves the function as it is.
     layout: Layout | None
 
-    # One more figure, which older files lack.
+    # The figures of the function as it is.
+    unplanned_bytes: int
+    unplanned_is_estimate: bool
+    unplanned_flops: int
+
+    # The compiler's figures, which hold for a gradient that lowers to `digest`. None if a file lacks one.
+    digest: str = ""
+    peak_bytes: int = 0
+    host_bytes: int | None = None
     collectives: tuple[tuple[str, int], ...] | None = None
+
+    # The hint in words and estimates.
+    extra_flops: int = 0
+    rows: tuple[Decision, ...] = ()
+    notes: tuple[str, ...] = ()
 
     # No file holds these: the digest for which `unplanned_bytes` holds, the devices of the example arguments,
     # and whether those were in a mesh.
     unplanned_digest: str = field(default="", compare=False)
     examples: tuple[jax.Device, ...] = field(default=(), compare=False)
     examples_show: bool = field(default=False, compare=False)
+
+    def measured(self, found: Measurement) -> Record:
+        """This plan, with all the figures that a compilation gives."""
+        counts = None if found.refusal else found.collectives
+        return replace(
+            self,
+            digest=found.digest,
+            peak_bytes=found.temp_bytes,
+            host_bytes=found.host_bytes,
+            collectives=counts,
+        )

@@ -78,15 +78,18 @@ def checksum(document: Json) -> str:
 
 
 def current(document: Json) -> Json:
-    """A document of any released version as one of `VERSION`, or a `ValueError` that points at its fault."""
+    """A document of any released version as one of `VERSION`, or a `ValueError` that points at its fault.
+
+    It has every key of the schema and no other, and tuples for lists.
+    """
     if type(version := document.get("version")) is not int or version not in _VERSIONS:
         raise ValueError(f"version should be a positive integer, but is {version!r}")
-    _check(_VERSIONS[version], document, "")
+    _parsed(_VERSIONS[version], document, "")
     if document.get("checksum") != checksum(document):
         raise ValueError("its checksum does not match its contents")
     for migrate in (_from_version_1, _from_version_2)[version - 1 :]:
         document = migrate(document)
-    return document
+    return _parsed(_VERSIONS[VERSION], document, "")
 
 
 def _from_version_1(old: Json) -> Json:
@@ -107,20 +110,22 @@ def _from_version_2(old: Json) -> Json:
     return old | {"rows": [row | {"module": ""} for row in old["rows"]], "collectives": None}
 
 
-def _check(schema: Schema, data: Json, where: str) -> None:
+def _parsed(schema: Schema, data: Json, where: str) -> Json:
+    if callable(schema) and not isinstance(schema, type):
+        schema = schema(data)
     if isinstance(schema, dict) and isinstance(data, dict):
+        found = {}
         for key, part in schema.items():
             name = key.removesuffix("?")
             if name == key and name not in data:
                 raise ValueError(f"{f'{where}.{name}'.lstrip('.')} is missing")
-            if name == key or data.get(name) is not None:
-                _check(part, data[name], f"{where}.{name}")
-    elif isinstance(data, list) and (
+            is_absent = name != key and data.get(name) is None
+            found[name] = None if is_absent else _parsed(part, data[name], f"{where}.{name}")
+        return found
+    if isinstance(data, list) and (
         isinstance(schema, list) or (isinstance(schema, tuple) and len(schema) == len(data))
     ):
-        for index, item in enumerate(data):
-            _check(schema[index % len(schema)], item, f"{where}[{index}]")
-    elif callable(schema) and not isinstance(schema, type):
-        _check(schema(data), data, where)
-    elif type(data) is not schema:
+        return tuple(_parsed(schema[n % len(schema)], item, f"{where}[{n}]") for n, item in enumerate(data))
+    if type(data) is not schema:
         raise ValueError(f"{where.lstrip('.')} has the wrong type: {json.dumps(data)[:40]}")
+    return data

@@ -157,11 +157,8 @@ class Program:
                 f"With has_aux=True, {self.name} must return a pair (loss, aux), not {_shown(result)}."
             )
         loss = result[0] if has_aux else result
-        if not (
-            isinstance(loss, jax.ShapeDtypeStruct)
-            and loss.shape == ()
-            and jnp.issubdtype(loss.dtype, jnp.floating)
-        ):
+        is_scalar = isinstance(loss, jax.ShapeDtypeStruct) and loss.shape == ()
+        if not (is_scalar and jnp.issubdtype(loss.dtype, jnp.floating)):
             hint = "pass has_aux=True" if is_pair and not has_aux else "reduce it to one, as for jax.grad"
             raise TypeError(
                 f"The loss must be a real scalar, but {self.name} returns {_shown(loss)}: {hint}."

@@ -6,18 +6,16 @@ call that did, so one example serves every length and batch size, and a model in
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from dataclasses import dataclass, replace
 
 import jax
 
+from remat._latest import Latest
 from remat.graph.partitions import Partition
 from remat.planner.trace.identity import Identity
 from remat.planner.trace.operands import hidden_mesh, is_staged, mesh_of
 from remat.planner.verify.measuring import GradientStep, check_shardings_visible
 from remat.planner.verify.setting import Setting, mesh_axes
-
-_MOST_EXAMPLES = 256
 
 
 @dataclass(frozen=True)
@@ -44,26 +42,20 @@ class _Example:
         return lent if mesh_axes(lent) == self.setting.mesh and shown_agree else None
 
 
-class Examples:
+class Examples(Latest[Identity, _Example]):
     """The latest example of each program."""
-
-    def __init__(self) -> None:
-        self._known: OrderedDict[Identity, _Example] = OrderedDict()
 
     def completed(self, identity: Identity, step: GradientStep) -> GradientStep:
         """`step` after the example of its own program, or else after the latest that suits it."""
         if mesh_of(step.structs) is None:
             return step
         if not is_staged(step.program.operands):
-            self._known[identity] = _Example(Setting.of(step), _paths(step), step.target.devices)
-            self._known.move_to_end(identity)
-            if len(self._known) > _MOST_EXAMPLES:
-                self._known.popitem(last=False)
+            self.note(identity, _Example(Setting.of(step), _paths(step), step.target.devices))
             return step
         hides = hidden_mesh(step.program.operands) is not None
         # The same program may be given its arguments in another way, such as by keyword.
-        own = [replace(self._known[identity], paths=_paths(step))] if identity in self._known else []
-        for example in (*own, *reversed(self._known.values())):
+        own = [replace(self[identity], paths=_paths(step))] if identity in self else []
+        for example in (*own, *reversed(self.values())):
             if (lent := example.lent_to(step)) and (hides or lent.splits == step.splits):
                 return lent
         check_shardings_visible(step.program)

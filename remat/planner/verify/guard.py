@@ -28,8 +28,7 @@ from jax.interpreters import ad, batching, mlir
 from remat._errors import BudgetError
 from remat._types import Array, PyTree
 from remat._units import show_bytes
-from remat.compat.lowering import lowering_target
-from remat.compat.traces import MappedAxis
+from remat.compat.traces import MappedAxis, lowering_target
 from remat.graph.ir import is_inexact, remat_plan_mark
 from remat.graph.sources import Source
 from remat.targets.measuring import Measurement

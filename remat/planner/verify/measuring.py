@@ -109,16 +109,20 @@ class GradientStep:
         found, ops = self.splits_in(graph), needed_ops(graph.ops, graph.outputs)
         return sum(eqn_cost(op.eqn).flops // op_shards(op, found) for op in ops)
 
+    def traced(self, evaluate: FlatFunction) -> jax.stages.Traced:
+        """The step, ready to compile."""
+        return traced_gradient(self.pinned(evaluate), self.varied, compilable(self.structs, self.target))
+
     @jax.disable_jit(False)
     def measure(self, evaluate: FlatFunction) -> Measurement:
         if FATAL_ELEMENTS_ON_CPU and self.target.is_cpu:
             self._refuse_multiples_of(FATAL_ELEMENTS_ON_CPU)
-        return measure(self._traced(evaluate), self.structs, self.target)
+        return measure(self.traced(evaluate), self.structs, self.target)
 
     @jax.disable_jit(False)
     def digest(self, evaluate: FlatFunction) -> str:
         """The digest that a measurement would have. This only lowers."""
-        return digest_of(self._traced(evaluate), self.target)
+        return digest_of(self.traced(evaluate), self.target)
 
     def pinned(self, evaluate: FlatFunction) -> FlatFunction:
         """`evaluate`, with its operands sharded as measured, however they come."""
@@ -134,19 +138,13 @@ class GradientStep:
 
         return functools.cache(measured)
 
-    def _traced(self, evaluate: FlatFunction) -> jax.stages.Traced:
-        return traced_gradient(self.pinned(evaluate), self.varied, compilable(self.structs, self.target))
-
     def _refuse_multiples_of(self, elements: int) -> None:
         graph = self.program.normal_form[0]
         for op in graph.ops:
             for aval in (aval_of(var) for eqn in (op.eqn, *inner_eqns(op.eqn)) for var in eqn.outvars):
                 size = math.prod(getattr(aval, "shape", ()))
-                if (
-                    size
-                    and not size % elements
-                    and not size // op_shards(op, self.splits_in(graph)) % elements
-                ):
+                is_multiple = size and not size % elements
+                if is_multiple and not size // op_shards(op, self.splits_in(graph)) % elements:
                     raise ValueError(
                         f"{op.source} makes a {type_text(aval)}, and the CPU compiler of jax "
                         f"{jax.__version__} can crash on a multiple of {elements:,} elements. Change one of "

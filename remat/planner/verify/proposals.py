@@ -21,13 +21,12 @@ _NEGLIGIBLE = 0.004  # of the forward pass
 
 def chain_search(
     block: TiledBlock,
-    chain: Chain,
     built: Callable[..., Chain],
     measure: Callable[[Solution, int], Measurement],
     variants: int,
 ) -> Search[Solution]:
-    """`built` makes the block's chain again, with other options of `ChainBuilder`."""
-    built = functools.cache(built)
+    """`built` gives the block's chain for any options of `ChainBuilder`, and makes each only once."""
+    chain = built()
 
     @functools.cache
     def squeezed() -> dict[Solution, Chain]:
@@ -63,7 +62,7 @@ def _as_by_hand(block: TiledBlock, steps: Steps) -> Steps:
 
     def body_steps(body: TiledBlock, own: Steps) -> Steps:
         inner = _as_by_hand(body, own)
-        whole = (Nest(tuple(span for step in inner for span in spans_of(step))),)
+        whole = (Nest(spans_of(*inner)),)
         return whole if inner and body.boundary.trips > 1 and is_sound(body, whole) else inner
 
     def changed(span: Span) -> Span:
@@ -72,12 +71,11 @@ def _as_by_hand(block: TiledBlock, steps: Steps) -> Steps:
             return Span(span.start, span.stop, Choice(bodies=bodies))
         ops, tiles = block.graph.ops[span.start : span.stop], span.choice.tiles
         runs_once = any(op.has_side_effects or block.must(op) or inner_musts(op) for op in ops)
-        has_loss = any(block.groups[span.start + each.offset].ends_in_loss for each in tiles)
-        return (
-            span if runs_once or has_loss else Span(span.start, span.stop, Choice(region=True, tiles=tiles))
-        )
+        if runs_once or block.ends_in_loss(span.start, tiles):
+            return span
+        return Span(span.start, span.stop, Choice(region=True, tiles=tiles))
 
-    return tuple(changed(span) for step in steps for span in spans_of(step))
+    return tuple(map(changed, spans_of(*steps)))
 
 
 def _proposals(chain: Chain) -> Proposals[Solution]:

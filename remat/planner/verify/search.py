@@ -18,7 +18,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
 from remat.targets.measuring import Measurement
@@ -64,63 +64,54 @@ class Trial(Generic[C]):
     variant: int
     measurement: Measurement
 
-    @property
-    def size(self) -> tuple[bool, int]:
-        """A key under which whatever fits the device comes first."""
-        return bool(self.measurement.refusal), self.measurement.temp_bytes
 
-
+@dataclass(eq=False)
 class Search(Generic[C]):
     """Finds the cheapest candidate that `measure` confirms, and measures none twice.
 
-    Args:
+    Attributes:
         last_resorts: A few of the smallest candidates. The smallest of them as measured is the floor.
         second_opinion: Candidates that differ from `proposals` in ways that only the compiler can judge.
         near_the_floor: Candidates for a budget that the floor meets and none of `proposals` did.
         variants: How many each candidate has. `measure` takes a candidate and the number of one.
     """
 
-    def __init__(
-        self,
-        measure: Callable[[C, int], Measurement],
-        proposals: Callable[[], Proposals[C]],
-        last_resorts: Callable[[], Iterable[C]],
-        *,
-        second_opinion: Callable[[], Proposals[C]] | None = None,
-        near_the_floor: Callable[[], Proposals[C]] | None = None,
-        variants: int = 1,
-    ) -> None:
-        self._measure, self._proposals, self._last_resorts = measure, proposals, last_resorts
-        self._second_opinion, self._near_the_floor = second_opinion, near_the_floor or proposals
-        self._variants = variants
-        self._measured: dict[tuple[Hashable, int], Measurement] = {}
+    measure: Callable[[C, int], Measurement]
+    proposals: Callable[[], Proposals[C]]
+    last_resorts: Callable[[], Iterable[C]]
+    second_opinion: Callable[[], Proposals[C]] | None = None
+    near_the_floor: Callable[[], Proposals[C]] | None = None
+    variants: int = 1
+    _measured: dict[tuple[Hashable, int], Measurement] = field(default_factory=dict, init=False)
 
     def within(self, budget_bytes: int) -> Trial[C] | None:
         """The cheapest candidate found to fit. There is one for any budget that the floor fits."""
-        bracket = self._probed(_Bracket(self._proposals(), budget_bytes))
-        if self._second_opinion and bracket.missed_a_bargain:
-            bracket = self._probed(_Bracket(self._second_opinion(), budget_bytes, bracket.best))
+        bracket = self._probed(_Bracket(self.proposals(), budget_bytes))
+        if self.second_opinion and bracket.missed_a_bargain:
+            bracket = self._probed(_Bracket(self.second_opinion(), budget_bytes, bracket.best))
         if bracket.best is None and self.floor.measurement.fits(budget_bytes):
-            bracket = self._probed(_Bracket(self._near_the_floor(), budget_bytes, self.floor))
+            proposals = self.near_the_floor or self.proposals
+            bracket = self._probed(_Bracket(proposals(), budget_bytes, self.floor))
         return bracket.best
 
     @functools.cached_property
     def floor(self) -> Trial[C]:
         """It does not depend on any budget."""
-        trials = (self._trial(each, n) for each in self._last_resorts() for n in range(self._variants))
-        return min(trials, key=lambda trial: trial.size)
+        trials = (self._trial(each, n) for each in self.last_resorts() for n in range(self.variants))
+        return min(trials, key=lambda trial: trial.measurement.size)
 
     def measured(self, candidate: C, variant: int = 0) -> Trial[C]:
         trial = self._trial(candidate, variant)
         # A peak far above the model's may come from the compiler's ordering, which the next variant changes.
-        if variant + 1 < self._variants and not trial.measurement.fits(_SUSPICIOUS * candidate.peak_bytes):
-            refused, size_bytes = (other := self._trial(candidate, variant + 1)).size
-            return other if not refused and (False, _SUSPICIOUS * size_bytes) < trial.size else trial
+        if variant + 1 < self.variants and not trial.measurement.fits(_SUSPICIOUS * candidate.peak_bytes):
+            refused, size_bytes = (other := self._trial(candidate, variant + 1)).measurement.size
+            if not refused and (False, _SUSPICIOUS * size_bytes) < trial.measurement.size:
+                return other
         return trial
 
     def _trial(self, candidate: C, variant: int) -> Trial[C]:
         if (key := (candidate.steps, variant)) not in self._measured:
-            self._measured[key] = self._measure(candidate, variant)
+            self._measured[key] = self.measure(candidate, variant)
         return Trial(candidate, variant, self._measured[key])
 
     def _probed(self, bracket: _Bracket[C]) -> _Bracket[C]:

@@ -70,7 +70,9 @@ def needs_checkify(jaxpr: Jaxpr) -> bool:
 
 
 def zeros_like(aval: Aval) -> Array:
-    """`zeros_like_aval`, which outside `jax.set_mesh` would drop an Explicit sharding."""
+    """`zeros_like_aval`, which would drop an Explicit sharding outside `jax.set_mesh`, and fail for keys."""
+    if jax.numpy.issubdtype(aval.dtype, jax.dtypes.extended):
+        return jax.numpy.zeros(aval.shape, aval.dtype)
     if not any(aval.sharding.spec.partitions) or not jax.sharding.get_abstract_mesh().empty:
         return zeros_like_aval(aval)
     with jax.sharding.use_abstract_mesh(aval.sharding.mesh):

@@ -9,10 +9,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import jax
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import JaxprEqn
 
 from remat._types import Array, Aval, PyTree
 from remat.compat.bodies import Body, ports_of
@@ -21,6 +23,8 @@ from remat.graph.ir import Graph, Op, Value, flatten, is_inexact
 from remat.graph.linearity import is_linear_op
 from remat.graph.primitives import Derivative, Kind
 from remat.graph.toolkit import free_values, makers, needed_ops, of_some, reached
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -138,14 +142,34 @@ def traced_rule(op: Op, moving: Sequence[int]) -> Body:
     return Body(jaxpr, [*inputs, *takes], [*outputs, *gives])
 
 
+def in_shard_maps(eqns: Sequence[JaxprEqn], trace: Callable[[], T]) -> T:
+    """`trace()`, inside empty shard_maps like these. Only there do types say over which axes they vary."""
+    if not eqns:
+        return trace()
+    params, found = eqns[0].params, []
+    axes = params["newly_manual_axes"]
+    # A shard_map that was rebuilt is among the callers twice.
+    inner = [eqn for eqn in eqns[1:] if eqn.params["newly_manual_axes"] != axes]
+
+    def body() -> None:
+        found.append(in_shard_maps(inner, trace))
+
+    with eqns[0].ctx.manager:
+        options = {"mesh": params["mesh"], "axis_names": axes, "check_vma": params["check_vma"]}
+        jax.make_jaxpr(jax.shard_map(body, in_specs=(), out_specs=None, **options))()
+    return found[0]
+
+
 def for_floats(arrays: Sequence[Array], derivatives: Iterable[Array]) -> list[PyTree]:
     """A derivative for each array, given those of the floats among them."""
     given = iter(derivatives)
     return [next(given) if is_inexact(x) else np.zeros(x.shape, jax.dtypes.float0) for x in arrays]
 
 
-def residuals_of(graph: Graph, op: Op, active: Collection[Value]) -> Residuals:
-    """Asks the op's own derivative rule, which is the only authority for a custom one."""
+def residuals_of(
+    graph: Graph, op: Op, active: Collection[Value], shard_maps: Sequence[JaxprEqn] = ()
+) -> Residuals:
+    """Asks the op's own derivative rule, the only authority for a custom one. `shard_maps` enclose it."""
     varied = [position for position, value in enumerate(op.inputs) if value in active]
     if is_linear_op(op) or not any(value in active for value in op.outputs):
         return Residuals()
@@ -156,11 +180,14 @@ def residuals_of(graph: Graph, op: Op, active: Collection[Value]) -> Residuals:
         results, pullback = jax.vjp(of_some(op.bind, operands, varied), *(operands[port] for port in varied))
         return [*results, *jax.tree.leaves(pullback)]
 
-    try:
+    def trace() -> Graph:
         with op.eqn.ctx.manager:
-            forward = flatten(jax.make_jaxpr(results_and_residuals)(*(graph.avals[v] for v in op.inputs)))
+            return flatten(jax.make_jaxpr(results_and_residuals)(*(graph.avals[v] for v in op.inputs)))
+
+    try:
+        forward = in_shard_maps(shard_maps, trace)
     except Exception:
-        # Some rules trace only in context, such as inside a shard_map. The compiler has the last word.
+        # Some rules trace only in context. The compiler has the last word.
         return Residuals(operands=tuple(range(len(op.inputs))))
     return _classified(forward, len(op.outputs))
 

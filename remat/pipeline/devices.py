@@ -96,7 +96,7 @@ def without_mesh(who: str) -> Iterator[None]:
             f"{who} cannot run under jax.jit, jax.grad or another transformation: it compiles a program "
             "for each stage's devices itself. Call it from plain Python."
         )
-    with jax.set_mesh(None):
+    with jax.set_mesh(None), jax.disable_jit(False):
         yield
 
 

@@ -14,12 +14,13 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import Jaxpr
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, Sharding
 
-from remat._types import Array, Params
+from remat._types import Array, Aval, Params
 from remat.compat.dispatch import dispatch_facts
-from remat.compat.jaxprs import all_eqns
+from remat.compat.jaxprs import all_eqns, aval_of
 from remat.compat.lowered import is_opaque, lowered_jaxpr, quoted, without_commitment
 from remat.compat.traces import committed_sharding
 
@@ -53,11 +54,18 @@ def identify(
         for atom in (*jaxpr.invars, *jaxpr.outvars)
     ]
     digest = _digest(without_commitment(text) if len(devices) == 1 else text, numbers)
-    key = digest, devices, (*dict.fromkeys(filter(None, meshes)),), (*types,), (*used,)
+    # Results of under a byte have a layout of their own, so committed ones cannot be freed in place.
+    stays_bound = bool(bound) and any(_is_packed(aval_of(atom)) for atom in jaxpr.outvars)
+    key = digest, stays_bound, devices, (*dict.fromkeys(filter(None, meshes)),), (*types,), (*used,)
     opaque = is_opaque(text)
     # An unused argument that is kept or placed may bind the program too, so such a program is not shared.
     is_unsure = len(devices) == 1 and not all(used) and any(map(options.get, ("keep_unused", "in_shardings")))
     return ProgramIdentity(object() if opaque or is_unsure else key, tuple(numbers), bool(bound), opaque)
+
+
+def _is_packed(aval: Aval) -> bool:
+    is_number = hasattr(aval, "dtype") and jnp.issubdtype(aval.dtype, jnp.number)
+    return is_number and jax.dtypes.itemsize_bits(aval.dtype) < 8
 
 
 def _places_in(jaxpr: Jaxpr) -> Iterator[Hashable]:

@@ -113,9 +113,10 @@ class AutoFunction(Generic[P, R]):
         """After `@auto def f`, the name `f` leads to the wrapper, so only that can be saved."""
         if is_importable(self):
             return str(vars(self)["__qualname__"])
-        fun = self._fun
-        if isinstance(fun, MethodType) and isinstance(getattr(fun.__self__, fun.__name__), AutoFunction):
-            return getattr, (fun.__self__, fun.__name__)
+        if isinstance(fun := self._fun, MethodType):
+            on_class = getattr(type(fun.__self__), fun.__name__, None)
+            if isinstance(on_class, AutoFunction) and on_class._plans is self._plans:
+                return getattr, (fun.__self__, fun.__name__)
         return AutoFunction, (fun, self._plans)
 
 

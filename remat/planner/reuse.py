@@ -38,6 +38,7 @@ from remat.planner.verify.measuring import GradientStep, check_measurable, check
 from remat.planner.verify.setting import Setting, mesh_axes
 from remat.regions.dissolving import is_dissolved
 from remat.targets.measuring import device_bytes
+from remat.trees.calls import lift
 
 
 class Known:
@@ -45,7 +46,9 @@ class Known:
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self.outcomes = Latest[Hashable, Record | BudgetError]()
+        self.records = Latest[Hashable, Record]()
+        # Each with the digest of the function as it was given. Copies, since a traceback would hold arrays.
+        self.refusals = Latest[Hashable, tuple[BudgetError, str]]()
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -65,7 +68,8 @@ class Plans(abc.ABC):
         """The result of the call, as planned."""
         # Whoever disables jit wants to see values, and compiles nothing that could exceed a budget.
         if jax.config.values["jax_disable_jit"] and not is_staged(jax.tree.leaves((args, kwargs))):
-            return fun(*args, **kwargs)
+            call = lift(fun, args, kwargs)
+            return call.finish(call.pure(*call.arrays))
         with jax.disable_jit(False):
             # Traced afresh on each call, so that a closed-over value is never stale. Under jit, that is once.
             program = self._program(fun, args, kwargs)
@@ -98,20 +102,19 @@ class Plans(abc.ABC):
         check_measurable(program)
         with self._known.lock:
             request, step = self._request(program)
-            known = self._known.outcomes.get(request)
-            # Errors go in and out as copies, since a traceback would keep the call's arrays alive.
-            if isinstance(known, BudgetError):
-                if not (measured or program.differentiated):  # Or each eager evaluation would search again.
-                    raise copy.copy(known)
-                known = None
-            try:
-                if not (known and (self._holds(known, step) if measured else proved(step, known.layout))):
-                    known = self._renewed(known, step)
-            except BudgetError as error:
-                self._known.outcomes.note(request, copy.copy(error))
-                raise
-            self._known.outcomes.note(request, known)
-            return known, step
+            record = self._known.records.get(request)
+            if not (record and (self._holds(record, step) if measured else proved(step, record.layout))):
+                error, digest = self._known.refusals.get(request, (None, ""))
+                is_eager_evaluation = not (measured or program.differentiated)
+                if error and (is_eager_evaluation or digest == step.digest(program.unplanned)):
+                    raise copy.copy(error)
+                try:
+                    record = self._renewed(record, step)
+                except BudgetError as refusal:
+                    self._known.refusals.note(request, (copy.copy(refusal), step.digest(program.unplanned)))
+                    raise
+            self._known.records.note(request, record)
+            return record, step
 
     def _holds(self, record: Record, step: GradientStep) -> bool:
         """Whether the record's decisions are sound, and were measured to fit in this very form."""

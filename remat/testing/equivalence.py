@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from remat._types import Function, PyTree
+from remat.planner.trace.program import Argnums, as_tuple
 from remat.testing.runs import OWN, Observation, magnitude, on_host
 from remat.trees.marks import is_array, is_inexact
 
@@ -23,7 +24,7 @@ def assert_equivalent(
     reference: Function,
     *args: PyTree,
     kwargs: Mapping[str, PyTree] | None = None,
-    argnums: int | Sequence[int] | None = None,
+    argnums: Argnums | None = None,
     has_aux: bool = False,
     rtol: float | None = None,
     atol: float = 0.0,
@@ -92,10 +93,10 @@ def _difference(
     return _Difference(name, error.max() / allowed if allowed else math.inf, detail)
 
 
-def _selected(args: Sequence[PyTree], argnums: int | Sequence[int] | None) -> list[int] | None:
+def _selected(args: Sequence[PyTree], argnums: Argnums | None) -> list[int] | None:
     if argnums is None:
         return None
-    numbers = [argnums] if isinstance(argnums, int) else list(argnums)
+    numbers = list(as_tuple(argnums))
     if not all(-len(args) <= number < len(args) for number in numbers):
         raise ValueError(f"argnums={argnums!r} is out of range for {len(args)} positional argument(s).")
     return [number % len(args) for number in numbers]

@@ -16,8 +16,6 @@ from tests.fuzz.programs import Program, scaled_gradient
 _USERS_LINE = re.compile(r"(program_\d+|functions)\.py:\d+")
 # What a plan says of a value that a loop would have shrunk, had the proof allowed it.
 _UNPROVED = re.compile("along the axis|no axis rule|custom_[jv][jv]p")
-# Unoptimised, XLA can round one value in two ways in two fusions. The derivative of `max` is then NaN.
-_AS_FOR_USERS = {"xla_backend_optimization_level": 3, "xla_llvm_disable_expensive_passes": False}
 
 
 @dataclass
@@ -70,7 +68,7 @@ def _planned(program: Program, outcome: Outcome):
     elif any(map(_UNPROVED.search, plan.notes)):
         outcome.events.add("tempted")
     planned = plan.apply(loss)
-    step = jax.jit(scaled_gradient(planned, 1)).lower(*args).compile(_AS_FOR_USERS)
+    step = jax.jit(scaled_gradient(planned, 1)).lower(*args).compile()
     outcome.hold(step.memory_analysis().temp_size_in_bytes, plan.budget_bytes)
     return (step if program.scale == 1 else jax.jit(scaled_gradient(planned, program.scale)))(*args)
 

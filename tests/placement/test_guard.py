@@ -276,3 +276,9 @@ def test_the_cache_drops_the_least_recently_used():
     assert double.cache_info() == (2, 4, 4, 2, 2)
     double.clear_cache()
     assert double.cache_info() == (0, 0, 0, 0, 2)
+
+
+def test_a_packed_result_comes_back_free_after_a_committed_one():
+    quantize, x = remat.jit(lambda x: x.astype(jnp.int4)), jnp.ones((8, 8))
+    assert quantize(jax.device_put(x, jax.devices()[0])).committed
+    assert not quantize(x).committed

@@ -128,3 +128,19 @@ def test_planning_is_the_same_with_jit_disabled():
     plan = remat.plan(head, *head_args(), budget=0.2)
     with jax.disable_jit():
         assert remat.plan(head, *head_args(), budget=0.2) == plan
+
+
+def test_mapped_evaluation_does_not_search_again():
+    lean = jax.vmap(remat.auto(chain, budget=100, tile=False), (None, 0))
+    with work() as done:
+        values = [lean(WS[:1], X[None]) for _ in range(2)]
+    assert done()[0] == 1
+    assert_trees_close(values, [chain(WS[:1], X)[None]] * 2)
+
+
+def test_with_jit_disabled_a_frozen_array_is_still_an_array():
+    lean = remat.auto(lambda ws, x: (lax.dot(x, ws[0]) @ ws[1]).sum(), budget="1MiB")
+    args = [remat.frozen(WS[0]), WS[1]], X
+    with jax.disable_jit():
+        got = jax.grad(lean)(*args)
+    assert_trees_close(got, jax.grad(lean)(*args))

@@ -45,7 +45,19 @@ def few_steps_with_no_matmul(wrap, u):
     return (u**2).sum()
 
 
+def scan_in_a_shard_map(wrap, w, h, xs):
+    def local(w, h, xs):
+        h, _ = lax.scan(wrap(lambda h, x: (jnp.tanh(jnp.sin(h @ w) + x), None)), h, xs)
+        return lax.psum((h**2).sum(), "d")
+
+    mesh = jax.make_mesh((2,), ("d",), axis_types=(AxisType.Auto,))
+    return jax.shard_map(local, mesh=mesh, in_specs=(jax.P(), jax.P("d"), jax.P()), out_specs=jax.P())(
+        w, h, xs
+    )
+
+
 LOSSES = {
+    scan_in_a_shard_map: [(8, 8), (64, 8), (32, 8)],
     from_data_alone: [(1,), (50,), (32, 32)],
     transposed_slices: [(8, 64, 64), (2, 64)],
     weight_in_a_branch: [(64, 64), (8, 64)],
@@ -63,15 +75,24 @@ def test_the_floor_needs_no_hint(loss):
     assert_promises_kept(remat.auto(plain, budget=budget), plain, *args, budget=budget)
 
 
+def test_a_hint_does_not_hide_a_body_from_tiling():
+    def loss(w, xs):
+        return lax.map(jax.checkpoint(lambda x: jnp.tanh(jnp.cos(x[:, None] * x) @ w).sum()), xs).sum()
+
+    args = normal(64), normal(8, 64)
+    budget = temp_bytes(loss, *args) // 4
+    assert_promises_kept(remat.auto(loss, budget=budget), loss, *args, budget=budget)
+
+
 @pytest.mark.parametrize(("reverse", "row"), [(False, -1), (True, 0)])
 def test_a_scan_s_last_output_is_not_stacked(reverse, row):
     def loss(w, xs):
         def step(h, x):
             h = jnp.tanh(jnp.sin(h @ w) + x)
-            return h, (h.sum(), h * x)
+            return h, (h.sum(), h * x, jax.random.key((9 * x[0, 0]).astype(int)))
 
-        sums, ys = lax.scan(step, xs[0], xs, reverse=reverse)[1]
-        return ys[row].sum() + sums.mean()
+        sums, ys, keys = lax.scan(step, xs[0], xs, reverse=reverse)[1]
+        return ys[row].sum() * jax.random.uniform(keys[row]) + sums.mean()
 
     w, xs = normal(8, 8), normal(100, 32, 8)
     assert_promises_kept(remat.auto(loss, budget=xs.nbytes), loss, w, xs, budget=xs.nbytes)

@@ -128,3 +128,25 @@ def test_a_diff_state_prices_only_the_gradients_that_it_selects(which, tmp_path)
             nnx.jit(planned)(model, x)
             assert_trees_close(step(planned)(model, x), step(loss)(model, x))
         assert done() == (0, 0)
+
+
+def test_a_method_that_an_instance_wraps_keeps_its_budget_in_a_copy():
+    class Model:
+        def __init__(self):
+            self.loss = remat.auto(self.loss, budget="1MiB")
+
+        def loss(self, ws, x):
+            return chain(ws, x)
+
+    assert copy.deepcopy(Model()).loss.plan_for(*ARGS).budget_bytes == 2**20
+
+
+def test_a_ragged_batch_is_no_example_for_a_full_one():
+    ws, x = jax.device_put((WS[:2], X), (on_mesh(), on_mesh("data")))
+    lean = auto(chain, budget=(budget := temp_bytes(chain, ws, x)))
+    lean(ws, jax.device_put(X[:7], on_mesh()))
+    with pytest.raises(ValueError, match="needs example arguments"):
+        temp_bytes(lean, ws, x)
+    for rows, spec in ((32, ["data"]), (8, [])):
+        lean(ws, jax.device_put(X[:rows], on_mesh(*spec)))
+    assert_promises_kept(lean, chain, ws, x, budget=budget)

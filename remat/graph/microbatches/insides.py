@@ -9,15 +9,12 @@ with a `custom_vjp`, where only `w` varies, the ports are 0 for x, 1 for w and 2
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-import jax
-from jax.extend.core import JaxprEqn
-
 from remat.compat.bodies import Body
-from remat.graph.derivatives import traced_rule
+from remat.graph.derivatives import in_shard_maps, traced_rule
 from remat.graph.ir import Graph, Op, Value, flatten
 from remat.graph.microbatches.equals import plainly
 from remat.graph.primitives import Kind
@@ -64,26 +61,8 @@ def rule_of(op: Op, moving: Sequence[int]) -> Inside:
     """The rule of a custom_jvp or a custom_vjp, when the `moving` operands vary. It may raise anything."""
     shard_maps = [eqn for eqn in op.callers if eqn.primitive.name == "shard_map"]
     return _inside(
-        op, _in_shard_maps(shard_maps, lambda: traced_rule(op, moving)), op.name == "custom_vjp_call"
+        op, in_shard_maps(shard_maps, lambda: traced_rule(op, moving)), op.name == "custom_vjp_call"
     )
-
-
-def _in_shard_maps(eqns: Sequence[JaxprEqn], trace: Callable[[], Body]) -> Body:
-    """`trace()`, inside empty shard_maps like these. Only there do types say over which axes they vary."""
-    if not eqns:
-        return trace()
-    params, found = eqns[0].params, []
-    axes = params["newly_manual_axes"]
-    # A shard_map that was rebuilt is among the callers twice.
-    inner = [eqn for eqn in eqns[1:] if eqn.params["newly_manual_axes"] != axes]
-
-    def body() -> None:
-        found.append(_in_shard_maps(inner, trace))
-
-    with eqns[0].ctx.manager:
-        options = {"mesh": params["mesh"], "axis_names": axes, "check_vma": params["check_vma"]}
-        jax.make_jaxpr(jax.shard_map(body, in_specs=(), out_specs=None, **options))()
-    return found[0]
 
 
 def to_prove(graph: Graph) -> Graph:

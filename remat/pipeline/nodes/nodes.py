@@ -69,6 +69,7 @@ class ScheduleNode:
         self.param_grads: PyTree = None
         self._sums = Sums()
 
+    @jax.disable_jit(False)
     def forward(self, inputs: PyTree = (), **kwargs: PyTree) -> PyTree:
         """`fwd_func(inputs, **kwargs)`, with any `params` first and `labels` last, over the loss factor."""
         self.inputs = self.outputs = self._pending = None
@@ -86,6 +87,7 @@ class ScheduleNode:
         self.inputs, self.outputs = inputs, trace.result.static.fill(map(shape_of, outputs))
         return trace.result.static.fill(outputs)
 
+    @jax.disable_jit(False)
     def backward(self, output_grad: PyTree = None, scaler: Scaler = None) -> tuple[Array | None, ...]:
         """The gradient of each leaf of the inputs, None where none is wanted. Then resets the node.
 

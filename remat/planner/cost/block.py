@@ -14,6 +14,8 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from jax.extend.core import JaxprEqn
+
 from remat.compat.bodies import Body
 from remat.graph.axes import with_known_operands
 from remat.graph.derivatives import Residuals, reaching, residuals_of, varied_values
@@ -41,6 +43,7 @@ class Boundary:
     trips: int = 1
     loss: Value | None = None
     is_sealed: bool = False
+    shard_maps: tuple[JaxprEqn, ...] = ()  # that enclose it
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,6 +79,7 @@ class Block:
             invariant=[inputs[port] for port in uncarried if port not in body.stacked],
             trips=max(1, op.params["length"]) if is_scan else 1,
             is_sealed=op.name in ("scan", "cond"),
+            shard_maps=(*self.boundary.shard_maps, *[op.eqn] * (op.name == "shard_map")),
         )
         return Block(graph, musts, boundary, self.known_residuals)
 
@@ -139,7 +143,7 @@ class Block:
     def residuals(self, op: Op) -> Residuals:
         key = signature(self.graph, op), op.params.get("name"), tuple(v in self.active for v in op.ports)
         if key not in self.known_residuals:
-            self.known_residuals[key] = residuals_of(self.graph, op, self.active)
+            self.known_residuals[key] = residuals_of(self.graph, op, self.active, self.boundary.shard_maps)
         return self.known_residuals[key]
 
     def read_backward(self, op: Op) -> list[Value]:

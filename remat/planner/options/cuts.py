@@ -16,6 +16,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from remat.compat.jaxprs import inner_eqns, op_name
 from remat.graph.costs import eqn_cost
 from remat.graph.ir import Value
 from remat.graph.toolkit import REBUILDABLE
@@ -70,6 +71,7 @@ def stands_alone(block: TiledBlock, index: int) -> bool:
     own_bytes = sum(block.graph.size_bytes(value) for value in op.outputs)
     return (
         bool(inner_musts(op))
+        or any(op_name(eqn) == "checkpoint" for eqn in inner_eqns(op.eqn))  # which hides what the body needs
         or residuals.private_bytes > own_bytes
         or (op.name == "shard_map" and residuals.private_bytes > 0)
     )

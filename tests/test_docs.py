@@ -58,6 +58,7 @@ def parsed(signature):
     return ast.unparse(ast.parse(f"def f{signature}: ..."))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", list(filter(script, PAGES)), ids=lambda page: page.name)
 def test_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -79,6 +79,7 @@ def state_of(cell):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("role", "checkpoints"), [("method", None), ("method", 2), ("carry", None)])
 def test_nnx_state_is_updated_once_per_step(role, checkpoints):
     def carried(state, x):

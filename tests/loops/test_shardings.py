@@ -66,6 +66,7 @@ def with_gradients(fun):
     return jax.jit(run)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["auto", "explicit", "shard_map"])
 @pytest.mark.parametrize("name", LOOPS)
 def test_results_and_gradients_stay_sharded(name, mode):

@@ -16,6 +16,7 @@ def call(module, x):
     return module(x)
 
 
+@pytest.mark.slow
 def test_equinox_modules_train_as_they_are():
     def stage(module, x):
         return jax.vmap(module)(x)

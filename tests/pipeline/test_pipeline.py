@@ -51,6 +51,7 @@ def test_stages_may_be_checkpointed(kind):
     assert_matches_whole_batch(pipe, squared_error, layer_params(2), *batch())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"schedule": "zb-h1"}, {"budget": "1MiB"}], ids=["split", "budget"])
 def test_stages_may_hold_nested_scans(options):
     def stage(params, x):
@@ -72,6 +73,7 @@ def test_stages_may_be_nodes_and_chunks():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
 def test_batches_may_be_uneven_and_change_between_steps(reduction):
     def loss_fn(y, labels):
@@ -129,6 +131,7 @@ def test_activations_are_pytrees_with_integer_and_static_leaves():
     assert_matches_whole_batch(pipe, squared_error, params, jnp.arange(8) % 4, batch()[1])
 
 
+@pytest.mark.slow
 def test_the_key_is_folded_per_stage_and_microbatch():
     def noisy(params, x, *, key):
         return layer(params, x) + jax.random.normal(key, x.shape)

@@ -21,6 +21,7 @@ def tensor_parallel(path, leaf):
     return [Replicate(), Shard(1 if path[-1].key == "up" else 0)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "schedule"), [(AxisType.Auto, "1f1b"), (AxisType.Explicit, "zb-h1")])
 def test_pipeline_by_data_by_tensor_parallelism(kind, schedule):
     mesh = ProcessMesh(np.arange(8).reshape(2, 2, 2), ["stage", "data", "model"], axis_types=kind)

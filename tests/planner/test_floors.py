@@ -84,6 +84,7 @@ def test_a_hint_does_not_hide_a_body_from_tiling():
     assert_promises_kept(remat.auto(loss, budget=budget), loss, *args, budget=budget)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("reverse", "row"), [(False, -1), (True, 0)])
 def test_a_scan_s_last_output_is_not_stacked(reverse, row):
     def loss(w, xs):

@@ -34,6 +34,7 @@ def unplanned_bytes():
     return temp_bytes(loss, *ARGS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("budget", [500 * KIB, 0.6, "1GiB"])
 def test_a_plan_fits_both_the_budget_and_the_device(budget, unplanned_bytes):
     with device_of(DEVICE_BYTES) as refused:
@@ -56,6 +57,7 @@ def test_a_report_gives_an_estimate_and_says_so(unplanned_bytes):
     assert "memory space hbm" in str(found)
 
 
+@pytest.mark.slow
 def test_a_frontier_is_measured_up_to_the_device():
     with device_of(DEVICE_BYTES):
         *planned, as_it_is = found = remat.frontier(loss, *ARGS, points=4, tile=False)

@@ -28,6 +28,7 @@ def tightest_plan(loss, args, share):
         return remat.plan(loss, *args, budget=refusal.minimum_bytes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, 2])
 def test_the_promise_is_kept_with_equal_gradients(seed):
     loss, args = random_problem(seed)
@@ -38,6 +39,7 @@ def test_the_promise_is_kept_with_equal_gradients(seed):
     assert_trees_close(step(*args), compiled_gradient(loss, *args)(*args))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(5, 7))
 def test_the_deepest_candidate_has_equal_second_derivatives(seed):
     loss, (ws, x) = random_problem(seed)

@@ -33,6 +33,7 @@ def test_an_eager_loop_that_wraps_a_closure_plans_once():
     assert done()[0] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("saved", [False, True])
 def test_a_share_is_never_that_of_a_twin_with_other_checkpoints(saved, tmp_path):
     def twin(wrap):
@@ -45,6 +46,7 @@ def test_a_share_is_never_that_of_a_twin_with_other_checkpoints(saved, tmp_path)
         assert plan.peak_bytes <= plan.budget_bytes == temp_bytes(loss, *args) // 2
 
 
+@pytest.mark.slow
 def test_min_is_the_floor_and_a_percentage_is_a_share():
     with pytest.raises(remat.BudgetError) as refusal:
         remat.plan(chain, *ARGS, budget=2, tile=False)
@@ -86,6 +88,7 @@ def on_mesh(*spec):
     return jax.NamedSharding(jax.make_mesh((2,), ("data",), axis_types=(AxisType.Auto,)), jax.P(*spec))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rows", "spec"), [(64, ("data",)), (63, ())], ids=["shorter", "ragged"])
 def test_an_example_serves_other_shapes(rows, spec):
     ws, lean = jax.device_put(WS, on_mesh()), auto(chain, budget=0.8)

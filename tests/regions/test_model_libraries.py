@@ -154,6 +154,7 @@ def linen_step(net):
     return (variables, jax.value_and_grad(loss, has_aux=True)(variables["params"])), replays
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ours", "plain"),
     [
@@ -184,6 +185,7 @@ class Decorated(nn.Module):
         return jnp.tanh(nn.Dense(4)(x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scanned", [False, True])
 def test_linen_modules_can_be_reused_and_scanned(scanned):
     class Twice(nn.Module):

@@ -149,6 +149,7 @@ EAGER = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pair", EAGER.values(), ids=EAGER)
 def test_with_jit_disabled(pair):
     with jax.disable_jit():

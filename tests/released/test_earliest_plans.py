@@ -66,6 +66,7 @@ SAMPLE_CALLS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SAMPLE_CALLS)
 def test_a_plan_applies_within_its_budget(name):
     plan, (loss, args) = remat.Plan.load(SAMPLES / f"{name}.json"), SAMPLE_CALLS[name]

@@ -24,6 +24,7 @@ def test_a_plan_applies_within_its_budget(name, version):
     assert_promises_kept(plan.apply(loss), loss, *arguments(), budget=plan.budget_bytes, has_aux=has_aux)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", sorted(FOLDER.glob("version2-*")), ids=lambda path: path.stem)
 def test_a_plan_of_version_2_applies_within_its_budget(path):
     loss, arguments, options = PLANS[path.stem.split("-")[1]]

@@ -1,5 +1,6 @@
 import jax
 import jax.numpy as jnp
+import pytest
 
 import remat
 from remat import Pipeline
@@ -22,6 +23,7 @@ def peaks(monkeypatch, stage, params, microbatches, rows=ROWS, width=WIDTH, **op
     return peak_bytes(lambda: pipe.value_and_grad(params, x, labels), monkeypatch)
 
 
+@pytest.mark.slow
 def test_memory_follows_the_schedule(monkeypatch):
     params = layer_params(2, WIDTH)
     few, many = (peaks(monkeypatch, deep, params, microbatches) for microbatches in (4, 12))
@@ -31,6 +33,7 @@ def test_memory_follows_the_schedule(monkeypatch):
     assert peaks(monkeypatch, remat.checkpoint(deep), params, 12, schedule="gpipe")[0] < gpipe[0] / 3
 
 
+@pytest.mark.slow
 def test_no_microbatch_holds_the_weights_or_their_casts(monkeypatch):
     def stage(ws, x):
         def step(x, w):

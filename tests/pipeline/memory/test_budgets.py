@@ -39,6 +39,7 @@ def run_within(pipe, budget, arguments, monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_early_stages_recompute_more_and_the_last_nothing(monkeypatch):
     arguments = model(3, 4)
     plain = Pipeline([mlp] * 3, squared_error, microbatches=4).plan_for(*arguments)
@@ -53,6 +54,7 @@ def test_early_stages_recompute_more_and_the_last_nothing(monkeypatch):
     run_within(pipe, budget, arguments, monkeypatch)
 
 
+@pytest.mark.slow
 def test_stages_on_one_device_share_its_budget_with_split_backwards_too(monkeypatch):
     def pipeline(budget):
         return Pipeline([mlp] * 2, squared_error, microbatches=3, schedule="zb-v", budget=budget)
@@ -63,6 +65,7 @@ def test_stages_on_one_device_share_its_budget_with_split_backwards_too(monkeypa
     )
 
 
+@pytest.mark.slow
 def test_a_budget_that_cannot_fit_names_the_stage_and_one_that_can():
     def pipeline(budget):
         stages = [lambda _, x: x, ScheduleNode(mlp, "head")]
@@ -91,6 +94,7 @@ def test_a_forward_pass_is_tiled_to_keep_the_budget():
     assert_trees_close(pipe.evaluate(params, x), loss(mlp(params[0], x), None))
 
 
+@pytest.mark.slow
 def test_a_share_holds_in_the_forward_pass_that_finds_the_sums(monkeypatch):
     def loss(y, _):
         return jnp.mean(y**2) * jnp.mean(jnp.cos(y))

@@ -20,6 +20,7 @@ TRANSFORMATIONS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
 def test_updates_equal_those_on_one_device_and_only_scalars_move(name, monkeypatch, compiles):
     moved = []

@@ -56,6 +56,7 @@ TRANSFORMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_a_loss_made_in_the_loop_survives_transformation(name):
     ours = tiled(head, PARAMS, min_bytes=LARGE)

@@ -46,6 +46,7 @@ MIDDLES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MIDDLES)
 def test_uneven_tiles_keep_the_gradient(name):
     loss = loss_through(MIDDLES[name])

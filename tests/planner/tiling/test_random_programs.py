@@ -50,6 +50,7 @@ def tiled_program(seed):
     return tiled(function, *program.arguments(), pick=lambda g: g.ways[choice % len(g.ways)], **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_tiled_program_equals_the_original(seed):
     (program, plain), ours = problem(seed), tiled_program(seed)

@@ -176,6 +176,7 @@ HIDDEN_RULES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", HIDDEN_RULES)
 def test_a_custom_vjp_inside_another_op_is_followed(name):
     def loss(p):

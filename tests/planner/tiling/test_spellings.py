@@ -99,6 +99,7 @@ def check(loss, *args, shrinks=3, **options):
     return ours
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "batch"), [*((name, 1) for name in HEADS), ("arange", 3), ("two aranges", 2), ("reshape", 2)]
 )
@@ -140,6 +141,7 @@ ATTENTIONS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "length"),
     [*((name, TOKENS) for name in ATTENTIONS), ("einsum", 8), ("dot_product_attention", 4)],

@@ -57,6 +57,7 @@ def layers_per_stage(placed, axis=0):
     return [0 if (w := stage["blocks"]["w"]) is None else w.shape[axis] for stage in placed]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("body", BODIES)
 def test_a_stack_is_cut_unevenly_to_make_room_for_the_head(body):
     params = lm_params(5)

@@ -50,7 +50,7 @@ def test_budgets(budget, expected):
             "2 parsecs",
             "2G",
         ),
-        *("1,500 MB", "1,5 GB", "1 500 MB", "1.2.3GB", "nan", "50%", "GiB", "9" * 5000),
+        *("1,500 MB", "1,5 GB", "1 500 MB", "1.2.3GB", "nan", "0%", "150%", "GiB", "9" * 5000),
     ],
     ids=lambda budget: repr(budget)[:20],
 )

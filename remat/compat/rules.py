@@ -16,6 +16,7 @@ from jax.extend.core import Effect, Jaxpr, JaxprEqn, Var, jaxpr_as_fun, primitiv
 from remat._types import Array, Function, PyTree
 from remat.compat.hijax import is_high, replayed_whole, with_op_params, with_traced_jaxpr
 from remat.compat.jaxprs import op_name, op_params, open_jaxpr, with_eqns, with_params
+from remat.compat.versions import rules_skip_unread_results
 
 BodyChange: TypeAlias = Callable[[Jaxpr], Jaxpr]
 Context: TypeAlias = Callable[[], AbstractContextManager[object]]
@@ -160,6 +161,8 @@ def sealed(function: Function, *args: PyTree) -> PyTree:
     Linearising past a scan inlines the `custom_jvp`s in it on JAX 0.10, so a higher derivative would ignore
     their rules. Goes when 0.12 is the oldest version.
     """
+    if not rules_skip_unread_results():
+        return function(*args)
     leaves, tree = jax.tree.flatten(args)
     literals = {number: x for number, x in enumerate(leaves) if not isinstance(x, jax.Array)}
 

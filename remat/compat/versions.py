@@ -27,6 +27,14 @@ def names_in_rules_are_saved() -> bool:
     return not jax.config.values.get("jax_remat3", False)
 
 
+def rules_skip_unread_results() -> bool:
+    """False under `JAX_CUSTOM_JVP3=1`, which pulls zeros back from a `custom_jvp`'s unread results.
+
+    Goes when JAX leaves them out there too.
+    """
+    return not jax.config.values.get("jax_custom_jvp3", False)
+
+
 def policy_name(policy: object) -> str | None:
     """For one of `jax.checkpoint_policies`, its name, or that of the function that made it."""
     name: str = getattr(policy, "__qualname__", type(policy).__name__)

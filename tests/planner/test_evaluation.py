@@ -144,3 +144,8 @@ def test_with_jit_disabled_a_frozen_array_is_still_an_array():
     with jax.disable_jit():
         got = jax.grad(lean)(*args)
     assert_trees_close(got, jax.grad(lean)(*args))
+
+
+def test_a_call_with_no_plan_leaks_no_tracer():
+    with jax.checking_leaks():
+        assert jax.jit(remat.auto(lambda ws, x: x @ ws[0], budget=100))(*ARGS).shape == X.shape

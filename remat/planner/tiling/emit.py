@@ -13,11 +13,11 @@ from jax.custom_derivatives import SymbolicZero
 from remat._types import Array, PyTree
 from remat.compat.rules import sealed
 from remat.compat.traces import zeros_like
-from remat.compat.versions import names_in_rules_are_saved
+from remat.compat.versions import names_in_rules_are_saved, rules_skip_unread_results
 from remat.graph.cpu import Workarounds
 from remat.graph.derivatives import active_values
 from remat.graph.ir import Env, Graph, Op, Value, is_inexact, run
-from remat.graph.toolkit import free_values
+from remat.graph.toolkit import free_values, needed_ops
 from remat.planner.tiling.draft import meshes_of
 from remat.planner.tiling.groups import Group, Way
 from remat.planner.tiling.loop import TileLoop, wide_type
@@ -43,7 +43,12 @@ def _run_loop(graph: Graph, group: Group, way: Way, tiles: int, env: Env, cpu: W
     free = {value: env[value] for value in (*loop.inputs, *free_values(tail)) if value not in made}
     arrays = {value: x for value, x in free.items() if isinstance(x, jax.Array)}
     literals = {value: x for value, x in free.items() if value not in arrays}
-    call = _GroupCall(loop, tail, group.loss, [value for value in group.outputs if value in made], literals)
+    outputs = [value for value in group.outputs if value in made]
+    others = [value for value in outputs if value != group.loss and is_inexact(graph.avals[value])]
+    # Where unread results would be pulled back too, each of the others gets a rule of its own.
+    apart = [] if rules_skip_unread_results() and names_in_rules_are_saved() else others[group.loss is None :]
+    whole = _GroupCall(loop, tail, group.loss, outputs, others, literals)
+    call = whole.only(group.loss, [value for value in others if value not in apart]) if apart else whole
     floats = [value for value in loop.results if is_inexact(graph.avals[value])]
     if group.loss is None and not names_in_rules_are_saved() and len(floats) <= 1:
         # A checkpoint would keep whatever the rule reads, so it gets the bare loop. With several results
@@ -54,16 +59,22 @@ def _run_loop(graph: Graph, group: Group, way: Way, tiles: int, env: Env, cpu: W
     function = jax.custom_jvp(jax.jit(call.values))
     function.defjvp(call.jvp, symbolic_zeros=True)
     env.update(function(arrays))
+    for value in apart:
+        env[value] = whole.only(None, [value]).attached(arrays, env[value])
 
 
 @dataclass(frozen=True, eq=False)
 class _GroupCall:
-    """A loop and the tail after it, as a function from the arrays that they read to `outputs`."""
+    """A loop and the tail after it, as a function from the arrays that they read to `outputs`.
+
+    Of those, the `loss` and the `others` get tangents.
+    """
 
     loop: TileLoop
     tail: Sequence[Op]
     loss: Value | None
     outputs: Sequence[Value]
+    others: Sequence[Value]
     literals: Env
 
     def values(self, arrays: Env) -> Env:
@@ -74,8 +85,7 @@ class _GroupCall:
         perturbed = {value: dot for value, dot in tangents[0].items() if type(dot) is not SymbolicZero}
 
         # Outputs other than the loss get their tangents from a loop that is dead unless someone reads them.
-        others = [value for value in self.outputs if value != self.loss]
-        active = self._active(perturbed, others)
+        active = self._active(perturbed, self.others)
         dots = {value: dot for value, dot in perturbed.items() if value in active}
         if moved := [value for value in self.loop.results if value in active]:
             dots |= self.loop.tangents(inputs, {v: dots[v] for v in inputs if v in dots}, moved)
@@ -86,9 +96,25 @@ class _GroupCall:
         else:
             results = sealed(self.loop.values, inputs)
         outs, tail_dots = self._push(arrays | results, dots)
-        out_dots |= {value: tail_dots[value] for value in others if value in active}
+        out_dots |= {value: tail_dots[value] for value in self.others if value in active}
         still = {value: SymbolicZero(jax.typeof(out).to_tangent_aval()) for value, out in outs.items()}
         return outs, still | out_dots
+
+    def only(self, loss: Value | None, others: Sequence[Value]) -> _GroupCall:
+        """The same values, of which only these have derivatives, of any order."""
+        wanted = [*others] if loss is None else [loss, *others]
+        still = set(self.loop.results).difference(wanted, free_values(needed_ops(self.tail, wanted)))
+        return replace(self, loop=replace(self.loop, still=still), loss=loss, others=others)
+
+    def attached(self, arrays: Env, known: Array) -> Array:
+        """The one of the `others`, whose value is `known`, with its derivative."""
+
+        def rule(primals: tuple[Env, Array], tangents: PyTree) -> tuple[Array, Array]:
+            return attach(*primals), self.jvp(primals[:1], tangents[:1])[1][self.others[0]]
+
+        attach: jax.custom_jvp[Array] = jax.custom_jvp(lambda arrays, known: known)
+        attach.defjvp(rule, symbolic_zeros=True)
+        return attach(arrays, known)
 
     def _with_slope(self, loss: Value, arrays: Env, perturbed: Env) -> tuple[Env, Array]:
         """The loop's results and the loss's tangent, as an inner product with a gradient made in the loop."""

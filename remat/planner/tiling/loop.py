@@ -39,6 +39,7 @@ class TileLoop:
     way: Way
     tiles: int
     cpu: Workarounds
+    still: Collection[Value] = ()  # results whose derivatives nobody takes from this loop
 
     @functools.cached_property
     def results(self) -> tuple[Value, ...]:
@@ -137,7 +138,7 @@ class TileLoop:
             # `lax.scan` would hoist `embed.T` out of the loop as a copy, were it not tied to the trip.
             env = inputs | {v: lax.optimization_barrier((inputs[v], tile.start))[0] for v in self._transposed}
             self.way.separation.run(needed_ops(self.ops, span.results), env, tile)
-            return {value: env[value] for value in span.results}
+            return {v: lax.stop_gradient(env[v]) if v in self.still else env[v] for v in span.results}
 
         parts: Env = self.cpu.wrap(evaluate)()
         return parts

@@ -115,6 +115,7 @@ def guarded(loss: Array, floats: dict[int, Array], promise: Promise) -> Array:
 
 def refusing(results: Sequence[Array], error: Exception) -> list[Array]:
     """The results of a call that has no plan. To differentiate one raises the `error` that says why."""
+    error.__traceback__ = error.__context__ = None  # Their frames hold the call's tracers.
 
     def rule(primals: PyTree, tangents: PyTree) -> NoReturn:
         raise error

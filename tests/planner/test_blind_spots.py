@@ -8,7 +8,7 @@ import pytest
 from jax.sharding import AxisType
 
 import remat
-from remat.compat.versions import FATAL_ELEMENTS_ON_CPU
+from remat.compat.versions import FATAL_ELEMENTS_ON_CPU, names_in_rules_are_saved
 from tests.helpers import assert_trees_close, temp_bytes
 from tests.planner.toys import assert_promises_kept, chain, chain_args, work
 
@@ -126,7 +126,8 @@ def test_a_gradient_that_jit_hid_is_measured_when_it_shows():
     with pytest.raises(remat.BudgetError, match=r"args\[1\]\[0\] is differentiated\. Set argnums"):
         temp_bytes(jax.jit(auto(loss, budget=budget)), *args, argnums=1)
     for planned, limit in (auto(loss, budget=budget, argnums=1), budget), (auto(loss, budget="1GiB"), 2**30):
-        with jax.checking_leaks():
+        # Under JAX_REMAT3, plain `jax.checkpoint` leaks if it keeps a named value.
+        with jax.check_tracer_leaks(names_in_rules_are_saved()):
             assert_promises_kept(jax.jit(planned), loss, *args, budget=limit, argnums=1)
 
 

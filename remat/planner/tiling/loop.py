@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from remat._types import Array, Aval, DType, PyTree
 from remat.compat.traces import zeros_like
+from remat.compat.versions import names_in_rules_are_saved
 from remat.graph.axes import Tile
 from remat.graph.cpu import Workarounds
 from remat.graph.ir import Env, Graph, Op, Value, is_inexact
@@ -51,6 +52,8 @@ class TileLoop:
 
     @functools.cached_property
     def _transposed(self) -> list[Value]:
+        if not names_in_rules_are_saved():  # A checkpoint round the loop would stack a copy for each trip.
+            return []
         whole = [op for op in self.ops if op not in self.way.separation.splits]
         moved = [op.inputs[0] for op in whole if op.name == "transpose"]
         return [value for value in (*free_values(needed_ops(whole, moved)), *moved) if value in self.inputs]

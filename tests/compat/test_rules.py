@@ -9,10 +9,10 @@ from jax import lax
 from jax.extend.core import jaxpr_as_fun
 
 from remat.compat import hijax, rules
-from remat.compat.jaxprs import all_eqns, op_name, with_eqns, with_params
+from remat.compat.jaxprs import all_eqns, op_name, with_eqns
 from remat.graph.cpu import fenced, unfenced
 from remat.graph.editing import edited
-from remat.graph.replays import printing_once
+from remat.graph.replays import keeping_jvp_rules, printing_once
 
 MODES = ("jax_remat3", "jax_custom_jvp3", "jax_custom_vjp3")
 
@@ -118,7 +118,7 @@ def loop(step, h):
 
 
 def behind_checkpoint(step, h):
-    return loop(changed(step, lambda eqn: with_params(eqn, call_jaxpr=rules.behind_checkpoint(eqn)), h), h)
+    return loop(changed(step, keeping_jvp_rules, h), h)
 
 
 def sealed(step, h):

@@ -48,7 +48,8 @@ def test_loops_build_constant_carries():
         def step(carry, i):
             return (jnp.sin(carry[0] * carry[1][i]), carry[1]), None
 
-        return lax.scan(step, (h, jnp.ones((64, *h.shape))), jnp.arange(64))[0][0]
+        start, rows = (h, jnp.ones((64, *h.shape))), jnp.arange(64).reshape(8, 8)
+        return lax.scan(lambda carry, block: lax.scan(step, carry, block), start, rows)[0][0]
 
     held = jax.jit(loop).lower(ROW).compile().memory_analysis().temp_size_in_bytes
     assert (held >= 64 * 4 * ROW.size) == versions.LOOPS_BUILD_CONSTANT_CARRIES

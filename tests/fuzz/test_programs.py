@@ -13,6 +13,7 @@ from tests.fuzz.programs import generate, scaled_gradient
 from tests.fuzz.runner import summary
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(14, 22))
 def test_a_random_program_gives_what_the_plain_function_does(seed):
     program = generate(seed)

@@ -121,6 +121,7 @@ def test_each_slice_draws_anew_from_a_sampler_that_reads_the_rows():
     assert not np.array_equal(first, second)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("check", [checkify.check, checkify.debug_check])
 def test_checks_survive_differentiation(check):
     def loss(w, x):
@@ -175,6 +176,7 @@ def test_bad_calls(fun, options, error, message):
         remat.chunked(fun, **{"size": 2, **options})(X, W)
 
 
+@pytest.mark.slow
 def test_a_gradient_of_a_gradient_holds_one_slice_too():
     def loss(energy):
         return lambda w, x: jnp.sum(jax.grad(lambda x: jnp.tanh(energy(w, x)))(x) ** 2)

@@ -77,6 +77,7 @@ def through_everything(scan):
     return loss
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("checkpoints", [5, 2], ids=["nested", "binomial"])
 @pytest.mark.parametrize("mode", MODES)
 def test_a_mode_works_or_names_the_checkpoints_that_allow_it(mode, checkpoints):
@@ -107,6 +108,7 @@ def test_carries_held(length, checkpoints, most):
     assert temp_bytes(chain(ours(checkpoints), length), h, h) <= most * 4 * h.size
 
 
+@pytest.mark.slow
 def test_options_predict_the_compiled_memory():
     h = jax.ShapeDtypeStruct((2**14,), "float32")
     for option in loop_options(64):
@@ -184,6 +186,7 @@ def in_some_elements(fun):
     return lambda w, xs: jax.vmap(gradient, (0, None))(jnp.stack([w, -w]), xs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "mode",
     [

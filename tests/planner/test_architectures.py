@@ -136,6 +136,7 @@ def test_each_kind_of_graph(kind):
     check_both_promises(loss, mlp_args(), share)
 
 
+@pytest.mark.slow
 def test_a_transformer_is_tiled_below_the_floor_of_checkpointing():
     model = models.Gpt(blocks=1, width=16, heads=2, vocab=2048, batch=1, tokens=128)
     params, ids = jax.eval_shape(model.args)
@@ -145,6 +146,7 @@ def test_a_transformer_is_tiled_below_the_floor_of_checkpointing():
     assert "float32[1,128,2048] in" in next(row.detail for row in plan.rows if row.action == "tile")
 
 
+@pytest.mark.slow
 def test_mixed_precision():
     def loss(params, x):
         return stack(block)(*jax.tree.map(lambda leaf: leaf.astype(jnp.bfloat16), (params, x)))
@@ -157,6 +159,7 @@ def test_an_unknown_primitive_gets_a_visible_guess():
     assert "The cost of mystery is unknown" in str(plan)
 
 
+@pytest.mark.slow
 def test_extra_flops_are_what_the_compiler_runs():
     loss, args = stack(block), mlp_args()
     plan = remat.plan(loss, *args, budget=0.5)
@@ -172,6 +175,7 @@ def at_its_floor(loss, *args):
     return remat.plan(loss, *args, budget=refusal.value.minimum_bytes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("repeat", [stack, scanned])
 def test_side_effects_are_never_replayed(repeat):
     calls = []
@@ -200,6 +204,7 @@ def replayed_matmuls(loss, args):
     return (flops[0] - flops[1]) / (2 * ROWS * WIDTH * 4 * WIDTH)
 
 
+@pytest.mark.slow
 def test_must_save_is_kept_and_prefer_save_is_overruled():
     args = mlp_args()
     must, prefer = with_policy(CheckpointPolicy.MUST_SAVE), with_policy(CheckpointPolicy.PREFER_SAVE)

@@ -90,6 +90,7 @@ def test_a_method_does_not_count_self():
     assert_trees_close(Model().loss(*ARGS), 3 * chain(*ARGS))
 
 
+@pytest.mark.slow
 def test_a_changed_closed_over_value_is_never_stale():
     held = {"scale": 2.0, "offset": jnp.ones(8), "layers": 8}
 
@@ -177,6 +178,7 @@ def test_a_whole_donated_optax_step_needs_only_the_gradients_more(fitted, budget
     assert whole_step_bytes(fitted) <= budget + sum(w.nbytes for w in WS) < whole_step_bytes(chain)
 
 
+@pytest.mark.slow
 def test_a_50_gib_step_is_planned_without_allocating():
     ws, x = [jax.ShapeDtypeStruct((1024, 1024), "f")] * 8, jax.ShapeDtypeStruct((2**20, 1024), "f")
     gc.collect()
@@ -192,6 +194,7 @@ def test_a_plan_prints_what_is_kept_and_recomputed_by_line(fitted):
         assert re.search(rf"^{action} .*toys\.py:\d+.*\n?.*x @ w", text, re.MULTILINE)
 
 
+@pytest.mark.slow
 def test_cache_dir_saves_planning_after_a_restart(tmp_path, fitted):
     folder = tmp_path / "new" / "plans"
     script = (

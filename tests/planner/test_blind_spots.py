@@ -84,6 +84,7 @@ NO_BATCHED_GRADIENT = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NO_BATCHED_GRADIENT)
 def test_other_uses_of_vmap_are_right(fitted, name):
     assert_trees_close(*(jax.jit(NO_BATCHED_GRADIENT[name](f))(*BATCHED) for f in (fitted, chain)))
@@ -117,6 +118,7 @@ def test_a_planned_loss_is_the_same_program_as_a_plain_one():
     assert_trees_close(jax.jit(plan.apply(auto(chain, budget="1GiB")))(WS[:1], X), chain(WS[:1], X))
 
 
+@pytest.mark.slow
 def test_a_gradient_that_jit_hid_is_measured_when_it_shows():
     def loss(gain, ws, x):
         return gain * chain(ws, x)

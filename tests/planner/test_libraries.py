@@ -53,6 +53,7 @@ def statistics(model):
     return nnx.to_pure_dict(nnx.state(model, nnx.Any(nnx.BatchStat, nnx.RngCount)))
 
 
+@pytest.mark.slow
 def test_nnx_state_moves_once_per_step_and_not_when_planning():
     ours, plain, planned = NnxModel(), NnxModel(), auto(nnx_loss)
     plan = planned.plan_for(ours, X, train=True)
@@ -105,6 +106,7 @@ def linen_args():
     return variables["params"], variables["batch_stats"], X
 
 
+@pytest.mark.slow
 def test_linen_collections_come_out_as_aux():
     budget = int(0.9 * temp_bytes(linen_loss, *linen_args(), has_aux=True))
     planned = auto(linen_loss, budget=budget, has_aux=True)

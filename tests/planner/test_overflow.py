@@ -90,6 +90,7 @@ def pipeline(devices, budget):
     return remat.Pipeline([layers, lambda _, x: x], head, microbatches=2, devices=devices, budget=budget)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ways", "budget"), [(1, "1GiB"), (2, 0.9)])
 def test_a_pipeline_trains_when_its_plain_stages_do_not_compile(ways, budget):
     mesh = jax.sharding.Mesh(np.array(jax.devices()[: 2 * ways]).reshape(2, ways), ("stage", "data"))

@@ -15,6 +15,7 @@ def frontier():
     return remat.frontier(chain, *ARGS, points=6, tile=False)
 
 
+@pytest.mark.slow
 def test_it_runs_from_the_floor_to_the_unannotated_step(frontier):
     with pytest.raises(remat.BudgetError) as refusal:
         remat.plan(chain, *ARGS, budget=2, tile=False)

@@ -22,7 +22,8 @@ _MOST_COPIED_OPS = 64
 
 
 def meshes_of(graph: Graph, values: Iterable[Value]) -> set[AbstractMesh]:
-    avals = (graph.avals[value] for value in values)
+    """A constant is left out, since it needs no op to bring it into a loop."""
+    avals = (graph.avals[value] for value in values if value not in graph.constants)
     return {
         aval.sharding.mesh for aval in avals if hasattr(aval, "sharding") and not aval.sharding.mesh.empty
     }

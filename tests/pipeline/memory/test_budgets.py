@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+import remat
 from remat import BudgetError, Pipeline, ScheduleNode
 from tests.helpers import assert_trees_close
 from tests.pipeline.meters import peak_bytes
@@ -106,3 +107,26 @@ def test_a_share_holds_in_the_forward_pass_that_finds_the_sums(monkeypatch):
     assert_trees_close(pipe.value_and_grad(placed, rows), whole_batch([mlp], loss, params, x, None))
     gradient_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(params))
     assert peak_bytes(lambda: pipe.value_and_grad(placed, rows), monkeypatch)[0] <= budget + gradient_bytes
+
+
+@pytest.mark.slow
+def test_min_is_the_budget_that_a_refusal_offers():
+    def stage(ws, x):
+        for w in ws:
+            x = jax.nn.relu(x @ w) @ w.T
+        return x
+
+    params, x = [[jnp.eye(4, 32)] * 2] * 2, jnp.ones((64, 4))
+
+    def pipeline(budget):
+        return remat.Pipeline(
+            [stage] * 2, lambda y, _: y.mean(), microbatches=2, schedule="gpipe", budget=budget
+        )
+
+    with pytest.raises(remat.BudgetError) as refusal:
+        pipeline(2).plan_for(params, x)
+    pipe = pipeline("min")
+    assert max(pipe.plan_for(params, x).peak_bytes) <= refusal.value.minimum_bytes
+    assert refusal.value.minimum_bytes < max(pipeline(None).plan_for(params, x).peak_bytes)
+    expected = jax.grad(lambda p: stage(p[1], stage(p[0], x)).mean())(params)
+    assert_trees_close(pipe.gather(pipe.value_and_grad(pipe.place(params), x)[1]), expected)

@@ -89,11 +89,11 @@ def on_mesh(*spec):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("rows", "spec"), [(64, ("data",)), (63, ())], ids=["shorter", "ragged"])
+@pytest.mark.parametrize(("rows", "spec"), [(512, ("data",)), (255, ())], ids=["longer", "ragged"])
 def test_an_example_serves_other_shapes(rows, spec):
     ws, lean = jax.device_put(WS, on_mesh()), auto(chain, budget=0.8)
     lean.plan_for(ws, jax.device_put(X, on_mesh("data")))
-    x = jax.device_put(X[:rows], on_mesh(*spec))
+    x = jax.device_put(normal(rows, 8), on_mesh(*spec))
     assert_promises_kept(copy.deepcopy(lean), chain, ws, x, budget=0.8 * temp_bytes(chain, ws, x))
 
 

@@ -7,9 +7,9 @@ import jax
 # Before 0.12, linearising a scan inlines the `custom_jvp`s in it. Goes when that is the oldest version.
 LOOPS_DROP_JVP_RULES = jax.__version_info__ < (0, 12)
 
-# Before 0.12, a constant cotangent (that of `ys.sum()`) is built whole if a scan carries it. Goes when that
+# Before 0.11.2, a constant cotangent (that of `ys.sum()`) is built whole if a scan carries it. Goes when that
 # is the oldest version.
-LOOPS_BUILD_CONSTANT_CARRIES = jax.__version_info__ < (0, 12)
+LOOPS_BUILD_CONSTANT_CARRIES = jax.__version_info__ < (0, 11, 2)
 
 # Before 0.11.2, XLA's CPU backend undoes an unrolled checkpoint. Goes when that is the oldest version.
 FENCE_NEEDED = jax.__version_info__ < (0, 11, 2)

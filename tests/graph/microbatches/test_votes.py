@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import remat
+from remat.compat.versions import rules_skip_unread_results
 from tests.helpers import assert_trees_close
 from tests.pipeline.auto.models import check
 
@@ -33,6 +34,8 @@ def loss_of(rows):
 
 @pytest.mark.parametrize("name", ROWS)
 def test_chunked_is_exact(name):
+    if name == "Equinox's loop" and not rules_skip_unread_results():
+        pytest.skip("Under JAX_CUSTOM_JVP3, Equinox's loop fails in a plain lax.map too.")
     rows = jax.vmap(ROWS[name], (None, 0))
     assert_trees_close(loss_of(remat.chunked(rows, size=4, in_axes=(None, 0))), loss_of(rows))
 

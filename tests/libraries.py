@@ -50,6 +50,9 @@ def optional(name):
         reason = skipped.msg
 
     class Missing:
+        def __init_subclass__(cls, **options):
+            pass
+
         def __new__(cls, *args, **kwargs):
             __tracebackhide__ = True
             pytest.skip(reason, allow_module_level=True)

@@ -29,10 +29,17 @@ from remat.targets.measuring import Measurement
 
 
 class Planner:
-    """Makes plans for one program. It remembers its chains and measurements, so later budgets are cheap."""
+    """Makes plans for one program. It remembers its chains and measurements, so later budgets are cheap.
 
-    def __init__(self, step: GradientStep, options: Options) -> None:
+    A `judge` measures each layout in place of the gradient alone, as part of a larger program. Then use only
+    `layout_within` and `floor_layout`.
+    """
+
+    def __init__(
+        self, step: GradientStep, options: Options, judge: Callable[[Layout], Measurement] | None = None
+    ) -> None:
         self._step, self._program, self._options = step, step.program, options
+        self._judge = judge or (lambda layout: step.measure(step.planned(layout)))
         self._chain = cache(self._new_chain)
         self._say: Callable[[str], None] = lambda text: None
         self._compiles = itertools.count(1)
@@ -64,6 +71,15 @@ class Planner:
                 if trial := self._cheapest(limit):
                     return self._record_of(trial, budget_bytes)
             raise self._refusal(budget_bytes)
+
+    def layout_within(self, limit_bytes: int) -> Layout | None:
+        """The cheapest one that was measured to fit, if any was."""
+        trial = self._cheapest(limit_bytes)
+        return trial and self._layout(trial.candidate, trial.variant)
+
+    @property
+    def floor_layout(self) -> Layout:
+        return self._layout(self._floor.candidate, self._floor.variant)
 
     def survey(self, count: int) -> list[Record]:
         """About `count` plans. All fit the device but perhaps the last, which is the function as it is."""
@@ -114,7 +130,7 @@ class Planner:
 
     def _measure(self, solution: Solution, variant: int) -> Measurement:
         self._say(f"compiling candidate {next(self._compiles)}")
-        return self._step.measure(self._step.planned(self._layout(solution, variant)))
+        return self._judge(self._layout(solution, variant))
 
     @cached_property
     def _unplanned_flops(self) -> int:
@@ -138,10 +154,8 @@ class Planner:
         return explained(bare.measured(measurement), self._step)
 
     def _refusal(self, budget_bytes: int) -> BudgetError:
-        layout = self._layout(self._floor.candidate, self._floor.variant)
-        return refusal(
-            self._step, budget_bytes, layout, self._least, is_planned=self._least is not self.unplanned
-        )
+        is_planned = self._least is not self.unplanned
+        return refusal(self._step, budget_bytes, self.floor_layout, self._least, is_planned=is_planned)
 
 
 def measured_again(record: Record, step: GradientStep) -> Record | None:

@@ -25,7 +25,9 @@ _ACTION = re.compile(r"(\d+)([FBIW])(\d+)", _FLAGS)
 # A spreadsheet that splits cells at semicolons cuts a fused cell in two, and may save another separator.
 _FUSED = re.compile(r"\( *(\d+F\d+)[\s,;|\"']+(\d+[BI]\d+) *\) ?OVERLAP_F_B", _FLAGS)
 # Transfers and sharding steps follow from the order of the computations, so they are checked and dropped.
-_IMPLIED = re.compile(r"(\d+)(?:(?:SEND|RECV)_[FB](\d+)|UNSHARD|RESHARD|REDUCE_GRAD)", _FLAGS)
+_IMPLIED = re.compile(
+    r"(\d+)(?:(?:(?:WAIT_)?SEND|RECV)_[FB](\d+)|UNSHARD|RESHARD|(?:WAIT_)?REDUCE_GRAD)", _FLAGS
+)
 _IDLE = re.compile(r"[-.\u2013\u2014]+|none|null|nan|n/?a|idle", _FLAGS)
 _RANK_LABEL = re.compile(r"(?:(?:rank|device|gpu)[ _]?)?(\d{1,9}):?(?=[\s,;|\"']|$)", _FLAGS)
 _MISTYPED = re.compile(r"(?!1F1B)\d+[a-z]\d", _FLAGS)

@@ -124,27 +124,33 @@ def _dualpipe_v(shape: ScheduleSize, rank: int) -> Iterator[Action]:
     warm_up = [("f", 2 * below), ("fF", rank + 1), ("IWF", below)]
     steady = [("fBFb", full - shape.ranks - below), ("BFb", below)]
     # The later half of the remaining backwards is split, to leave W's that fill the last bubbles.
-    whole = rank + 1
-    last = ("Bb" * whole)[:whole] + ("Ii" * whole)[whole:]
-    cool_down = [(last, 1), ("*i", below), ("*", rank + 1)]
+    half, odd = divmod(rank + 1, 2)
+    cool_down = [("Bb", half), ("Bi", odd), ("Ii", half), ("*i", below), ("*", rank + 1)]
     return _unrolled(shape, rank, [*warm_up, *steady, *cool_down])
 
 
 def _unrolled(shape: ScheduleSize, rank: int, phases: Sequence[tuple[str, int]]) -> Iterator[Action]:
     """Number the phases' actions. With too few microbatches to fill them, the surplus ones drop out."""
     down, up = rank, 2 * shape.ranks - 1 - rank
-    numbers = {(stage, is_forward): itertools.count() for stage in (down, up) for is_forward in (True, False)}
+    numbers = {(s, forward): iter(range(shape.microbatches)) for s in (down, up) for forward in (True, False)}
     owed: list[Action] = []
-    for letter in "".join(motif * repeats for motif, repeats in phases):
-        stage, kind = (up if letter.isupper() else down), letter.upper()
-        if kind in "W*":
-            owed.remove(action := next(debt for debt in owed if kind == "*" or debt.stage == stage))
-        else:
-            action = Action(stage, kind, next(numbers[stage, kind == "F"]))
-            if kind == "I":
-                owed.append(Action(stage, "W", action.microbatch))
-        if action.microbatch < shape.microbatches:
-            yield action
+
+    def once(motif: str) -> Iterator[Action]:
+        for letter in motif:
+            stage, kind = (up if letter.isupper() else down), letter.upper()
+            if kind in "W*":
+                if debt := next((debt for debt in owed if kind == "*" or debt.stage == stage), None):
+                    owed.remove(debt)
+                    yield debt
+            elif (microbatch := next(numbers[stage, kind == "F"], None)) is not None:
+                if kind == "I":
+                    owed.append(Action(stage, "W", microbatch))
+                yield Action(stage, kind, microbatch)
+
+    for motif, repeats in phases:
+        # A motif that gives nothing is spent, so the time follows the row's length and not the ranks.
+        for actions in itertools.takewhile(bool, ([*once(motif)] for _ in range(repeats))):
+            yield from actions
 
 
 KINDS = {

@@ -51,6 +51,7 @@ VARIANTS = {
     "title": f"1F1B on 2 ranks,,,\n\n{CLEAN}",
     "labels": "rank,0,1,2,3\nRank 0,0F0,0F1,0B0,0B1\n1,1F0,1B0,1F1,1B1",
     "comments": f"# like 0F0\n{CLEAN}# the end",
+    "waits": "0F0,0WAIT_SEND_F0,0F1,0B0,0B1,0WAIT_REDUCE_GRAD\n1F0,1B0,1WAIT_SEND_B0,1F1,1B1",
     "communication": "0UNSHARD,0F0,0SEND_F0,0F1,0RECV_B0,0B0,0B1,0REDUCE_GRAD,0RESHARD\n1F0,1B0,1F1,1B1",
 }
 

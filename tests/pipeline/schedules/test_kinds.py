@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 from remat import Schedule
-from remat.pipeline.schedules.kinds import KINDS
+from remat.pipeline.schedules.kinds import KINDS, ScheduleSize
 
 RANKS = (1, 2, 3, 4, 7)
 
@@ -74,6 +74,15 @@ def test_every_microbatch_count_builds(kind):
     for p, m in itertools.product(RANKS, range(1, 16)):
         schedule = Schedule.build(kind, ranks=p, microbatches=m)
         assert (schedule.ranks, schedule.microbatches) == (p, m)
+
+
+@pytest.mark.parametrize("kind", ["zb-v", "dualpipe-v"])
+def test_a_row_of_a_v_is_built_in_the_time_of_its_actions(kind):
+    """To visit anything once for each of this many ranks would never end."""
+    ranks = 10**15
+    for rank in (0, ranks // 2, ranks - 1):
+        row = KINDS[kind].row(ScheduleSize(ranks, 2, microbatches=8), rank)
+        assert sum(action.kind != "W" for action in row) == 2 * 2 * 8
 
 
 def test_placements():

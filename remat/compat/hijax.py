@@ -27,6 +27,13 @@ def usual_primitive(eqn: JaxprEqn) -> Primitive:
     return getattr(primitives, f"{op_name(eqn)}_p", eqn.primitive) if is_high(eqn) else eqn.primitive
 
 
+def expansion(eqn: JaxprEqn) -> Jaxpr:
+    """The ops that one of the new kind, such as a `searchsorted` or a `custom_root`, is lowered to."""
+    to_lojax: Function = eqn.primitive.to_lojax
+    with eqn.ctx.manager:
+        return jax.make_jaxpr(lambda *xs: to_lojax(*xs, **eqn.params))(*(atom.aval for atom in eqn.invars))
+
+
 def skipping_zero_cotangents(eqn: JaxprEqn) -> JaxprEqn:
     """A `custom_vjp` whose backward rule does not run when no result has a cotangent, as the old one's."""
     if not is_high(eqn) or op_name(eqn) != "custom_vjp_call":

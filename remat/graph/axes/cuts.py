@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 from remat._types import Array, Shape
 from remat.graph.ir import Op
@@ -26,6 +27,15 @@ class Tile(NamedTuple):
     start: Index
     size: int
     repeated: Array | None = None
+
+    @property
+    def place(self) -> list[Index]:
+        """What may be traced. A body or a rule that runs later must be given these as operands."""
+        return [self.start] if self.repeated is None else [self.start, self.repeated]
+
+    @classmethod
+    def at(cls, place: Sequence[Array], size: int) -> Tile:
+        return cls(place[0], size, *place[1:])
 
 
 @dataclass(frozen=True)
@@ -45,6 +55,15 @@ class Cut:
 
     def tile_shape(self, shape: Shape, tile: Tile) -> Shape:
         return self._with(shape, self.outer * tile.size * self.inner)
+
+    def positions(self, shape: Shape, tile: Tile, dtype: DTypeLike = np.int32) -> Array:
+        """Where along the whole axis each of the tile's entries lies."""
+        first = jnp.asarray(tile.start - self.offset).astype(dtype) * jnp.asarray(self.inner, dtype)
+        run = lax.iota(dtype, tile.size * self.inner) + first
+        if self.outer == 1:
+            return run
+        blocks = lax.iota(dtype, self.outer) * jnp.asarray(shape[self.axis] // self.outer, dtype)
+        return (blocks[:, None] + run[None]).ravel()
 
     def take(self, whole: Array, tile: Tile) -> Array:
         """The part of `whole` that lies in the tile."""
@@ -97,6 +116,12 @@ class Split:
     Each tile runs the `repeated` ops of its bodies and rules whole, so their derivatives must add up.
     `enclosed` has all the ops of those, whole or not. With a `drawback`, which is a predicate whose subject
     is the op, the rows are proved apart but a loop over tiles must leave the op whole.
+
+    `nonlinear` is such a predicate too. It says that the op's backward pass keeps the rows apart, but is not
+    proved linear in the cotangent, as when it iterates to a tolerance or clips each row. A loop may then tile
+    the op only if each row's cotangent reaches it once, complete and at its true scale: not in one part for
+    each pass or result, and not as 1 to be scaled later. The op drops what repeated rows are given.
+    Like any `custom_vjp`, the tile may have no jvp, and only its forward rule has a second derivative.
     """
 
     inputs: tuple[Cut | None, ...]
@@ -105,6 +130,7 @@ class Split:
     repeated: tuple[Op, ...] = ()
     enclosed: tuple[Op, ...] = ()
     drawback: str | None = None
+    nonlinear: str | None = None
 
     @property
     def ports(self) -> tuple[Cut | Summed | None, ...]:

@@ -28,13 +28,20 @@ States: TypeAlias = dict[Value, Cut | Summed | None]
 class AxisFollower(abc.ABC):
     """The prover's core, which its rules call back into. `order` counts the derivative rules round it."""
 
-    def __init__(self, graph: Graph, order: int = 0) -> None:
-        self.graph, self.order = graph, order
+    # False where splits serve only as proofs about the user's own ops, which nothing rewrites or masks.
+    runs_tiles = True
+
+    def __init__(self, graph: Graph, order: int = 0, in_scan: bool = False) -> None:
+        self.graph, self.order, self.in_scan = graph, order, in_scan
         self._inner: dict[Hashable, AxisFollower] = {}
         self._splits: dict[tuple[Op, int, Cut], Split | None] = {}
 
     @abc.abstractmethod
     def by_rule(self, op: Op, port: int, cut: Cut) -> Split | None: ...
+
+    @abc.abstractmethod
+    def jointly(self, op: Op, cuts: Mapping[int, Cut]) -> Split | None:
+        """How an op with bodies runs on tiles when several ports have these cuts."""
 
     def inner(self, op: Op, key: Hashable, graph: Callable[[], Graph], orders: int = 0) -> AxisFollower:
         """The prover of a graph inside `op`, made once."""
@@ -43,7 +50,7 @@ class AxisFollower(abc.ABC):
         return self._inner[op, key]
 
     def for_body(self, op: Op, body: Graph, orders: int) -> AxisFollower:
-        return type(self)(body, self.order + orders)
+        return type(self)(body, self.order + orders, self.in_scan or op.name == "scan")
 
     def split(self, op: Op, port: int, cut: Cut) -> Split | None:
         """How `op` runs on tiles when its `port` has this cut."""
@@ -84,7 +91,7 @@ class AxisFollower(abc.ABC):
             fixed = {op for op in graph.ops if not passes(op) or tracked.isdisjoint(op.inputs)}
             return self.separate(graph.ops, seeds, optional=fixed, given=graph.inputs)
 
-        # Where there are several keys, each row may have its own. Otherwise the bits are drawn whole.
+        # Where there are several keys, each row may have its own. Otherwise the draws are optional.
         if any(map(_has_several_keys, graph.ops)):
             found = attempt(lambda op: not op.is_a(Kind.RANDOM) or _has_several_keys(op))
             if isinstance(found, Separation):
@@ -108,7 +115,7 @@ class AxisFollower(abc.ABC):
             if (op := ops[number]) in splits:
                 continue
             if op in optional or (split := self.split(op, port, cast(Cut, states[value]))) is None:
-                return Mixing(op, _why_not(op))
+                return Mixing(op, why_not(op))
             splits[op] = split = self._with_other_cuts(op, split, states)
             for other, state in zip(op.ports, split.ports, strict=True):
                 if state is None and other in op.outputs and other not in states:
@@ -123,7 +130,8 @@ class AxisFollower(abc.ABC):
                         return Mixing(self.graph.producers[other], _READS_SUM)
                     # A body left it whole only for want of a reason. Begin again, knowing that it is cut.
                     earlier = (ops[n] for n, _, _ in ports[other] if ops[n] in splits and ops[n] is not op)
-                    if states[other] is None and all(each.traits.bodies for each in earlier) and state:
+                    has_bodies = (each.traits.bodies or _is_expanded(each) for each in earlier)
+                    if states[other] is None and all(has_bodies) and state:
                         states.clear()
                         states.update(start[0] | {other: state})
                         return self._spread(ops, optional, start[1], states)
@@ -134,8 +142,11 @@ class AxisFollower(abc.ABC):
         """`split`, and if it can be, also along the cut ports that it has nothing to do with."""
         for port, value in enumerate(op.ports):
             if split.ports[port] is None and isinstance(cut := states.get(value), Cut):
-                other = self.split(op, port, cut)
-                split = (other and side_by_side(op, split, other)) or split
+                cuts = {p: each for p, each in enumerate(split.ports) if isinstance(each, Cut)} | {port: cut}
+                if joint := self.jointly(op, cuts):
+                    split = joint
+                elif other := self.split(op, port, cut):
+                    split = side_by_side(op, split, other) or split
         return split
 
     def _after(
@@ -167,8 +178,12 @@ class AxisFollower(abc.ABC):
 
 
 def has_axis_rule(op: Op) -> bool:
-    """Nothing is known of a Pallas kernel's own axes."""
-    return bool(op.traits.axes or op.traits.split) and not op.is_a(Kind.PALLAS)
+    """Nothing is known of a Pallas kernel's own axes, nor of an op that must first be expanded."""
+    return bool(op.traits.axes or (op.traits.split and not _is_expanded(op))) and not op.is_a(Kind.PALLAS)
+
+
+def _is_expanded(op: Op) -> bool:
+    return op.traits.split in ("custom_jvp", "expansion") and not op.traits.bodies
 
 
 def _has_several_keys(op: Op) -> bool:
@@ -178,17 +193,15 @@ def _has_several_keys(op: Op) -> bool:
 _READS_SUM = "adds along the axis, and each position then reads the total"
 
 
-def _why_not(op: Op) -> str:
+def why_not(op: Op) -> str:
     if op.has_side_effects:
         return "has side effects"
     if op.is_a(Kind.RANDOM):
-        return "draws random bits"
+        return "draws random bits that depend on the whole shape"
     if op.is_a(Kind.CUSTOM_RULE) and op.params["symbolic_zeros"]:
         return "has a rule with symbolic_zeros=True, which may depend on which of its inputs vary"
     if op.name == "custom_vjp_call":
-        return (
-            "has a custom_vjp rule, which may mix positions along the axis or be nonlinear in the cotangent"
-        )
-    if op.name == "custom_jvp_call":
+        return "has a custom_vjp rule, which may mix positions along the axis or change a sum over them"
+    if op.traits.split == "custom_jvp":
         return "mixes positions along the axis, or has a derivative rule that may"
     return "mixes positions along the axis" if has_axis_rule(op) else "has no axis rule"

@@ -67,6 +67,8 @@ def has_rule(op: Op) -> bool:
 class RowProver(Prover):
     """`spread` names the mesh axes that the rows are sharded over, inside a `shard_map`."""
 
+    runs_tiles = False
+
     def __init__(
         self, graph: Graph, setting: SharedFacts, spread: frozenset[str] = frozenset(), backward: bool = False
     ) -> None:

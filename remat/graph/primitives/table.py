@@ -89,7 +89,7 @@ _ENTRIES: dict[str, Traits] = {
     "stack": replace(_MOVE, axes=axes.stack, fold=lambda p, *xs: np.stack(xs, p["axis"])),
     "unstack": replace(_MOVE, axes=axes.dropping("axis"), fold=lambda p, x: np.moveaxis(x, p["axis"], 0)),
     "split": replace(_MOVE, axes=axes.along("axis")),
-    "pad": replace(_MOVE, axes=axes.untouched(axes.padded)),
+    "pad": replace(_MOVE, axes=axes.untouched(axes.padded), split="pad"),
     "slice": replace(_MOVE, split="slice", fold=folds.sliced),
     "iota": Traits(Kind.MOVE, simple.free, split="iota", fold=folds.iota),
     "axis_index empty": Traits(Kind.MOVE, simple.free),
@@ -122,7 +122,7 @@ _ENTRIES: dict[str, Traits] = {
     "igamma_grad_a random_gamma_grad": Traits(
         Kind.SAMPLER | Kind.ELEMENTWISE, simple.iterated, axes=axes.elementwise
     ),
-    "Frexp Ldexp": Traits(cost=simple.one_pass, axes=axes.elementwise, fixed_size=True),
+    "Frexp Ldexp": Traits(cost=simple.one_pass, axes=axes.elementwise, split="exponents", fixed_size=True),
     # ---- Reductions
     "reduce_sum": replace(_REDUCTION, linear=in_all, axes=axes.dropping("axes", SUMMED)),
     "reduce_max": replace(_REDUCTION, derivative=Derivative.COMPARES_RESULT, merge="max"),
@@ -140,7 +140,7 @@ _ENTRIES: dict[str, Traits] = {
     "sort": Traits(cost=simple.sort, axes=axes.along("dimension")),
     "top_k": Traits(cost=simple.sort, axes=axes.along("axis")),
     "approx_top_k": Traits(cost=simple.sort, axes=axes.along("reduction_dimension")),
-    "SearchSorted": Traits(cost=simple.search, axes=axes.search, fixed_size=True),
+    "SearchSorted": Traits(cost=simple.search, axes=axes.search, split="expansion", fixed_size=True),
     "Nonzero": Traits(
         cost=simple.one_pass,
         axes=lambda params, shapes: axes.leading(shapes, min(params["axes"], default=0)),
@@ -165,7 +165,9 @@ _ENTRIES: dict[str, Traits] = {
     # ---- Random numbers
     "random_clone random_wrap": _KEYS,
     "random_unwrap": replace(_KEYS, axes=axes.per_key(0)),
-    "random_bits random_split": replace(_BITS, axes=axes.per_key(0), split="keys"),
+    "random_bits": replace(_BITS, axes=axes.per_key(0), split="bits"),
+    "random_split": replace(_BITS, axes=axes.per_key(0), split="keys"),
+    "remat_threefry": Traits(Kind.RANDOM_BITS | Kind.ELEMENTWISE, simple.random_words, axes=axes.elementwise),
     "random_fold_in random_seed threefry2x32": replace(_BITS, axes=axes.per_key(-1), split="keys"),
     "philox2x32 philox4x32 raw_bits rng_bit_generator threefry4x32": _BITS,
     "random_gamma random_poisson": Traits(
@@ -210,6 +212,8 @@ _ENTRIES: dict[str, Traits] = {
     "custom_linear_solve": Traits(
         cost_of_bodies=simple.solver, split="linear_solve", bodies=bodies.of_linear_solve
     ),
+    "CustomRoot": Traits(split="custom_jvp"),
+    "_RootLinearMap": Traits(split="expansion"),
     # ---- Effects
     "debug_callback debug_print remat_print": Traits(effect=Effect.PRINT),
     "accum_grad_in_ref addupdate reciprocal": Traits(cost=simple.one_pass),

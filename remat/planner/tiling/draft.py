@@ -9,13 +9,15 @@ from dataclasses import replace
 
 from jax.sharding import AbstractMesh
 
-from remat.graph.axes import Prover
+from remat.graph.axes import Prover, draws_by_position
 from remat.graph.ir import Graph, Op, Value, is_inexact
 from remat.graph.primitives import Kind, names_of
 from remat.graph.toolkit import free_values, needed_ops, substituted
 
 _VIEWS = (names_of(Kind.LAYOUT) | {"convert_element_type"}) - {"tile"}
-_CHEAP = (names_of(Kind.ELEMENTWISE) | _VIEWS | {"gather", "iota", "slice"}) - {"name"}
+_CHEAP = (names_of(Kind.ELEMENTWISE) | _VIEWS | {"bitcast_convert_type", "gather", "iota", "slice"}) - {
+    "name"
+}
 
 # Longer recipes are not worth repeating in each group.
 _MOST_COPIED_OPS = 64
@@ -127,7 +129,7 @@ class Draft:
             self.random.update(op.outputs)
         # Any other scatter can join a cluster, which a passive value never does.
         is_one_hot = passive and op.is_a(Kind.SCATTER)
-        if (op.name in _CHEAP or is_one_hot) and len(op.outputs) == 1:
+        if (op.name in _CHEAP or is_one_hot or draws_by_position(op)) and len(op.outputs) == 1:
             count = self.count(made := op.outputs[0])
             source = max((self.generated.get(value, self.count(value)) for value in op.inputs), default=0)
             if op.name in _VIEWS and op.inputs[0] in self.views and count == source > 1:

@@ -7,10 +7,8 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
-from jax.extend.core import JaxprEqn
-
 from remat.compat.jaxprs import inner_eqns, op_name
-from remat.graph.axes import Cut, Mixing, Separation, Split
+from remat.graph.axes import Cut, Mixing, Separation
 from remat.graph.ir import Op, Value, is_inexact
 from remat.graph.primitives import Kind
 from remat.graph.toolkit import needed_ops
@@ -57,20 +55,7 @@ def find_ways(draft: Draft, loop: LoopOps, is_sharded: Callable[[Value, int], bo
 
 
 def has_custom_vjp(op: Op) -> bool:
-    return bool(_named("custom_vjp_call", op.eqn))
-
-
-def _hides_custom_vjp(op: Op, split: Split) -> bool:
-    """Whether a backward rule that is not proved linear would get its cotangent tile by tile.
-
-    Or whether a proved one is in a scan: it becomes a `custom_jvp`, which JAX 0.10 partly ignores there.
-    """
-    in_scan = any(_named("custom_vjp_call", scan) for scan in _named("scan", op.eqn))
-    return in_scan or any(map(has_custom_vjp, split.repeated))
-
-
-def _named(name: str, eqn: JaxprEqn) -> list[JaxprEqn]:
-    return [found for found in (eqn, *inner_eqns(eqn)) if op_name(found) == name]
+    return any(op_name(eqn) == "custom_vjp_call" for eqn in (op.eqn, *inner_eqns(op.eqn)))
 
 
 def _axes(draft: Draft, loop: LoopOps) -> Iterator[tuple[Value, int]]:
@@ -91,12 +76,11 @@ def _obstacle(
     if effect := next((op for op in loop.members if op.has_side_effects), None):
         return f"{_show(effect)} has side effects"
     for op, split in found.splits.items():
-        if split.drawback:
-            return f"{_show(op)} {split.drawback}"
+        # A group pulls a cotangent back in parts, or scales it afterwards.
+        if why := split.drawback or split.nonlinear:
+            return f"{_show(op)} {why}"
         if None in split.outputs:
             return f"only some results of {_show(op)} have the axis"
-        if _hides_custom_vjp(op, split):
-            return f"{_show(op)} has a custom_vjp rule inside, in a scan or on a value without the axis"
         for value, cut in zip(op.ports, split.ports, strict=True):
             if isinstance(cut, Cut) and is_sharded(draft.originals.get(value, value), cut.axis):
                 return "the axis is sharded"

@@ -177,24 +177,24 @@ MIXING = {
     "second jvp rule": (with_rule(lambda x, dx: dx * centred_tangent(x)), "custom_jvp_call"),
     "vjp rule": (with_backward(lambda x, g: (g - g.mean(0), None)), "custom_vjp_call"),
     "forward rule": (with_backward(lambda x, g: (g, None), lambda x: x[::-1]), "custom_vjp_call"),
-    "clipped cotangent": (with_backward(lambda x, g: (g.clip(-1, 1), None)), "custom_vjp_call"),
-    "squared cotangent": (with_backward(lambda x, g: (g * g, None)), "custom_vjp_call"),
-    "chosen cotangent": (with_backward(lambda x, g: (jnp.where(g > 0, g, 0), None)), "custom_vjp_call"),
-    "rounded cotangent": (with_backward(lambda x, g: (g.astype("e").astype("f"), None)), "custom_vjp_call"),
-    "clipped in a loop": (with_backward(lambda x, g: (repeated(jnp.tanh, g), None)), "custom_vjp_call"),
-    "added in a loop": (with_backward(lambda x, g: (repeated(lambda h: h + x, g), None)), "custom_vjp_call"),
-    "cotangent as an index": (
-        with_backward(lambda x, g: (jnp.take_along_axis(g, g.argsort(), 2), None)),
-        "custom_vjp_call",
-    ),
     "squared total": (with_backward(lambda x, g: (g, g.sum() ** 2)), "custom_vjp_call"),
     "product of totals": (with_backward(lambda x, g: (g, g.sum() * x.sum())), "custom_vjp_call"),
-    "added gradient": (with_backward(lambda x, g: (g + x, None)), "custom_vjp_call"),
     "constant gradient": (with_backward(lambda x, g: (g, 1.0)), "custom_vjp_call"),
     "scan over rows": (lambda x: lax.scan(lambda h, row: (h + row, h), x[:, 0, :], x)[1], "scan"),
     "inside a scan": (layers(lambda h, w: (h - h.mean(0)) @ w), "scan"),
     "carry turns over": (layers(lambda h, w: h.swapaxes(0, 1)), "scan"),
     "one branch": (lambda x: lax.cond(jnp.asarray(W).sum() > 0, jnp.sin, lambda x: x[::-1], x), "cond"),
+}
+
+NONLINEAR = {
+    "clipped": lambda x, g: g.clip(-1, 1),
+    "squared": lambda x, g: g * g,
+    "chosen": lambda x, g: jnp.where(g > 0, g, 0),
+    "rounded": lambda x, g: g.astype("e").astype("f"),
+    "clipped in a loop": lambda x, g: repeated(jnp.tanh, g),
+    "added in a loop": lambda x, g: repeated(lambda h: h + x, g),
+    "as an index": lambda x, g: jnp.take_along_axis(g, g.argsort(), 2),
+    "added to": lambda x, g: g + x,
 }
 
 
@@ -282,14 +282,20 @@ def test_the_op_that_mixes_is_named(name):
     assert found.op.name.startswith(culprit)
 
 
+@pytest.mark.parametrize("name", NONLINEAR)
+def test_a_rule_that_is_not_linear_says_so(name):
+    (split,) = prove(with_backward(lambda x, g: (NONLINEAR[name](x, g), None)))[1].splits.values()
+    assert "not proved linear" in split.nonlinear
+
+
 def test_a_loss_separates_down_to_its_sums():
     graph, found = prove(lambda x: (x @ W).sum() / (x > 0).sum() + jnp.sum(W**2))
     assert [graph.avals[value].dtype for value in found.sums] == [jnp.float32, jnp.int32]
     assert [op.name for op in found.after] == ["convert_element_type", "div", "add"]
 
 
-def test_random_bits_are_made_whole_and_sliced():
-    graph, found = prove(lambda x: x * jax.random.normal(jax.random.key(0), x.shape))
+def test_bits_that_depend_on_the_shape_are_made_whole_and_sliced():
+    graph, found = prove(lambda x: x * jax.random.normal(jax.random.key(0, impl="rbg"), x.shape))
     assert [graph.avals[value].shape for value in found.sliced_wholes()] == [X.shape]
     assert not any(op.name.startswith("random") for op in found.splits)
 

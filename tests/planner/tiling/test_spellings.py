@@ -7,7 +7,7 @@ import optax
 import pytest
 
 from tests.helpers import assert_trees_close
-from tests.planner.tiling.harness import compiled, first_refusal, normal, tiled
+from tests.planner.tiling.harness import compiled, normal, tiled
 
 TOKENS, WIDTH, VOCAB = 125, 8, 512
 
@@ -167,10 +167,10 @@ def test_dropout_has_the_same_bits():
         return jnp.sin(by_einsum(*qkv, dropout=dropout)).sum()
 
     qkv = normal(3, 1, TOKENS, 8, 4)
-    ours = check(loss, tuple(qkv), jax.random.key(0), is_loss=False, shrinks=1)
+    ours = check(loss, tuple(qkv), jax.random.key(0), is_loss=False)
     graph, (group,) = ours.tilings.graph, ours.tilings.groups
-    assert not any(op.name.startswith("random") for op in graph.ops[group.start : group.stop])
-    assert "Random bits" in first_refusal(ours.tilings)
+    assert any(op.name == "random_bits" for op in graph.ops[group.start : group.stop])
+    assert not ours.tilings.refusals
 
 
 MLPS = {

@@ -2,116 +2,172 @@
 
 The derivative rule is traced at the full shape and proved with the function, since either may mix alone:
 `sin(x)` keeps its rows apart, but not with a rule that returns `dx - dx.mean(0)`.
+
+A backward rule gives each input that has no rows, such as a weight, a sum over the rows. It may scale that
+sum, but not clip it. Within a row it may do anything: an implicit layer's rule iterates to a fixed point.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from remat._types import Array, PyTree
 from remat.compat.bodies import ports_of
-from remat.graph.axes.cuts import Cut, Split, Tile
+from remat.compat.versions import LOOPS_DROP_JVP_RULES
+from remat.graph.axes.backward import (
+    ORDERS_PROVED_AHEAD,
+    float_ports,
+    is_linear_rule,
+    rule_graph,
+)
+from remat.graph.axes.cuts import Split, Tile
 from remat.graph.axes.following import AxisFollower
-from remat.graph.axes.rules.bodies import BodyProver, TiledBody, agree, provers_of, split_of
-from remat.graph.derivatives import for_floats, traced_rule
-from remat.graph.ir import Op, flatten, is_inexact
-from remat.graph.linearity import WIDE_RANGED, is_linear
-from remat.graph.toolkit import pruned, reached
-
-# A rule may call its own function, so there is no last derivative to prove. Later ones are proved on use.
-ORDERS_PROVED_AHEAD = 2
+from remat.graph.axes.rules.bodies import BodyProver, Cuts, TiledBody, agree, graph_of, provers_of, split_of
+from remat.graph.derivatives import for_floats
+from remat.graph.ir import Env, Graph, Op, is_inexact
+from remat.graph.toolkit import free_values, makers, needed_ops
 
 
-def split_custom_rule(prover: AxisFollower, op: Op, port: int, cut: Cut) -> Split | None:
-    # Such a rule is told which inputs vary, which only the real derivative knows. Asked with other flags, it
-    # may raise or answer differently, so it is not asked.
-    if op.params["symbolic_zeros"]:
+def split_custom_rule(prover: AxisFollower, op: Op, cuts: Cuts) -> Split | None:
+    if op.params.get("symbolic_zeros") or not (op.traits.bodies or prover.runs_tiles):
         return None
     bodies = provers_of(prover, op)
-    if prover.order < ORDERS_PROVED_AHEAD:
+    if is_ahead := prover.order < ORDERS_PROVED_AHEAD:  # Later orders are proved on use.
         if (body := _rule_prover(prover, op)) is None:
             return None
         bodies.append(body)
-    if not (tiled := agree(bodies, {port: cut})):
+    if not (tiled := agree(bodies, cuts, may_add=True)):
         return None
-    function, (moving, moved) = tiled[0], _float_ports(op)
-    # A tile has only its own term of the cotangent of a whole result.
-    if op.name == "custom_vjp_call" and not all(port in function.cuts for port in moved):
-        return None
+    function = tiled[0]
+    if op.name == "custom_vjp_call":
+        # A tile has only its own term of the cotangent of a whole result.
+        if not all(port in function.cuts or port in function.summed for port in float_ports(op)[1]):
+            return None
+        if is_ahead and (split := _as_custom_vjp(prover, op, *tiled)):
+            return split
+    return split_of(op, tiled, functools.partial(_as_custom_jvp, prover, op, tiled))
 
-    def apply(tile: Tile, operands: Sequence[Array]) -> Sequence[Array]:
-        size = tile.size
 
-        def derivative(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[list[Array], PyTree]:
-            (start, *xs), rule = primals, tiled[1] if tiled[1:] else _proved_late(prover, op, function)
-            outs, dots = _pushed(op, rule, Tile(start, size), xs, [tangents[1 + port] for port in moving])
-            return outs, for_floats(outs, dots)
+def _as_custom_jvp(
+    prover: AxisFollower, op: Op, tiled: Sequence[TiledBody], tile: Tile, operands: Sequence[Array]
+) -> list[Array]:
+    function, size = tiled[0], tile.size
 
-        custom = jax.custom_jvp(lambda start, *xs: function(Tile(start, size), xs))
-        custom.defjvp(derivative)
-        return custom(tile.start, *operands)
+    def derivative(primals: PyTree, tangents: PyTree) -> tuple[list[Array], PyTree]:
+        (place, xs), rule = primals, tiled[1] if tiled[1:] else _proved_late(prover, op, function)
+        outs, dots = _pushed(op, rule, Tile.at(place, size), xs, [tangents[1][p] for p in float_ports(op)[0]])
+        return outs, for_floats(outs, dots)
 
-    return split_of(op, tiled, apply)
+    custom = jax.custom_jvp(lambda place, xs: function(Tile.at(place, size), xs))
+    custom.defjvp(derivative)
+    return custom(tile.place, list(operands))
 
 
 def _pushed(
     op: Op, rule: TiledBody, tile: Tile, primals: list[Array], tangents: list[Array]
 ) -> tuple[list[Array], list[Array]]:
     """From a tile's inputs and the tangents of their floats, its outputs and theirs."""
-    count = len(op.outputs)
-    if op.name == "custom_jvp_call":
+    if op.name != "custom_vjp_call":
         results = rule(tile, [*primals, *tangents])
-        return results[:count], results[count:]
-
-    # A backward rule is linear, so its transpose is a jvp rule, which unlike itself can be batched.
-    def backward(cotangents: list[Array]) -> list[Array]:
-        return rule(tile, [*primals, *cotangents], slice(count, None))
-
-    outs = rule(tile, primals, slice(count))
+        return results[: len(op.outputs)], results[len(op.outputs) :]
+    # A linear backward rule transposes to a jvp rule, which unlike itself can be batched.
+    outs, residuals = _forward(rule, tile, primals)
+    backward = functools.partial(_backward, rule, tile._replace(repeated=None), residuals)
     _, transposed = jax.vjp(backward, [jnp.zeros_like(y) for y in outs if is_inexact(y)])
     return outs, transposed(tangents)[0]
 
 
+def _as_custom_vjp(prover: AxisFollower, op: Op, function: TiledBody, rule: TiledBody) -> Split | None:
+    """The split that calls the backward rule for each tile, if that rule's transpose will not do."""
+    moving, moved, consts = rule.body.pulled, float_ports(op)[1], _closed_over(op, rule.body.pulled)
+    # The cotangent of a sum reaches every row, so there too the repeated ones must be left out.
+    masks = bool(function.summed) or not is_linear_rule(op, rule.graph)
+    if not (masks or consts or (prover.in_scan and LOOPS_DROP_JVP_RULES)):
+        return None
+
+    def apply(tile: Tile, operands: Sequence[Array]) -> Sequence[Array]:
+        size, closed = tile.size, operands[:consts]
+
+        def forward(place: list[Array], xs: list[Array]) -> tuple[list[Array], PyTree]:
+            outs, residuals = _forward(rule, Tile.at(place, size), xs, consts)
+            return outs, (place, residuals)
+
+        def backward(kept: PyTree, cotangents: list[Array]) -> PyTree:
+            floats = [cotangents[port - len(op.inputs)] for port in moved]
+            own = Tile.at(kept[0], size) if masks else Tile(kept[0][0], size)
+            pairs = zip(moving, _backward(rule, own, kept[1], floats), strict=True)
+            grads = {p: rule.cuts[p].without_repeats(x, own) if p in rule.cuts else x for p, x in pairs}
+            return None, [grads.get(port) for port in range(consts, len(op.inputs))]
+
+        custom = jax.custom_vjp(lambda place, xs: function(Tile.at(place, size), [*closed, *xs]))
+        custom.defvjp(forward, backward)
+        return custom(tile.place, list(operands[consts:]))
+
+    split = split_of(op, [function, rule], apply)
+    why = "that sums over the axis" if function.summed else "that is not proved linear in the cotangent"
+    return replace(split, nonlinear=f"has a custom_vjp rule {why}") if masks else split
+
+
+def _forward(rule: TiledBody, tile: Tile, primals: list[Array], first: int = 0) -> tuple[list[Array], Env]:
+    """A `custom_vjp`'s results from its operands but the `first`, and what `_backward` will read."""
+    graph, results = rule.graph, rule.body.results()
+    env = {**graph.constants, **dict(zip(graph.inputs[first:], primals, strict=False))}
+    outs = rule.run(tile, needed_ops(graph.ops, [value for _, value in results]), env, results)
+    grads = graph.outputs[len(results) :]
+    read = {*grads, *free_values(makers(graph.ops, grads, env))}
+    return outs, {value: env[value] for value in read.intersection(env) - set(graph.constants)}
+
+
+def _backward(rule: TiledBody, tile: Tile, residuals: Env, cotangents: list[Array]) -> list[Array]:
+    graph, count = rule.graph, len(rule.body.output_ports)
+    given = graph.inputs[len(graph.inputs) - len(cotangents) :]
+    env = {**graph.constants, **residuals, **dict(zip(given, cotangents, strict=True))}
+    return rule.run(tile, makers(graph.ops, graph.outputs[count:], env), env, rule.body.ends()[count:])
+
+
 def _proved_late(prover: AxisFollower, op: Op, function: TiledBody) -> TiledBody:
     body = _rule_prover(prover, op)
-    if body is None or not (tiled := agree([body], function.cuts)) or tiled[0].cuts != function.cuts:
-        raise NotImplementedError(
-            f"A {op.name.removesuffix('_call')} rule in a tiled part of this function mixes the tiles at "
-            f"derivative order {prover.order + 1}. Take this derivative of the original function, or "
-            "raise the budget."
-        )
-    return tiled[0]
+    rule = next(iter((body and agree([body], function.cuts, may_add=True)) or ()), None)
+    is_same = rule and (rule.cuts, set(rule.summed)) == (function.cuts, set(function.summed))
+    if rule and is_same:
+        if op.name != "custom_vjp_call":
+            return rule
+        if is_linear_rule(op, rule.graph) and not rule.summed and not _closed_over(op, rule.body.pulled):
+            return rule
+    raise NotImplementedError(
+        f"A {op.name.removesuffix('_call')} rule in a tiled part of this function mixes the tiles at "
+        f"derivative order {prover.order + 1}. Take this derivative of the original function, or "
+        "raise the budget."
+    )
 
 
 def _rule_prover(prover: AxisFollower, op: Op) -> BodyProver | None:
-    is_backward, (moving, moved) = op.name == "custom_vjp_call", _float_ports(op)
-    # The rule gives no cotangent to what the function closes over, and JAX raises if one is needed.
-    if is_backward and op.params.get("num_consts"):
-        return None
+    def traced() -> Graph:
+        if (graph := rule_graph(op)) is None:
+            raise LookupError
+        return graph_of(prover, graph)
+
     try:
-        inner = prover.inner(op, "rule", lambda: pruned(flatten(traced_rule(op, moving).jaxpr)), orders=1)
-    except Exception:  # The user's rule may raise anything; what cannot be traced is not proved.
+        inner = prover.inner(op, "rule", traced, orders=1)
+    except LookupError:
         return None
-    graph, (inputs, outputs) = inner.graph, ports_of(op.eqn)
-    closes_over_tracer = any(isinstance(constant, jax.core.Tracer) for constant in graph.constants.values())
-    if closes_over_tracer or any(step.has_side_effects for step in graph.ops):
-        return None
-    if not is_backward:
+    (inputs, outputs), (moving, moved) = ports_of(op.eqn), float_ports(op)
+    if op.name != "custom_vjp_call":
         return BodyProver(inner, [*inputs, *moving], [*outputs, *moved])
-    cotangents, half = graph.inputs[len(inputs) :], np.dtype(jnp.float16)
-    # A function that takes or gives float16 rounds its cotangents in any case, and tiling checks for that.
-    has_half = any(getattr(aval, "dtype", None) == half for aval in op.avals)
-    if not is_linear(graph, cotangents, graph.outputs[len(outputs) :], WIDE_RANGED + (half,) * has_half):
-        return None
-    # The tiles' terms of a weight's gradient add up, whatever linear function the rule makes of them.
-    return BodyProver(inner, [*inputs, *moved], [*outputs, *moving], reached(graph.ops, cotangents))
+    # Only the function may read what it closes over: its rules run later, and bring their own constants.
+    graph = inner.graph
+    pulled = moving[len(moving) + len(outputs) - len(graph.outputs) :]
+    is_read = not {*free_values(graph.ops), *graph.outputs}.isdisjoint(
+        graph.inputs[: _closed_over(op, pulled)]
+    )
+    return None if is_read else BodyProver(inner, [*inputs, *moved], outputs, pulled)
 
 
-def _float_ports(op: Op) -> tuple[list[int], list[int]]:
-    """The inputs and the outputs that have derivatives."""
-    inputs, outputs = ([port for port in ports if is_inexact(op.avals[port])] for ports in ports_of(op.eqn))
-    return inputs, outputs
+def _closed_over(op: Op, pulled: Sequence[int]) -> int:
+    """How many first operands a tile's `custom_vjp` closes over too, so that JAX raises if one varies."""
+    return max((port + 1 for port in float_ports(op)[0] if port not in pulled), default=0)

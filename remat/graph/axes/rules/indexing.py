@@ -1,5 +1,5 @@
-"""Rules for the ops that depend on where an entry lies: reshape, slice, tile, iota, gather, scatter and
-convolutions in groups.
+"""Rules for the ops that depend on where an entry lies: reshape, slice, pad, tile, iota, gather, scatter
+and convolutions in groups.
 
 An axis map cannot describe these, since the rows may become part of an axis, or begin elsewhere. With the
 rows along axis 1 of `x`, whose shape is (4, 9, 8):
@@ -17,14 +17,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from remat._types import Array, Shape
+from remat.compat.traces import zeros_like
 from remat.graph.axes.cuts import Cut, Split, Tile
 from remat.graph.axes.folding import is_unread, is_zero, known
 from remat.graph.axes.following import AxisFollower
+from remat.graph.axes.forms import TALLIES
 from remat.graph.axes.rules.mapped import split_mapped
 from remat.graph.ir import Op, Value
 from remat.graph.primitives.axis_maps import SUMMED
@@ -58,13 +61,20 @@ def split_reshape(prover: AxisFollower, op: Op, port: int, cut: Cut) -> Split | 
 
 
 def split_slice(prover: AxisFollower, op: Op, port: int, cut: Cut) -> Split | None:
-    """A slice along the rows only narrows which rows exist, so within a tile it does nothing."""
+    """A slice along the rows only narrows which rows exist, so within a tile it does nothing.
+
+    One with a stride takes the same entry from each run of that many, so a row must be made of whole runs.
+    """
     shapes = op.shapes
     starts, limits = list(op.params["start_indices"]), list(op.params["limit_indices"])
     strides, axis = op.params["strides"], cut.axis
-    if strides is not None and strides[axis] != 1:
-        return None
-    if not (cuts := _narrowed(cut, port > 0, starts[axis], shapes[1][axis], shapes[0][axis])):
+    first, stride = 0, 1 if strides is None else int(strides[axis])
+    if stride == 1:
+        cuts = _narrowed(cut, port > 0, starts[axis], shapes[1][axis], shapes[0][axis])
+    else:
+        first, is_even = starts[axis], shapes[0][axis] == stride * shapes[1][axis]
+        cuts = _thinned(cut, port > 0, stride) if is_even else None
+    if not cuts:
         if port or not is_unread(prover.graph, op.outputs[0]):
             return None
         # `jnp.pad` takes the edges of every axis, and repeats them 0 times along those that it leaves.
@@ -73,11 +83,22 @@ def split_slice(prover: AxisFollower, op: Op, port: int, cut: Cut) -> Split | No
     def apply(tile: Tile, operands: Sequence[Array]) -> Sequence[Array]:
         return op.bind(
             *operands,
-            start_indices=_with(starts, axis, 0),
+            start_indices=_with(starts, axis, first),
             limit_indices=_with(limits, axis, operands[0].shape[axis]),
         )
 
     return Split(cuts[:1], cuts[1:], apply)
+
+
+def split_pad(prover: AxisFollower, op: Op, port: int, cut: Cut) -> Split | None:
+    """Besides its axis maps, the transpose of a slice with a stride makes a run of each entry."""
+    if split := split_mapped(op, port, cut):
+        return split
+    before, after, between = map(int, op.params["padding_config"][cut.axis])
+    if min(before, after) < 0 or before + after != between or 0 in op.shapes[0]:
+        return None
+    cuts = _thinned(cut, port == 0, between + 1)
+    return cuts and Split((cuts[1], None), cuts[:1], lambda tile, xs: op.bind(*xs))
 
 
 def split_iota(prover: AxisFollower, op: Op, port: int, cut: Cut) -> Split | None:
@@ -86,13 +107,12 @@ def split_iota(prover: AxisFollower, op: Op, port: int, cut: Cut) -> Split | Non
     def apply(tile: Tile, operands: Sequence[Array]) -> Sequence[Array]:
         if cut.axis != op.params["dimension"]:
             return op.bind(shape=cut.tile_shape(shape, tile))
-        positions = replace(cut, axis=0).take(lax.iota(dtype, shape[cut.axis]), tile)
-        sharding = op.params.get("sharding")
+        positions, sharding = cut.positions(shape, tile).astype(dtype), op.params.get("sharding")
         return [
             lax.broadcast_in_dim(positions, cut.tile_shape(shape, tile), (cut.axis,), out_sharding=sharding)
         ]
 
-    return Split((), (cut,), apply)
+    return Split((), (cut,), apply) if shape[cut.axis] < 2**31 else None
 
 
 def split_tile(prover: AxisFollower, op: Op, port: int, cut: Cut) -> Split | None:
@@ -190,7 +210,7 @@ def _scatter_rows(op: Op, column: int, axis: int, tile: Tile, operands: Sequence
 
 def _split_tally(prover: AxisFollower, op: Op, port: int, cut: Cut) -> Split | None:
     """Updates that are added to zeros, as in `segment_sum` and `bincount`, make a sum over the updates."""
-    if op.name != "scatter-add" or port not in (1, 2) or not is_zero(prover.graph, op.inputs[0]):
+    if op.name not in TALLIES or port not in (1, 2) or not is_zero(prover.graph, op.inputs[0]):
         return None
     numbers, updates = op.params["dimension_numbers"], op.shapes[2]
     points = [axis for axis in range(len(updates)) if axis not in numbers.update_window_dims]
@@ -200,7 +220,9 @@ def _split_tally(prover: AxisFollower, op: Op, port: int, cut: Cut) -> Split | N
     of_indices, of_updates = (replace(cut, axis=axis) for axis in found)
 
     def apply(tile: Tile, operands: Sequence[Array]) -> Sequence[Array]:
-        return op.bind(*operands[:2], of_updates.without_repeats(operands[2], tile))
+        # With zeros of its own, the tile is a tally to a prover that sees nothing else.
+        zeros, indices, updates = operands
+        return op.bind(zeros_like(jax.typeof(zeros)), indices, of_updates.without_repeats(updates, tile))
 
     return Split((None, of_indices, of_updates), (SUMMED,), apply)
 
@@ -264,6 +286,13 @@ def _narrowed(cut: Cut, of_result: bool, first: int, count: int, size: int) -> t
     if of_result:
         return replace(cut, offset=cut.offset - shift), cut
     return cut, replace(cut, offset=cut.offset + shift)
+
+
+def _thinned(cut: Cut, of_thin: bool, stride: int) -> tuple[Cut, Cut] | None:
+    """The cuts of an axis and of one entry in each `stride` of it, given either one."""
+    if of_thin:
+        return replace(cut, inner=cut.inner * stride), cut
+    return None if cut.inner % stride else (cut, replace(cut, inner=cut.inner // stride))
 
 
 def _with(sizes: Sequence[int], axis: int, size: int) -> Shape:

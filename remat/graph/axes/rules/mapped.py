@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
@@ -45,17 +44,18 @@ def split_mapped(op: Op, port: int, cut: Cut) -> Split | None:
     return Split(inputs, outputs, apply)
 
 
+def split_exponents(prover: AxisFollower, op: Op, port: int, cut: Cut) -> Split | None:
+    """The equations of `frexp` and `ldexp` are tied to their shapes, but the functions make new ones."""
+
+    def apply(tile: Tile, operands: Sequence[Array]) -> Sequence[Array]:
+        with op.context():
+            return jnp.frexp(*operands) if op.name == "Frexp" else [jnp.ldexp(*operands)]
+
+    split = split_mapped(op, port, cut)
+    return split and Split(split.inputs, split.outputs, apply)
+
+
 def split_kernel(prover: AxisFollower, op: Op, port: int, cut: Cut) -> Split | None:
     split = split_mapped(op, port, cut)
     # A tiled custom_vjp transposes its backward rule, which JAX cannot do to a kernel.
     return split and replace(split, drawback="is a kernel")
-
-
-def split_per_key(prover: AxisFollower, op: Op, port: int, cut: Cut) -> Split | None:
-    """What one key draws never splits, since a tile would draw other numbers than its part of the whole."""
-    split = split_mapped(op, port, cut)
-    keys = (aval.dtype for aval in op.avals if jnp.issubdtype(aval.dtype, jax.dtypes.prng_key))
-    if split is None or not any("rbg" in dtype.name for dtype in keys):
-        return split
-    # Each tile would draw from its own first key: independent numbers, but other ones.
-    return replace(split, drawback="draws the bits of all rows from the first row's key")

@@ -63,8 +63,9 @@ class Derivative(enum.Enum):
 
 # The rules in `graph/axes/rules`, for ops that an axis map cannot describe in full.
 SplitRule: TypeAlias = Literal[
-    "bits", "checkpoint", "cond", "convolution", "custom_jvp", "custom_vjp", "expansion", "exponents", "gather",
-    "iota", "kernel", "keys", "linear_solve", "pad", "reshape", "scan", "scatter", "slice", "tile", "while",
+    "bits", "checkpoint", "cond", "convolution", "custom_jvp", "custom_vjp", "expansion", "exponents",
+    "gather", "iota", "kernel", "keys", "linear_solve", "pad", "reshape", "scan", "scatter", "slice", "tile",
+    "while",
 ]  # fmt: skip
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import hashlib
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeAlias, TypeVar
+from typing import NoReturn, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -45,8 +45,7 @@ def agreed(work: Callable[[], T], describe: Callable[[T], Sequence[str]] = lambd
         result = work()
         texts = [*describe(result)]
     except Exception as error:
-        _exchange([], error)
-        raise
+        fail(error)
     reports = _exchange(texts, None)
     _raise_others([report[-1] for report in reports])
     for index, topic in enumerate(_TOPICS):
@@ -59,6 +58,13 @@ def agreed(work: Callable[[], T], describe: Callable[[T], Sequence[str]] = lambd
                 "Every process must build the same pipeline, and call it with arrays of the same shapes."
             )
     return result
+
+
+def fail(error: Exception) -> NoReturn:
+    """Raise `error`, in place of the next `agreed`, where the other processes then raise too."""
+    if several():
+        _exchange([], error)
+    raise error
 
 
 def _exchange(texts: Sequence[str], error: BaseException | None) -> list[list[str]]:

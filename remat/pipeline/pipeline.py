@@ -3,26 +3,37 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
 import jax
+from jax.tree_util import keystr
 
 from remat._types import Array, Function, PyTree
 from remat._units import Size
-from remat.pipeline.compile.calling import call_stateless, key_for, required_positions
+from remat.pipeline.compile.calling import key_for, required_positions
 from remat.pipeline.compile.microbatches.composition import divide
 from remat.pipeline.compile.microbatches.reductions import Reduction
+from remat.pipeline.compile.state import (
+    StateChanges,
+    StateWatcher,
+    WithState,
+    placed_changes,
+    variables_frozen,
+    without_state,
+    write_variables,
+)
 from remat.pipeline.devices import Devices, arrange
 from remat.pipeline.memory.accounts import PipelinePlan
 from remat.pipeline.nodes.nodes import ScheduleChunk, ScheduleNode
 from remat.pipeline.runtime.cotangents import Scaler
-from remat.pipeline.runtime.executor import Executor, StageArguments, gather
+from remat.pipeline.runtime.executor import Executor, StageArguments, StepResult, gather
 from remat.pipeline.runtime.gradients import added_over_ties
 from remat.pipeline.runtime.optimizer import across_stages
 from remat.pipeline.runtime.recording import TracePath
 from remat.pipeline.schedules import Schedule
-from remat.trees.ties import hollowed, tied
+from remat.trees.partition import array_paths, by_path, partition
+from remat.trees.ties import KeyPath, Ties, hollowed, tied
 
 if TYPE_CHECKING:
     import optax
@@ -77,7 +88,7 @@ class Pipeline:
         self.has_aux = has_aux
         loss = Reduction(loss_fn, reduction, has_aux, exact, assume_independent)
         self.schedule, self.meshes = arrange(len(self.stages), schedule, microbatches, devices)
-        functions = [functools.partial(_apply, stage) for stage in self.stages]
+        functions = [functools.partial(_run, stage) for stage in self.stages]
         names = [getattr(stage, "name", "") or "" for stage in self.stages]
         self._executor = Executor(
             names, functools.partial(divide, functions, loss), self.schedule, self.meshes, budget
@@ -85,7 +96,7 @@ class Pipeline:
 
     def place(self, params: Sequence[PyTree]) -> list[PyTree]:
         """Each stage's tree on its devices. A sharded array stays split over the axes that its stage has."""
-        return self._executor.place(hollowed(params))
+        return self._executor.place(variables_frozen(hollowed(params)))
 
     def gather(self, tree: PyTree) -> PyTree:
         """Parameters, gradients or optimizer state as NumPy arrays, in every process."""
@@ -101,21 +112,27 @@ class Pipeline:
         inputs: PyTree,
         labels: PyTree = None,
         *,
+        state: Sequence[PyTree] | None = None,
         key: Array | None = None,
         loss_scale: Scaler = None,
         trace: TracePath = None,
     ) -> tuple[PyTree, PyTree]:
         """`(loss, gradients)`, or `((loss, metrics), gradients)`, with each gradient on its stage's devices.
 
+        NNX state in `params` changes in place, once the step has succeeded.
+
         Args:
+            state: A tree or None for each stage. One with a tree is `stage(params, x, state) -> (y, state)`.
+                The first result is then a pair, as in `((loss, state), gradients)`.
             key: Folded with the stage and the microbatch, for the functions that take a `key` keyword.
             loss_scale: Scales the backward pass, as a node's `scaler` does. The results are not scaled.
             trace: A file to record the step in, as a Chrome trace.
         """
-        arguments = self._arguments(params, inputs, labels, key)
-        loss, aux, gradients = self._executor.value_and_grad(arguments, loss_scale, trace)
-        gradients = added_over_ties(params, gradients)
-        return (loss, aux) if self.has_aux else loss, gradients if isinstance(params, list) else (*gradients,)
+        arguments = self._arguments(params, inputs, labels, state, key)
+        result = self._executor.value_and_grad(arguments, loss_scale, trace)
+        gradients = added_over_ties(params, list(map(without_state, result.gradients)))
+        value = self._value(result, params, arguments, state is not None)
+        return value, gradients if isinstance(params, list) else (*gradients,)
 
     def evaluate(
         self,
@@ -123,25 +140,72 @@ class Pipeline:
         inputs: PyTree,
         labels: PyTree = None,
         *,
+        state: Sequence[PyTree] | None = None,
         key: Array | None = None,
         trace: TracePath = None,
     ) -> PyTree:
-        """The loss, or `(loss, metrics)`, from forward passes that keep no activations."""
-        loss, aux = self._executor.evaluate(self._arguments(params, inputs, labels, key), trace)
-        return (loss, aux) if self.has_aux else loss
+        """The first result of `value_and_grad`, from forward passes that keep no activations."""
+        arguments = self._arguments(params, inputs, labels, state, key)
+        return self._value(self._executor.evaluate(arguments, trace), params, arguments, state is not None)
 
     def plan_for(
-        self, params: Sequence[PyTree], inputs: PyTree, labels: PyTree = None, *, key: Array | None = None
+        self,
+        params: Sequence[PyTree],
+        inputs: PyTree,
+        labels: PyTree = None,
+        *,
+        state: Sequence[PyTree] | None = None,
+        key: Array | None = None,
     ) -> PipelinePlan:
         """What each stage holds and recomputes in a step. It only compiles, so shapes will do."""
-        return self._executor.plan_for(self._arguments(params, inputs, labels, key))
+        return self._executor.plan_for(self._arguments(params, inputs, labels, state, key))
 
     def _arguments(
-        self, params: Sequence[PyTree], inputs: PyTree, labels: PyTree, key: Array | None
+        self,
+        params: Sequence[PyTree],
+        inputs: PyTree,
+        labels: PyTree,
+        state: Sequence[PyTree] | None,
+        key: Array | None,
     ) -> StageArguments:
         batches: list[dict[str, PyTree]] = [{} for _ in self.stages]
         batches[0]["inputs"], batches[-1]["labels"] = inputs, labels
-        return StageArguments(tied(params), batches, key=key)
+        state = [None] * len(self.stages) if state is None else state
+        self._executor.check_lists(params=params, state=state)
+        # Each stage gets its own copy of a variable that stages share, and has it once.
+        own = (variables_frozen(hollowed(tree)) for tree in tied(params))
+        return StageArguments(list(map(WithState.of, own, state)), batches, key=key)
+
+    def _value(
+        self, result: StepResult, params: Sequence[PyTree], arguments: StageArguments, has_state: bool
+    ) -> PyTree:
+        """What the caller gets beside the gradients. It also writes the NNX state to `params`."""
+        trees, meshes = arguments.params, self._executor.layout.meshes
+        written, returned = [], []
+        for tree, mesh, reported, carried in zip(trees, meshes, result.reported, result.carried, strict=True):
+            changes = placed_changes(tree, reported, mesh) | carried
+            paths, count = array_paths(own := without_state(tree)), partition(own)[1].count
+            written.append({paths[at]: array for at, array in changes.items() if at < count})
+            new = (changes[at] for at in sorted(changes) if at >= count)
+            returned.append(partition(tree.state)[1].fill(new, marks=False) if tree is not own else None)
+        _write(params, written)
+        value = (result.loss, result.metrics) if self.has_aux else result.loss
+        return (value, returned) if has_state else value
+
+
+def _write(params: Sequence[PyTree], changes: Sequence[Mapping[KeyPath, Array]]) -> None:
+    if not any(changes):
+        return
+    ties = Ties.of(tied(params))
+    for place in by_path(tied(params)) if ties else ():
+        first = ties.origin(place)
+        if first[0] != place[0] and any(path[1:] in changes[path[0].idx] for path in (place, first)):
+            raise ValueError(
+                f"params{keystr(first)} is state that changes, and params{keystr(place)} is the same "
+                "variable in another stage. Give each its own, as `rngs.fork()` does, or use auto_pipeline."
+            )
+    for tree, own in zip(params, changes, strict=True):
+        write_variables(tree, own)
 
 
 def _checked(stages: Sequence[StageLike]) -> tuple[StageLike, ...]:
@@ -156,16 +220,27 @@ def _checked(stages: Sequence[StageLike]) -> tuple[StageLike, ...]:
     return tuple(stages)
 
 
-def _apply(stage: StageLike, params: PyTree, x: PyTree, key: Array | None) -> PyTree:
+def _run(stage: StageLike, params: PyTree, x: PyTree, key: Array | None) -> tuple[PyTree, StateChanges]:
+    watcher = StateWatcher(partition(params)[0])
+    if not isinstance(stage, ScheduleNode | ScheduleChunk):
+        y = watcher.apply(stage, tied(params), x, **key_for(stage, key))
+    elif isinstance(params, WithState):
+        raise TypeError(f"{stage!r} takes no state=. Give a function stage(params, x, state) in its place.")
+    else:
+        y = _apply_nodes(stage, tied(params), x, key, watcher)
+    return y, watcher.changes
+
+
+def _apply_nodes(
+    stage: ScheduleNode | ScheduleChunk, params: PyTree, x: PyTree, key: Array | None, watcher: StateWatcher
+) -> PyTree:
     if isinstance(stage, ScheduleChunk):
         each = [None] * len(stage.nodes) if params is None else params
         if not isinstance(each, list | tuple) or len(each) != len(stage.nodes):
             raise ValueError(f"The params of {stage!r} must be a list with one pytree for each of its nodes.")
         for index, (node, own) in enumerate(zip(stage.nodes, each, strict=True)):
-            x = _apply(node, own, x, None if key is None else jax.random.fold_in(key, index))
+            x = _apply_nodes(node, own, x, None if key is None else jax.random.fold_in(key, index), watcher)
         return x
-    if not isinstance(stage, ScheduleNode):
-        return call_stateless(stage, params, x, **key_for(stage, key))
     if stage.labels is not None or stage.scale_loss_factor is not None:
         raise ValueError(
             f"{stage!r} has labels or a scale_loss_factor, but a pipeline gives the labels to its loss_fn "
@@ -173,4 +248,4 @@ def _apply(stage: StageLike, params: PyTree, x: PyTree, key: Array | None) -> Py
         )
     fun = stage.fwd_func
     takes_params = stage.params is not None or jax.tree.leaves(params) or required_positions(fun) > 1
-    return call_stateless(fun, *([params] if takes_params else []), x, **key_for(fun, key))
+    return watcher.call(fun, *([params] if takes_params else []), x, **key_for(fun, key))

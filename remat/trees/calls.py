@@ -99,6 +99,12 @@ class Call:
         outcome = self._traced()
         return bool(outcome.nnx_places or outcome.linen_places)
 
+    @property
+    def changed(self) -> list[PyTree]:
+        """What `finish` writes to: the caller's NNX variables and bare arrays, and paths in Linen scopes."""
+        outcome = self._traced()
+        return [*(self._objects.entries[index] for index in outcome.nnx_places), *outcome.linen_places]
+
     def pure(self, *arrays: Array) -> list[Array]:
         """The arrays of the result, in tree order, and then those of the module state that changed."""
         plain = [without_gradient(a) if mark else a for a, mark in zip(arrays, self.frozen, strict=True)]

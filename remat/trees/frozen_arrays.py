@@ -53,9 +53,11 @@ class Frozen:
         leaf = None if is_stored else without_gradient(self.value)
         return [(jax.tree_util.GetAttrKey("value"), leaf)], None
 
-    def tree_flatten(self) -> tuple[tuple[PyTree], bool | None]:
+    def tree_flatten(self) -> tuple[tuple[PyTree], bool | _Aside | None]:
         leaf, caller = without_gradient(self.value), flattener(sys._getframe().f_back)
         if caller is Flattener.APPLY_UPDATES and hasattr(leaf, "dtype"):
+            if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+                return (aside := _Aside(leaf),), aside
             leaf = _Still(leaf)
         elif caller is Flattener.WEIGHT_DECAY and hasattr(leaf, "dtype"):
             leaf = jnp.zeros_like(leaf)
@@ -63,7 +65,9 @@ class Frozen:
         return (leaf,), caller is Flattener.CUSTOM_JVP or None
 
     @classmethod
-    def tree_unflatten(cls, unmark: bool | None, children: tuple[PyTree]) -> PyTree:
+    def tree_unflatten(cls, unmark: bool | _Aside | None, children: tuple[PyTree]) -> PyTree:
+        if isinstance(unmark, _Aside):
+            return cls(unmark.value)
         (leaf,) = children
         return leaf if unmark else cls(leaf.value if isinstance(leaf, _Still) else leaf)
 
@@ -111,6 +115,19 @@ class _Still:
 
     def __jax_array__(self) -> jax.Array:
         return jnp.asarray(self.value)
+
+
+class _Aside(_Still):
+    """Random keys, which optax would fail to cast. It gets a number, and they wait in the node's data."""
+
+    def __add__(self, update: PyTree) -> Array:
+        return self.__jax_array__()
+
+    def __jax_array__(self) -> jax.Array:
+        return jnp.zeros(())
+
+    def __eq__(self, other: object) -> bool:
+        return True  # The update's node has other data, and must match.
 
 
 def _forward(name: str, apply: Function, *, reflected: bool = False) -> None:

@@ -42,6 +42,10 @@ def is_object(value: PyTree) -> bool:
     return nnx is not None and isinstance(value, nnx.Pytree | nnx.Variable)
 
 
+def is_variable(value: PyTree) -> bool:
+    return is_imported() and isinstance(value, sys.modules["flax.nnx"].Variable)
+
+
 def is_state(value: PyTree) -> bool:
     """Whether `value` is an NNX variable other than a parameter."""
     return is_object(value) and not isinstance(value, sys.modules["flax.nnx"].Param)

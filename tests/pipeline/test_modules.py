@@ -51,14 +51,6 @@ def test_nnx_and_linen_modules_work_as_they_are():
     assert_matches_whole_batch(pipe, squared_error, params, *batch())
 
 
-def test_a_stage_that_mutates_state_is_refused():
-    norm = nnx.BatchNorm(WIDTH, rngs=nnx.Rngs(0))
-    pipe = Pipeline([lambda _, x: x, call], squared_error, microbatches=2)
-    with pytest.raises(ValueError, match=r"stage 1.*mutates module state"):
-        pipe.value_and_grad([None, norm], *batch())
-    assert not norm.mean[...].any()
-
-
 def test_a_node_sees_the_current_weights_of_its_module():
     linear = nnx.Linear(2, 2, use_bias=False, rngs=nnx.Rngs(0))
     for node in (ScheduleNode(linear), ScheduleNode(linear.__call__)):

@@ -5,6 +5,10 @@ masks and shifted labels, belong to no place: each stage that needs one makes it
 
     the chain            h = x @ a         |  y = tanh(h) @ b   |  sum(y * mask)
     made where needed    a = cast(w0)      |  b = cast(w1)      |  mask = labels > 0
+
+A stage that reads carried state needs the new value for its next microbatch, before later stages have run. So
+no cut comes between the first reader and an op of the chain that makes that value. One that is made outside
+the chain, as a random stream's counter is, each reader makes for itself.
 """
 
 from __future__ import annotations
@@ -13,7 +17,7 @@ import bisect
 import itertools
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -49,13 +53,17 @@ class CutPoint(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class StageGraph:
-    """A function of some `inputs` of the graph, by position, and of the values that cross into it."""
+    """A function of some `inputs` of the graph, by position, and of the values that cross into it.
+
+    It gives the `outgoing` values, and then the new value of each input that it has `carried`.
+    """
 
     graph: Graph
     ops: Sequence[Op]
     inputs: tuple[int, ...]
     incoming: tuple[Value, ...]
     outgoing: tuple[Value, ...]
+    carried: Mapping[int, Value]
     active: Collection[Value]
     first_op: Op | None
 
@@ -63,14 +71,22 @@ class StageGraph:
         env = {**self.graph.constants, **{self.graph.inputs[i]: inputs[i] for i in self.inputs}}
         for value, array in zip(self.incoming, incoming, strict=True):
             env[value] = array if value in self.active else lax.stop_gradient(array)
-        return [jnp.asarray(array) for array in run_in_regions(self.ops, env, self.outgoing)]
+        wanted = [*self.outgoing, *self.carried.values()]
+        return [jnp.asarray(array) for array in run_in_regions(self.ops, env, wanted)]
 
 
 class OpChain:
-    """The graph's first inputs are parameters, one for each entry of `trainable`. The rest are data."""
+    """The graph's first inputs are parameters, one for each entry of `trainable`. The rest are data.
 
-    def __init__(self, graph: Graph, trainable: Sequence[bool], terms: int) -> None:
-        self.graph = graph
+    Its last outputs are the new values of the `carried` parameters.
+    """
+
+    def __init__(
+        self, graph: Graph, trainable: Sequence[bool], terms: int, carried: Sequence[int] = ()
+    ) -> None:
+        count = len(graph.outputs) - len(carried)
+        self.updates = dict(zip(carried, graph.outputs[count:], strict=True))
+        self.graph = replace(graph, outputs=graph.outputs[:count])
         self.params, data = graph.inputs[: len(trainable)], graph.inputs[len(trainable) :]
         self.active = active_values(graph, itertools.compress(self.params, trainable), graph.outputs[:terms])
         self.costs = {op: eqn_cost(op.eqn) for op in graph.ops}
@@ -98,11 +114,14 @@ class OpChain:
         """Both ends, and the narrowest place between each two ops that read weights or multiply matrices."""
         marks = [0, *itertools.accumulate(map(self._landmarks, self.ops))]
         widths = self._widths()
+        for start, stop in self._state_spans():
+            widths[start + 1 : stop + 1] = [math.inf] * (stop - start)
         found = []
         for mark, indices in itertools.groupby(range(len(self.ops) + 1), marks.__getitem__):
             best = min(reversed(list(indices)), key=widths.__getitem__)
             found.append(CutPoint(mark, best, widths[best]))
-        return [CutPoint(0, 0, 0), *found[1:-1], CutPoint(max(1, marks[-1]), len(self.ops), 0)]
+        inner = [place for place in found[1:-1] if place.width < math.inf]
+        return [CutPoint(0, 0, 0), *inner, CutPoint(max(1, marks[-1]), len(self.ops), 0)]
 
     def work_before(self) -> list[int]:
         """For each place, the FLOPs of a whole step before it."""
@@ -132,6 +151,19 @@ class OpChain:
         loops = (op for op in compounds if op.params.get("length") != 1)
         return next((op for op in loops if sum(self.work(op)) > limit), None)
 
+    def long_lived_state(self, share: float) -> Op | None:
+        """An op that changes state which was first read more than `share` of the work before."""
+        before = [0, *itertools.accumulate(sum(self.work(op)) for op in self.ops)]
+        long = (
+            stop for start, stop in self._state_spans() if before[stop] - before[start] > share * before[-1]
+        )
+        return next((self.ops[stop] for stop in long), None)
+
+    def _state_spans(self) -> list[tuple[int, int]]:
+        """For the state that the chain changes, the indices of its first reader and of that change."""
+        made = {self.params[at]: self.made[new] for at, new in self.updates.items() if new in self.made}
+        return [(min(stop, self.first_need.get(old, stop)), stop) for old, stop in made.items()]
+
     def edges(self, marks: Sequence[int]) -> list[int]:
         """The index at which each stage starts, and then the end, for cuts as near to `marks` as can be."""
 
@@ -157,23 +189,37 @@ class OpChain:
         outgoing = graph.outputs
         for stage in reversed(range(count)):
             own = [op for op in graph.ops if homes.get(op) == stage]
-            chosen = {*own, *makers(loose, [*free_values(own), *outgoing])}
-            ops = [op for op in graph.ops if op in chosen]
-            reads = dict.fromkeys((*free_values(ops), *outgoing))
+            carried = {at: new for at, new in self.updates.items() if born.get(new, owners[at]) == stage}
+            while True:  # To make one new value may read more state.
+                wanted = (*outgoing, *carried.values())
+                chosen = {*own, *makers(loose, [*free_values(own), *wanted])}
+                ops = [op for op in graph.ops if op in chosen]
+                reads = dict.fromkeys((*free_values(ops), *wanted))
+                found = {
+                    at: new for at, new in self.updates.items() if at in carried or self.params[at] in reads
+                }
+                if found == carried:
+                    break
+                carried = found
+            if late := [new for new in carried.values() if born.get(new, stage) > stage]:
+                raise ValueError(
+                    f"Stage {stage} needs the state that {graph.producers[late[0]].source} changes in a "
+                    "later stage, so microbatches would wait for each other. Cut the stages with Pipeline."
+                )
             incoming = tuple(sorted(value for value in reads if born.get(value, stage) < stage))
             inputs = tuple(position_of[value] for value in reads if value in position_of)
             first = self.ops[edges[stage]] if edges[stage] < edges[stage + 1] else None
-            stages.append(StageGraph(graph, ops, inputs, incoming, outgoing, self.active, first))
+            stages.append(StageGraph(graph, ops, inputs, incoming, outgoing, carried, self.active, first))
             outgoing = incoming
         return stages[::-1]
 
     def _summaries(self, edges: Sequence[int], owners: Sequence[int]) -> dict[Op, int]:
         """Scalars of the parameters alone, such as weight decay, are made where those parameters live."""
         earliest = dict(zip(self.params, owners, strict=True))
-        homes = {}
+        homes, of_state = {}, set(makers(self.graph.ops, self.updates.values(), self.made))
         for op in self.graph.ops:
             stages = [earliest[value] for value in op.inputs if value in earliest]
-            if stages and op.outputs and op.outputs[0] not in self.made:
+            if stages and op not in of_state and op.outputs and op.outputs[0] not in self.made:
                 earliest.update(dict.fromkeys(op.outputs, max(stages)))
                 if all(math.prod(shape) == 1 for shape in op.shapes[len(op.inputs) :]):
                     need = min(self.first_need.get(value, len(self.ops)) for value in op.outputs)

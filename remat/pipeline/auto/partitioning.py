@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from remat.graph.derivatives import active_values
 from remat.graph.ir import Graph
@@ -24,11 +25,22 @@ from remat.pipeline.auto.parameters.stacks import Slicing, find_stacks, unstacke
 _OVERSIZED = 1.75
 
 
-def choose_cuts(graph: Graph, form: AbstractTree, terms: int, placement: Sequence[int]) -> Ownership:
-    """`graph` takes the arrays of `form` and then data. Its first `terms` outputs are differentiated."""
-    count = len(form.avals)
+class LossGraph(NamedTuple):
+    """One microbatch's `graph`, which takes the arrays of `form` and then data.
+
+    Its first `terms` outputs are differentiated, and its last are the new values of the `carried` arrays.
+    """
+
+    graph: Graph
+    form: AbstractTree
+    terms: int
+    carried: Sequence[int] = ()
+
+
+def choose_cuts(loss: LossGraph, placement: Sequence[int]) -> Ownership:
+    graph, form, count = loss.graph, loss.form, len(loss.form.avals)
     layers = find_stacks(graph, graph.inputs[:count], graph.inputs[count:])
-    chain = chain_of(graph, form, layers, terms)
+    chain = chain_of(loss, layers)
     cuts = balance(chain.work_before(), [place.width for place in chain.places], placement)
     marks = tuple(chain.places[cut].mark for cut in cuts)
     readers = zip(pieces_of(form, layers), chain.first_readers(chain.edges(marks)), strict=True)
@@ -44,6 +56,11 @@ def choose_cuts(graph: Graph, form: AbstractTree, terms: int, placement: Sequenc
             f"The stages are uneven, because the `{loop.name}` at {loop.source} holds much of the work. A "
             "loop is cut only if it is unrolled, or is a `lax.scan` with the layers' weights as `xs`."
         )
+    elif tied := chain.long_lived_state(_OVERSIZED / len(set(placement))):
+        warn(
+            f"The stages are uneven, because the state that {tied.source} changes is first read much "
+            "earlier, and no cut can come between. Give each use of that module its own state."
+        )
     return Ownership(form, slicings, tuple(owners), marks)
 
 
@@ -56,9 +73,12 @@ def _runs(readers: Sequence[int | None]) -> dict[int, int]:
     return dict(runs) if len(dict(runs)) == len(runs) else {min(known): len(readers)}
 
 
-def chain_of(graph: Graph, form: AbstractTree, slicings: Mapping[int, Slicing], terms: int) -> OpChain:
+def chain_of(loss: LossGraph, slicings: Mapping[int, Slicing]) -> OpChain:
     """The graph of a microbatch, with the pieces that `slicings` make as its parameters."""
+    graph, form, terms, carried = loss
     trained = [not mark for mark in form.static.frozen]
     active = active_values(graph, itertools.compress(graph.inputs, trained), graph.outputs[:terms])
-    parted = unstacked(graph, slicings, graph.inputs[len(trained) :], active)
-    return OpChain(parted, [trained[piece.leaf] for piece in pieces_of(form, slicings)], terms)
+    parted = unstacked(graph, slicings, graph.inputs[len(trained) :], active, carried)
+    leaves = [piece.leaf for piece in pieces_of(form, slicings)]
+    pieces = [position for position, leaf in enumerate(leaves) if leaf in carried]
+    return OpChain(parted, [trained[leaf] for leaf in leaves], terms, pieces)

@@ -15,23 +15,25 @@ from remat.display.progress import progress
 from remat.graph.microbatches import tracing_for_proof
 from remat.pipeline import hosts
 from remat.pipeline.auto.parameters.abstract import AbstractTree, abstract, as_plain
-from remat.pipeline.auto.parameters.joining import OwnTree
+from remat.pipeline.auto.parameters.joining import OwnTree, concatenated
 from remat.pipeline.auto.parameters.ownership import Ownership
 from remat.pipeline.auto.split import CutLoss, LossSignature, divide, make_split
 from remat.pipeline.auto.summary import AutoPipelinePlan, summarise
 from remat.pipeline.batches import count_rows, microbatch_sizes, row_unit
 from remat.pipeline.compile.calling import key_for, needs_key
 from remat.pipeline.compile.microbatches.reductions import Reduction
-from remat.pipeline.devices import Devices, arrange, meshes_of, type_on
+from remat.pipeline.compile.state import WithState, variables_frozen, write_variables
+from remat.pipeline.devices import Devices, arrange, meshes_of, moved, put, type_on
 from remat.pipeline.runtime.cotangents import Scaler
-from remat.pipeline.runtime.executor import Executor, StageArguments, gather
+from remat.pipeline.runtime.executor import Executor, StageArguments, StepResult, gather
 from remat.pipeline.runtime.gradients import added, as_gradients
 from remat.pipeline.runtime.optimizer import across_stages
 from remat.pipeline.runtime.recording import TracePath
 from remat.pipeline.schedules import Schedule
+from remat.placement.hosts import several
 from remat.regions.dissolving import dissolved
-from remat.trees.marks import thaw
-from remat.trees.partition import partition
+from remat.trees.marks import thaw, unmarked
+from remat.trees.partition import by_path, partition
 
 if TYPE_CHECKING:
     import optax
@@ -97,65 +99,78 @@ class AutoPipeline:
         self._layout: Ownership | None = None
         self._splits: dict[tuple[LossSignature, Ownership], CutLoss] = {}
 
-    def place(self, params: PyTree, batch: PyTree, *, key: Array | None = None) -> list[PyTree]:
+    def place(
+        self, params: PyTree, batch: PyTree, *, state: PyTree = None, key: Array | None = None
+    ) -> list[PyTree]:
         """The tree of `params` once per stage, on that stage's devices, with None for others' arrays.
 
         The first call chooses the cuts, from the shapes of `batch`. Later calls keep them, unless the
-        parameters have other names or shapes.
+        parameters have other names or shapes. Of `state`, too, only the shapes are read.
         """
-        plain = as_plain(params)
-        split = _agreed(lambda: self._split_of_whole(plain, batch, key))
-        self._layout = split.layout
-        return self._executor.place(split.layout.apart(plain))
+        plain = variables_frozen(as_plain(params))
+        self._layout = _agreed(lambda: self._split_of_whole(plain, batch, state, key)).layout
+        return self._executor.place(self._layout.of_params.apart(plain))
 
     def gather(self, tree: PyTree) -> PyTree:
         """Placed parameters or gradients as the user's own tree of NumPy arrays, in every process.
 
         Within an optimizer's state, each list of stages becomes such a tree too.
         """
-        return OwnTree(self._placed_layout()).gathered(gather(tree))
+        return OwnTree(self._placed_layout().of_params).gathered(gather(tree))
 
     def optimizer(self, tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
         """The optax transformation `tx`, for placed parameters. It sees them as the user's own tree."""
-        return across_stages(tx, self._meshes, lambda: OwnTree(self._placed_layout()))
+        return across_stages(tx, self._meshes, lambda: OwnTree(self._placed_layout().of_params))
 
     def value_and_grad(
         self,
         params: Sequence[PyTree],
         batch: PyTree,
         *,
+        state: PyTree = None,
         key: Array | None = None,
         loss_scale: Scaler = None,
         trace: TracePath = None,
     ) -> tuple[PyTree, list[PyTree]]:
         """`(loss, gradients)`, or `((loss, aux), gradients)`. The gradients are placed as `params` are.
 
+        NNX state in `params` changes in place, once the step has succeeded.
+
         Args:
+            state: For `loss_fn(params, batch, state)`, which returns its usual result and the new state. The
+                first result is then such a pair too, as in `((loss, state), gradients)`.
             key: Folded for each microbatch, and passed to a loss that takes a `key` keyword.
             loss_scale: Scales the backward pass. The results are not scaled.
             trace: A file to record the step in, as a Chrome trace.
         """
-        split, arguments = _agreed(lambda: self._call(params, batch, key))
-        loss, aux, found = self._executor.value_and_grad(arguments, loss_scale, trace)
-        gradients = list(map(as_gradients, params, self._at_owners(split, found)))
-        return (loss, aux) if self._loss.has_aux else loss, gradients
+        split, arguments = _agreed(lambda: self._call(params, batch, state, key))
+        result = self._executor.value_and_grad(arguments, loss_scale, trace)
+        gradients = list(map(as_gradients, params, self._at_owners(split, result.gradients)))
+        return self._value(split, result, params, state), gradients
 
     def evaluate(
-        self, params: Sequence[PyTree], batch: PyTree, *, key: Array | None = None, trace: TracePath = None
+        self,
+        params: Sequence[PyTree],
+        batch: PyTree,
+        *,
+        state: PyTree = None,
+        key: Array | None = None,
+        trace: TracePath = None,
     ) -> PyTree:
-        """The loss, or `(loss, aux)`, from forward passes that keep no activations."""
-        _, arguments = _agreed(lambda: self._call(params, batch, key))
-        loss, aux = self._executor.evaluate(arguments, trace)
-        return (loss, aux) if self._loss.has_aux else loss
+        """The first result of `value_and_grad`, from forward passes that keep no activations."""
+        split, arguments = _agreed(lambda: self._call(params, batch, state, key))
+        return self._value(split, self._executor.evaluate(arguments, trace), params, state)
 
-    def plan_for(self, params: PyTree, batch: PyTree, *, key: Array | None = None) -> AutoPipelinePlan:
+    def plan_for(
+        self, params: PyTree, batch: PyTree, *, state: PyTree = None, key: Array | None = None
+    ) -> AutoPipelinePlan:
         """The cuts, each device's memory and the simulated bubble, to print.
 
         It takes the user's own tree, of arrays or of `ShapeDtypeStruct`s. It compiles the stages, but does
         not run them.
         """
-        plain = as_plain(params)
-        split = _agreed(lambda: self._split_of_whole(plain, batch, key))
+        plain = variables_frozen(as_plain(params))
+        split = _agreed(lambda: self._split_of_whole(plain, batch, state, key))
         pieces = [piece.of(split.shapes.params.avals[piece.leaf]) for piece in split.layout.pieces]
         arguments = split.arguments(pieces, split.shapes.batch.avals, next(iter(split.shapes.key), None))
         with progress("Compiling the stages"):
@@ -172,10 +187,10 @@ class AutoPipeline:
             )
         return self._layout
 
-    def _split_of_whole(self, plain: PyTree, batch: PyTree, key: Array | None) -> CutLoss:
-        form = AbstractTree.of(plain, self._meshes[0])
+    def _split_of_whole(self, plain: PyTree, batch: PyTree, state: PyTree, key: Array | None) -> CutLoss:
+        form = AbstractTree.of(WithState.of(plain, state), self._meshes[0])
         layout = self._layout if self._layout and self._layout.suits(form) else None
-        if layout is None and self._layout and self._layout.read(plain) is not None:
+        if layout is None and self._layout and self._layout.of_params.read(plain) is not None:
             raise ValueError(
                 "These parameters are already placed. Give your own tree, as `gather` returns it."
             )
@@ -184,16 +199,21 @@ class AutoPipeline:
         return self._split(form, batch, key, layout)
 
     def _call(
-        self, params: Sequence[PyTree], batch: PyTree, key: Array | None
+        self, params: Sequence[PyTree], batch: PyTree, state: PyTree, key: Array | None
     ) -> tuple[CutLoss, StageArguments]:
         layout = self._placed_layout()
-        pieces = layout.read(params)
-        if pieces is None or any(piece is None for piece in pieces):
+        pieces = layout.of_params.read(params)
+        if pieces is None or any(unmarked(piece) is None for piece in pieces):
             raise ValueError(
                 f"params must be what `place` returned: a list of {self.schedule.stages} trees, one per "
                 "stage, with the same arrays in each. Call place(params, batch) on your own tree."
             )
-        form = AbstractTree.of(layout.joined(params, _joined_type), self._meshes[0], layout.form.orders)
+        whole = WithState.of(layout.of_params.joined(params, _joined_type), state)
+        form = AbstractTree.of(whole, self._meshes[0], layout.form.orders)
+        if len(form.avals) != len(layout.form.avals) or (state is not None and not layout.suits(form)):
+            raise ValueError("Give `place` and each step a state= with the same arrays, or give neither one.")
+        arrays = partition(whole)[0]
+        pieces += [piece.of(arrays[piece.leaf]) for piece in layout.pieces[len(pieces) :]]
         split = self._split(form, batch, key, layout)
         return split, split.arguments(thaw(pieces), partition(as_plain(batch))[0], key)
 
@@ -218,9 +238,28 @@ class AutoPipeline:
             del self._splits[next(iter(self._splits))]
         return split
 
+    def _value(self, split: CutLoss, result: StepResult, params: Sequence[PyTree], state: PyTree) -> PyTree:
+        """What the caller gets beside the gradients. It also writes the NNX state to `params`."""
+        layout, new = split.layout, split.new_pieces(result)
+        returned = {at: new.pop(at) for at in range(len(layout.of_params.pieces), len(layout.pieces))}
+        for tree, owned, mesh in (
+            zip(params, layout.of_params.owned, self._meshes, strict=True) if new else ()
+        ):
+            pairs = zip(by_path(tree).items(), owned, strict=True)
+            write_variables(
+                tree, {p: put(new[at], type_on(x, mesh).sharding) for (p, x), at in pairs if at in new}
+            )
+        value = (result.loss, result.metrics) if self._loss.has_aux else result.loss
+        if state is None:
+            return value
+        returned = gather(returned) if several() else moved(returned, self._meshes[-1])
+        return value, partition(state)[1].fill(layout.leaves(returned, concatenated))
+
     def _at_owners(self, split: CutLoss, found: Sequence[dict[int, Array]]) -> list[list[Array]]:
         """Each stage's gradients of its own pieces, with those from the other readers of tied ones added."""
         for stage, gradients in enumerate(found):
+            for position in split.carried[stage]:
+                del gradients[position]
             for position, gradient in gradients.items():
                 if (owner := split.layout.owners[position]) != stage:
                     found[owner][position] = added(found[owner][position], gradient, self._meshes[owner])

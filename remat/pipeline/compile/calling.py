@@ -1,4 +1,4 @@
-"""Calling a user's stage or loss, with what it asks to be given."""
+"""Calling a user's function, with what it asks to be given."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ def call_stateless(fun: Function, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
     if call.mutates_state:
         raise ValueError(
             "The function mutates module state, such as batch statistics or a random stream's counter. "
-            "Nodes and pipeline stages are stateless, so the change would be lost. Put the module in "
-            "evaluation mode, or draw random numbers from a `key` keyword."
+            "A node, or the loss of a Pipeline, is stateless, so the change would be lost. Put the module in "
+            "evaluation mode, draw random numbers from a `key` keyword, or make it a pipeline stage's params."
         )
     return call.result(outputs)
 

@@ -21,7 +21,7 @@ class Objective:
     """The last stage gives `terms` arrays that add up over the microbatches, and then its reports.
 
     Attributes:
-        aux: The structure of the metrics.
+        aux: The structure of a pair: the metrics, and the state that is reported with them.
         metrics: Their arrays, from the terms and the reports.
         loss: The loss, from the terms' totals and the reports. None if there is one term, whose total it is.
             The terms' cotangents are otherwise known only at the end, which costs one more forward pass.

@@ -50,8 +50,9 @@ class Microbatch:
 
 
 # `fun(params, x, microbatch)`, where `x` is the result of the stage before, and None for the first. The last
-# stage returns `(terms, reports)`, which an `Objective` makes the loss and the metrics of.
-StageFunction: TypeAlias = Callable[[PyTree, PyTree, Microbatch], PyTree]
+# stage's result is `(terms, reports)`, which an `Objective` makes the loss and the metrics of. Beside its
+# result, a stage returns the new values of the state that it carries.
+StageFunction: TypeAlias = Callable[[PyTree, PyTree, Microbatch], tuple[PyTree, Sequence[Array]]]
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,12 @@ class Inputs:
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    """A stage with all that decides its programs. `kinds` are the kinds of action that it runs."""
+    """A stage with all that decides its programs.
+
+    Attributes:
+        carried: The positions of the parameters that each forward action takes from the one before.
+        kinds: The kinds of action that it runs.
+    """
 
     stage: Stage
     fun: StageFunction
@@ -104,6 +110,7 @@ class Job:
     inputs: Inputs
     x: Tree
     x_wanted: Sequence[bool]
+    carried: Sequence[int]
     rows: int
     total_rows: int
     kinds: str
@@ -111,22 +118,33 @@ class Job:
 
     @property
     def varying(self) -> tuple[ShapeDtypeStruct, ...]:
-        """The types of `x`, and of the ticket: the microbatch's index and its first row."""
-        return (*self.x.shapes, ShapeDtypeStruct((2,), jnp.int32, sharding=replicated(self.mesh)))
+        """The types of `x`, of the carried state, and of the ticket."""
+        return (
+            *self.x.shapes,
+            *self.state,
+            ShapeDtypeStruct((2,), jnp.int32, sharding=replicated(self.mesh)),
+        )
+
+    @property
+    def state(self) -> list[ShapeDtypeStruct]:
+        return [self.inputs.params.shapes[position] for position in self.carried]
 
     @property
     def wanted(self) -> list[bool]:
         """For each argument of `flat`, whether it needs a gradient."""
         params = self.inputs.params
         others = len(self.inputs.shapes) - len(params.shapes)
-        flags = [*wants_gradient(params.shapes, params.static), *[False] * others, *self.x_wanted, False]
+        flags = [*wants_gradient(params.shapes, params.static), *[False] * others, *self.x_wanted]
+        flags += [False] * (len(self.carried) + 1)
         return [flag and self.kinds != "F" for flag in flags]
 
     def flat(self, *arrays: Array) -> list[Array]:
-        """The stage as a function of the arrays of `inputs`, and then those of `varying`."""
+        """From the arrays of `inputs` and `varying`, to those of the stage's result and its new state."""
         trees = (self.inputs.params, self.inputs.batch, self.inputs.extras, self.x)
         supply = iter(arrays)
         params, whole, shared, x = ([next(supply) for _ in tree.shapes] for tree in trees)
+        for position in self.carried:
+            params[position] = next(supply)
         number, start = next(supply)
 
         def rows(start: Array | int, count: int) -> PyTree:
@@ -138,10 +156,10 @@ class Job:
         if key is not None:
             key = jax.random.fold_in(jax.random.fold_in(key, self.index), number)
         microbatch = Microbatch(batch, extras, key, self.rows, number, lambda: rows(0, self.total_rows))
-        result = self.fun(self.inputs.params.static.fill(params), self.x.static.fill(x), microbatch)
+        result, state = self.fun(self.inputs.params.static.fill(params), self.x.static.fill(x), microbatch)
         outputs, static = flattened((result[0], lax.stop_gradient(result[1])) if self.is_last else result)
         self.results.append(static)
-        return outputs
+        return [*outputs, *map(lax.stop_gradient, state)]
 
 
 def flattened(result: PyTree) -> tuple[list[Array], Static]:
@@ -164,7 +182,7 @@ class CompiledStage:
                 job.inputs.shapes,
                 job.varying,
                 job.wanted,
-                seeded=seeded,
+                seeded=None if seeded is None else [*seeded, *[False] * len(job.carried)],
                 halves="I" in job.kinds,
                 prepares=True,
             )
@@ -173,14 +191,15 @@ class CompiledStage:
     @property
     def seeded(self) -> list[bool]:
         """For each output, whether the backward pass takes a cotangent for it."""
-        return [seed is not None for seed in self.passes.seeds]
+        return [seed is not None for seed in self.passes.seeds[: len(self.outputs)]]
 
     @property
     def x_reached(self) -> list[bool]:
         """For each array of `x`, whether it wants a gradient and gets one that is not plainly zero."""
         whole = self.passes.backward["B"]
         zeros = known_zeros(whole.program)
-        return [v in whole.gradients and whole.gradients[v] not in zeros for v in self.passes.varying[:-1]]
+        x = self.passes.varying[: len(self.job.x.shapes)]
+        return [value in whole.gradients and whole.gradients[value] not in zeros for value in x]
 
     @property
     def refusal(self) -> str:
@@ -196,8 +215,10 @@ class CompiledStage:
         self.types = dict(zip(passes.fixed + passes.varying, job.inputs.shapes + job.varying, strict=True))
         self.prepare = MeshProgram(passes.prepare, job.mesh, self.types)
         self.actions = {"F": MeshProgram(passes.forward, job.mesh, self.types)}
-        self.result = Tree(tuple(self.types[value] for value in passes.outputs), job.results[-1])
-        pairs = zip(passes.seeds, self.result.shapes, strict=True)
+        count = job.results[-1].count
+        self.outputs, self.new_state = passes.outputs[:count], passes.outputs[count:]
+        self.result = Tree(tuple(self.types[value] for value in self.outputs), job.results[-1])
+        pairs = zip(passes.seeds[:count], self.result.shapes, strict=True)
         seeds = {seed: shape for seed, shape in pairs if seed is not None}
         self.types |= seeds
         self.seeds, self.seed_shapes = tuple(seeds), tuple(seeds.values())

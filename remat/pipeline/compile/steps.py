@@ -10,7 +10,7 @@ import functools
 import itertools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -51,8 +51,16 @@ class StepSignature:
         return hash((self.sizes, self.trains, tuple(each.batch.shapes for each in self.inputs)))
 
 
-# What the stages run for these shapes, and how their outputs make the loss. It raises if they cannot.
-Divide: TypeAlias = Callable[[PipelineSpec, StepSignature], tuple[Sequence[StageFunction], Objective]]
+class Division(NamedTuple):
+    """What the stages run, which of their parameters they carry as state, and how they make the loss."""
+
+    functions: Sequence[StageFunction]
+    carried: Sequence[Sequence[int]]
+    objective: Objective
+
+
+# It raises if the stages cannot run with these shapes.
+Divide: TypeAlias = Callable[[PipelineSpec, StepSignature], Division]
 
 
 class CompiledStep:
@@ -60,9 +68,10 @@ class CompiledStep:
 
     def __init__(self, layout: PipelineSpec, signature: StepSignature, divide: Divide) -> None:
         self.layout, self.signature = layout, signature
-        self._functions, self.objective = divide(layout, signature)
+        self._functions, self._carried, self.objective = divide(layout, signature)
         sizes = signature.sizes
         self.order = _order(layout.schedule, len(sizes), signature.trains)
+        self._check_order_of_state()
         chains = {rows: self._chain(rows) for rows in dict.fromkeys(sizes)}
         self.stages = [chains[rows] for rows in sizes]
         self.variants = list(chains.values())
@@ -95,6 +104,15 @@ class CompiledStep:
         for chain in self.variants:
             chain[:] = (new if stage is old else stage for stage in chain)
 
+    def _check_order_of_state(self) -> None:
+        for index in itertools.compress(itertools.count(), self._carried):
+            forwards = [action for action in self.order if action.stage == index and action.kind == "F"]
+            if pair := next(((a, b) for a, b in itertools.pairwise(forwards) if a > b), None):
+                raise ValueError(
+                    f"The schedule runs {pair[0]} before {pair[1]}, but stage {index} hands its state from "
+                    "each microbatch to the next. Put its forward actions in order."
+                )
+
     def _chain(self, rows: int) -> list[CompiledStage]:
         chain: list[CompiledStage] = []
         x, wanted = Tree((), partition(None)[1]), list[bool]()
@@ -115,6 +133,7 @@ class CompiledStep:
             inputs=self.signature.inputs[index],
             x=Tree(tuple(type_on(shape, mesh) for shape in x.shapes), x.static),
             x_wanted=wanted,
+            carried=self._carried[index],
             rows=rows,
             total_rows=sum(self.signature.sizes),
             kinds="".join(sorted({action.kind for action in self.order if action.stage == index})),

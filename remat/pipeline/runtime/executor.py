@@ -7,6 +7,7 @@ import itertools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +20,7 @@ from remat._units import Share, Size, parse_budget
 from remat.pipeline import hosts
 from remat.pipeline.batches import count_rows, microbatch_sizes, named_arrays, row_unit
 from remat.pipeline.compile.stages import Inputs, Stage, Tree
+from remat.pipeline.compile.state import StateChanges, variables_thawed
 from remat.pipeline.compile.steps import CompiledStep, Divide, PipelineSpec, StepSignature
 from remat.pipeline.devices import is_local, keep_freed_memory, moved, put, type_on, without_mesh
 from remat.pipeline.memory import budgets
@@ -53,6 +55,16 @@ class StageArguments:
         return self.params[index], self.batches[index], (self.extras and self.extras[index], self.key)
 
 
+class StepResult(NamedTuple):
+    """`reported` and `carried` are changes of state. See `compile.state`."""
+
+    loss: Array
+    metrics: PyTree
+    reported: PyTree
+    carried: list[StateChanges]
+    gradients: Sequence[PyTree] = ()
+
+
 class Executor:
     """Runs stages in the order of `schedule`, each on the mesh of its rank. See `devices.arrange`."""
 
@@ -71,11 +83,23 @@ class Executor:
         self.layout = PipelineSpec(tuple(map(Stage, names)), schedule, by_stage)
         self._step_for = functools.lru_cache(_STEPS_KEPT)(functools.partial(_compile, self.layout, divide))
 
+    def check_lists(self, **lists: Sequence[PyTree]) -> None:
+        """Raises unless each has an entry per stage. Other processes learn of that in their exchange."""
+        stages = len(self.layout.stages)
+        for name, trees in lists.items():
+            if not (is_list := isinstance(trees, list | tuple)) or len(trees) != stages:
+                found = f"has {len(trees)}" if is_list else f"is a {type(trees).__name__}"
+                hosts.fail(
+                    ValueError(
+                        f"{name} must be a list with one pytree for each of the {stages} stages, but it "
+                        f"{found}. Give None for a stage that has none."
+                    )
+                )
+
     def place(self, params: Sequence[PyTree]) -> list[PyTree]:
         """Each stage's tree on that stage's devices."""
-        hosts.agreed(
-            lambda: self._check_params(params), lambda _: self._describe("place", StageArguments(params, ()))
-        )
+        self.check_lists(params=params)
+        hosts.agreed(lambda: None, lambda _: self._describe("place", StageArguments(params, ())))
         return [moved(tree, mesh) for tree, mesh in zip(params, self.layout.meshes, strict=True)]
 
     @without_mesh("A pipeline")
@@ -87,18 +111,16 @@ class Executor:
         return budgets.plan_of(self.compiled(arguments))
 
     @without_mesh("A pipeline")
-    def evaluate(self, arguments: StageArguments, trace: TracePath) -> tuple[Array, PyTree]:
-        """The loss and the metrics."""
+    def evaluate(self, arguments: StageArguments, trace: TracePath) -> StepResult:
         budget = None if isinstance(self._budget, Share) else self._budget  # A share is of a training step.
         step, _ = self._compiled(arguments, False, budget, f"evaluate, traced: {trace is not None}")
-        loss, metrics, _ = StepRun(step, _fixed(step, arguments), (), trace).finish()
-        return loss, step.objective.aux.fill(metrics)
+        run = StepRun(step, _fixed(step, arguments), (), trace)
+        loss, metrics, _ = run.finish()
+        aux, reported = step.objective.aux.fill(metrics)
+        return StepResult(loss, aux, reported, run.changes())
 
     @without_mesh("A pipeline")
-    def value_and_grad(
-        self, arguments: StageArguments, loss_scale: Scaler, trace: TracePath
-    ) -> tuple[Array, PyTree, list[PyTree]]:
-        """The loss, the metrics and each stage's gradients."""
+    def value_and_grad(self, arguments: StageArguments, loss_scale: Scaler, trace: TracePath) -> StepResult:
         read_scale = functools.cache(functools.partial(checked_scale, loss_scale))
         call = f"value_and_grad, traced: {trace is not None}"
         step, limit = self._compiled(arguments, True, self._budget, call, read_scale)
@@ -122,7 +144,8 @@ class Executor:
         for index, inputs in enumerate(step.signature.inputs):
             params = inputs.params.static.fill(fixed[index][: len(inputs.params.shapes)])
             gradients.append(as_gradients(params, run.gradients(index, factor)))
-        return loss, step.objective.aux.fill(metrics), gradients
+        aux, reported = step.objective.aux.fill(metrics)
+        return StepResult(loss, aux, reported, run.changes(), gradients)
 
     def _compiled(
         self,
@@ -140,7 +163,6 @@ class Executor:
         return self._step_for(signature, budget)
 
     def _signature(self, arguments: StageArguments, trains: bool) -> StepSignature:
-        self._check_params(arguments.params)
         inputs = tuple(
             Inputs(*(Tree.of(tree, functools.partial(type_on, mesh=mesh)) for tree in arguments.of_stage(i)))
             for i, mesh in enumerate(self.layout.meshes)
@@ -148,15 +170,6 @@ class Executor:
         unit = row_unit([shape for each in inputs for shape in each.batch.shapes])
         sizes = microbatch_sizes(count_rows(arguments.batches), self.layout.schedule.microbatches, unit)
         return StepSignature(inputs, sizes, trains, context())
-
-    def _check_params(self, params: Sequence[PyTree]) -> None:
-        stages, is_list = len(self.layout.stages), isinstance(params, list | tuple)
-        if not is_list or len(params) != stages:
-            found = f"has {len(params)}" if is_list else f"is a {type(params).__name__}"
-            raise ValueError(
-                f"params must be a list with one pytree for each of the {stages} stages, but it {found}. "
-                "Give None for a stage that has no parameters."
-            )
 
     def _describe(self, call: str, arguments: StageArguments) -> list[str]:
         """The step, on each of the topics that processes must agree on."""
@@ -207,7 +220,7 @@ def gather(tree: PyTree) -> PyTree:
         return hosts.on_every_host(leaf)
 
     hosts.agreed(lambda: None, lambda _: ["gather", "", "", _describe_tree(tree)])
-    return jax.tree.map(to_host, tree)
+    return variables_thawed(jax.tree.map(to_host, tree))
 
 
 def _describe_tree(tree: PyTree) -> str:

@@ -21,7 +21,7 @@ def as_gradients(params: PyTree, gradients: Iterable[Array]) -> PyTree:
 
     def gradient(leaf: PyTree) -> PyTree:
         if is_frozen(leaf):
-            return Frozen(jnp.zeros_like(leaf.value)) if is_inexact(leaf.value) else None
+            return Frozen(jnp.zeros_like(leaf.value) if is_inexact(leaf.value) else None)
         return next(supply) if is_inexact(leaf) else None
 
     return jax.tree.map(gradient, params, is_leaf=is_frozen)
@@ -34,7 +34,7 @@ def added(total: Array, gradient: Array, mesh: Mesh) -> Array:
 
 
 def added_over_ties(params: PyTree, gradients: PyTree) -> PyTree:
-    """The gradients of the hollow form of `params`, from those that have one for each place of a variable.
+    """The gradients of the hollow form of `params`, from those that have one for each stage of a variable.
 
     Each total is on the devices of the variable's first place.
     """
@@ -46,9 +46,13 @@ def added_over_ties(params: PyTree, gradients: PyTree) -> PyTree:
         for path, gradient in found.items():
             if (origin := ties.origin(path)) != path and is_inexact(gradient):
                 found[origin] = added(found[origin], gradient, found[origin].sharding.mesh)
-    marks = dict(jax.tree.leaves_with_path(params, lambda node: is_entry(node) or isinstance(node, Tie)))
+    marks = dict(jax.tree.leaves_with_path(params, _is_entry_or_tie))
 
     def total(path: KeyPath, _: PyTree) -> PyTree:
         return marks[path] if isinstance(marks.get(path), Tie) else found[path]
 
-    return jax.tree.map_with_path(total, gradients, is_leaf=is_entry)
+    return jax.tree.map_with_path(total, gradients, is_leaf=_is_entry_or_tie)
+
+
+def _is_entry_or_tie(node: PyTree) -> bool:
+    return is_entry(node) or isinstance(node, Tie)

@@ -19,17 +19,16 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
-from jax import ShapeDtypeStruct, lax
+from jax import ShapeDtypeStruct
 from jax.sharding import AxisType, Mesh
 
 from remat._types import Array, Aval, Function, PyTree
-from remat.graph.ir import Graph, Op, Value, flatten
-from remat.graph.primitives import Kind
-from remat.graph.toolkit import bodies_of
+from remat.graph.ir import Graph, Value, flatten
 from remat.pipeline.compile.executables import MeshProgram
 from remat.pipeline.compile.passes.cutting import program
 from remat.pipeline.compile.stages import Tree
 from remat.pipeline.devices import is_local, put, stand_in, type_on
+from remat.pipeline.runtime.branches import with_conditionals, with_guards, without_conditionals
 from remat.trees.partition import Static, by_path, partition
 from remat.trees.ties import KeyPath
 
@@ -65,8 +64,7 @@ class MpmdFunction:
     """
 
     def __init__(self, fun: Function, default: Mesh, view: TreeView, arguments: Tree) -> None:
-        graph, self._result = _traced(lambda *args: view.call(fun, args), arguments)
-        graph = view.simplified(graph)
+        graph, self._result = _traced(lambda *args: view.call(fun, args), arguments, view)
         self._inputs = graph.inputs
         results = self._result.fill(_plain(graph.avals[value]) for value in graph.outputs)
         self._targets = _targets(results, view.owners(arguments.types[0]), default)
@@ -78,7 +76,7 @@ class MpmdFunction:
         self._executables: list[tuple[_Home, dict[Value, ShapeDtypeStruct], MeshProgram]] = []
         for home, part in _programs(graph, homes, self._outputs).items():
             own = {value: type_on(types[value], home.mesh) for value in part.inputs}
-            self._executables.append((home, own, MeshProgram(part, home.mesh, own)))
+            self._executables.append((home, own, MeshProgram(with_conditionals(part), home.mesh, own)))
             types |= {value: own[value] for value in part.outputs}
 
     def run(self, arrays: Sequence[Array]) -> PyTree:
@@ -94,25 +92,11 @@ class MpmdFunction:
         return self._result.fill(put(made[output], target.sharding) for output, target in pairs)
 
 
-def _traced(fun: Function, arguments: Tree) -> tuple[Graph, Static]:
+def _traced(fun: Function, arguments: Tree, view: TreeView) -> tuple[Graph, Static]:
     types = [_plain(shape) for shape in arguments.shapes]
     trace = jax.make_jaxpr(lambda arrays: partition(fun(*arguments.static.fill(arrays))), return_shape=True)
     jaxpr, (_, result) = trace(types)
-    return flatten(jax.make_jaxpr(lambda *arrays: flatten(jaxpr)(*arrays, apply=_selected))(*types)), result
-
-
-def _selected(op: Op, operands: list[Array]) -> list[Array]:
-    """A conditional as all of its branches and a choice, since one op over all leaves could not be divided.
-
-    No derivative is taken of the result, so what only steers derivatives goes too.
-    """
-    if op.name == "stop_gradient":
-        return operands
-    is_choice = op.name == "cond" and not op.has_side_effects and not op.params.get("branches_platforms")
-    if not is_choice and not op.is_a(Kind.CUSTOM_RULE):
-        return op.bind(*operands)
-    ran = [flatten(b.jaxpr)(*(operands[port] for port in b.inputs), apply=_selected) for b in bodies_of(op)]
-    return [lax.select_n(operands[0], *cases) for cases in zip(*ran, strict=True)] if is_choice else ran[0]
+    return with_guards(view.simplified(without_conditionals(flatten(jaxpr), types)), result.count), result
 
 
 def _homes(graph: Graph, inputs: Mapping[Value, Mesh]) -> dict[Value, _Home]:

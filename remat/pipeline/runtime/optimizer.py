@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
+from types import UnionType
 from typing import TYPE_CHECKING, NamedTuple
 
 import jax
@@ -12,9 +14,12 @@ from jax import ShapeDtypeStruct
 from jax.sharding import Mesh
 
 from remat._types import Array, Function, PyTree
+from remat.graph.ir import flatten
+from remat.graph.toolkit import reached
 from remat.pipeline import hosts
 from remat.pipeline.batches import named_arrays
 from remat.pipeline.compile.stages import Tree
+from remat.pipeline.compile.state import variables_frozen
 from remat.pipeline.devices import type_on, without_mesh
 from remat.pipeline.runtime.mpmd import MpmdFunction, TreeView
 from remat.trees.marks import Frozen, is_frozen, is_inexact, unmarked
@@ -47,9 +52,14 @@ def across_stages(
         )
     tx = optax.with_extra_args_support(tx)
 
+    def started(params: PyTree) -> PyTree:
+        return tx.init(params if _reads_frozen(tx.init, params) else _without_frozen(params))
+
     def changed(gradients: PyTree, state: PyTree, params: PyTree, extras: PyTree) -> PyTree:
-        updates, state = tx.update(gradients, state, params, **extras)
-        return _Stepped(jax.tree.map(_still_if_frozen, updates, is_leaf=is_frozen), state)
+        holds_frozen = any(partition(state)[1].frozen)
+        seen, params = (gradients, params) if holds_frozen else _without_frozen((gradients, params))
+        updates, state = tx.update(seen, state, params, **extras)
+        return _Stepped(jax.tree.map(_still_if_frozen, gradients, updates, is_leaf=is_frozen), state)
 
     by_devices = {frozenset(mesh.devices.flat): mesh for mesh in dict.fromkeys(meshes)}
     divided = functools.lru_cache(maxsize=16)(MpmdFunction)
@@ -59,6 +69,7 @@ def across_stages(
         return type_on(array, by_devices.get(devices, meshes[0]))
 
     def run(name: str, fun: Function, *args: PyTree) -> PyTree:
+        args = variables_frozen(args)
         with without_mesh("A pipeline's optimizer"):
             programs = hosts.agreed(
                 lambda: divided(fun, meshes[0], view(), Tree.of(args, type_of)),
@@ -67,10 +78,11 @@ def across_stages(
             return programs.run(partition(args)[0])
 
     def init(params: PyTree) -> PyTree:
-        return run("init", tx.init, _floating(params))
+        return run("init", started, _floating(params))
 
     def update(updates: PyTree, state: PyTree, params: PyTree = None, **extras: PyTree) -> PyTree:
-        numbers = jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, float) else x, extras)
+        # As arrays, so that a new value, such as one put in `state.hyperparams`, needs no new program.
+        state, numbers = _as_arrays(state, int | float), _as_arrays(extras, float)
         return tuple(run("update", changed, updates, state, _floating(params), numbers))
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -80,10 +92,28 @@ def _floating(params: PyTree) -> PyTree:
     """`params` with None for the leaves that never get a gradient, which is the gradients' structure."""
 
     def kept(leaf: PyTree) -> PyTree:
-        return leaf if is_inexact(unmarked(leaf)) else None
+        return leaf if is_inexact(unmarked(leaf)) else Frozen(None) if is_frozen(leaf) else None
 
-    return jax.tree.map(kept, hollowed(params), is_leaf=is_frozen)
+    return jax.tree.map(kept, variables_frozen(hollowed(params)), is_leaf=is_frozen)
 
 
-def _still_if_frozen(update: PyTree) -> PyTree:
-    return Frozen(jnp.zeros_like(update.value)) if is_frozen(update) else update
+def _as_arrays(tree: PyTree, kinds: type | UnionType) -> PyTree:
+    return jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, kinds) else x, tree, is_leaf=is_frozen)
+
+
+def _without_frozen(tree: PyTree) -> PyTree:
+    """An optimizer keeps no moments for an empty mark, and masks and labels still fit it."""
+    return jax.tree.map(lambda leaf: Frozen(None) if is_frozen(leaf) else leaf, tree, is_leaf=is_frozen)
+
+
+def _reads_frozen(init: Function, params: PyTree) -> bool:
+    """Whether the state is made of the frozen parameters' values, as an average of the model is."""
+    arrays, static = partition(params)
+    if not any(static.frozen):
+        return False
+    graph = flatten(jax.make_jaxpr(lambda *xs: partition(init(static.fill(xs)))[0])(*arrays))
+    return not reached(graph.ops, itertools.compress(graph.inputs, static.frozen)).isdisjoint(graph.outputs)
+
+
+def _still_if_frozen(gradient: PyTree, update: PyTree) -> PyTree:
+    return jax.tree.map(jnp.zeros_like, gradient) if is_frozen(gradient) else update

@@ -22,6 +22,7 @@ from remat.graph.ir import Env
 from remat.pipeline import hosts
 from remat.pipeline.compile.executables import Issued
 from remat.pipeline.compile.stages import CompiledStage, located
+from remat.pipeline.compile.state import StateChanges
 from remat.pipeline.compile.steps import CompiledStep
 from remat.pipeline.devices import is_local, moved, processes_of, put, stand_in
 from remat.pipeline.runtime.recording import Recorder, TracePath
@@ -52,6 +53,7 @@ class StepRun:
         self._totals: dict[int, list[Array]] = {}
         self._outputs: dict[int, list[Array]] = {}
         self._error: Exception | None = None
+        self._state = [[fixed[s.job.index][position] for position in s.job.carried] for s in step.stages[0]]
 
     def finish(self) -> tuple[Array, list[Array], list[Array]]:
         """Issue every action. Returns the loss, the metrics, and the loss's slope by each of its terms."""
@@ -80,6 +82,13 @@ class StepRun:
         if not totals.shapes or (factor is None and not totals.is_narrow):
             return self._totals.pop(index)
         return list(totals.finish(self._totals.pop(index), moved(factor, self._step.layout.meshes[index])))
+
+    def changes(self) -> list[StateChanges]:
+        """The state that each stage carried, as its last microbatch left it."""
+        jobs = (stage.job for stage in self._step.stages[0])
+        return [
+            dict(zip(job.carried, state, strict=True)) for job, state in zip(jobs, self._state, strict=True)
+        ]
 
     def _issue_all(self) -> None:
         for action in self._step.order:
@@ -113,12 +122,16 @@ class StepRun:
         return results
 
     def _forward(self, stage: CompiledStage, action: Action, x: Sequence[Array]) -> Issued:
-        passes = stage.passes
+        passes, index = stage.passes, action.stage
         ticket = self._step.tickets[stage.job.mesh][action.microbatch]
-        env = self._shared_by(stage) | dict(zip(passes.varying, (*x, ticket), strict=True))
+        env = self._shared_by(stage) | dict(
+            zip(passes.varying, (*x, *self._state[index], ticket), strict=True)
+        )
         _, done = stage.actions["F"](env, {})
-        self._held[action.stage, action.microbatch] = {value: env[value] for value in passes.kept}
-        return [env[value] for value in passes.outputs], done
+        pairs = zip(stage.new_state, stage.job.state, strict=True)
+        self._state[index] = [put(env[value], shape.sharding) for value, shape in pairs]
+        self._held[index, action.microbatch] = {value: env[value] for value in passes.kept}
+        return [env[value] for value in stage.outputs], done
 
     def _backward(self, stage: CompiledStage, action: Action, seeds: Sequence[Array]) -> Issued:
         index, kind, microbatch = action

@@ -140,11 +140,6 @@ def test_an_nnx_model_with_a_shared_layer():
     assert_trees_close(gradients.first.kernel.get_value(), expected["first"]["kernel"].get_value())
 
 
-def test_a_model_that_mutates_state_is_refused():
-    with pytest.raises(ValueError, match="mutates"):
-        pipeline(lambda model, x: model(x).mean()).place(nnx.BatchNorm(WIDTH, rngs=nnx.Rngs(0)), X)
-
-
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_stages_on_sub_meshes(axis_type):
     mesh = Mesh(np.reshape(jax.devices(), (2, 2, 2)), ("stage", "data", "model"), axis_types=(axis_type,) * 3)

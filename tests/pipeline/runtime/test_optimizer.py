@@ -8,7 +8,7 @@ import remat
 from remat import Pipeline
 from remat.pipeline.runtime import mpmd
 from tests.helpers import assert_trees_close
-from tests.pipeline.models import layer, layer_params, squared_error
+from tests.pipeline.models import batch, layer, layer_params, squared_error
 
 PIPE = Pipeline([layer] * 2, squared_error, microbatches=2)
 CLIPPED_ADAMW = optax.chain(optax.clip_by_global_norm(0.5), optax.adamw(optax.linear_schedule(0.1, 0, 5)))
@@ -53,6 +53,62 @@ def test_frozen_parameters_do_not_decay_and_other_leaves_are_left_out():
     tx = PIPE.optimizer(optax.adamw(1.0, weight_decay=0.5))
     updates, _ = tx.update(grads, tx.init(params), params)
     assert [own["w"].tolist() for own in updates] == [[-0.5, -0.5], [0, 0]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["cut", "auto"])
+def test_a_branch_that_is_not_taken_does_not_run(how):
+    """A loop that never ends, unless it is the step for it, stands for work that is due every few steps."""
+
+    def update(updates, step, _):
+        def costly(u):
+            return jax.lax.while_loop(lambda c: c[0] % 3 != 0, lambda c: (c[0] + 3, 2 * c[1]), (step, u))[1]
+
+        def refreshed(updates):
+            return jax.tree.map(lambda u: costly(jnp.sort(u)) / optax.tree.norm(updates), updates)
+
+        return jax.lax.cond(step % 3 == 0, refreshed, lambda updates: updates, updates), step + 1
+
+    def loss(params, x):
+        return jax.lax.scan(lambda x, own: (layer(own, x), None), x, params)[0].mean()
+
+    plain, params = optax.GradientTransformation(lambda _: jnp.array(0), update), layer_params(2)
+    if how == "cut":
+        pipe, placed = PIPE, PIPE.place(params)
+    else:
+        pipe = remat.auto_pipeline(loss, devices=jax.devices()[:2], microbatches=2)
+        placed = pipe.place(params := jax.tree.map(lambda *xs: np.stack(xs), *params), batch()[0])
+    tx = pipe.optimizer(plain)
+    state = tx.init(placed)
+    for step in range(2):
+        updates, state = tx.update(placed, state)
+        assert_trees_close(pipe.gather(updates), jax.jit(update)(params, step, None)[0])
+
+
+@pytest.mark.slow
+def test_a_new_hyperparameter_compiles_nothing(compiles):
+    tx, params = PIPE.optimizer(optax.inject_hyperparams(optax.sgd)(1.0)), PIPE.place(layer_params(2))
+    state, counts = tx.init(params), []
+    for rate in (0.5, 0.25, 0.125, 2.0):
+        state.hyperparams["learning_rate"] = rate
+        updates, state = tx.update(params, state)
+        counts.append(len(compiles))
+        assert_trees_close(updates, jax.tree.map(lambda p, rate=rate: -rate * p, layer_params(2)))
+    assert counts[1] == counts[-1]
+
+
+@pytest.mark.slow
+def test_frozen_parameters_get_no_moments_but_stay_in_a_copy_of_the_model():
+    params = [remat.frozen(layer_params(1)[0]), layer_params(1)[0]]
+    placed, matrices = PIPE.place(params), jax.tree.map(lambda p: p.ndim > 1, params)
+    plain = optax.adamw(0.1, weight_decay=0.5, mask=matrices)
+    tx = PIPE.optimizer(plain)
+    updates, state = tx.update(placed, tx.init(placed), placed)
+    assert sum(x.size for x in jax.tree.leaves(state)) == 1 + 2 * sum(p.size for p in params[1].values())
+    assert_trees_close(updates[1], plain.update(params, plain.init(params), params)[0][1])
+    tx = PIPE.optimizer(optax.contrib.schedule_free_sgd(0.1))
+    grads = PIPE.value_and_grad(placed, *batch())[1]
+    assert_trees_close(tx.update(grads, tx.init(placed), placed)[1].z[0], params[0])
 
 
 def test_misuse_is_named():

@@ -15,6 +15,7 @@ from jax import ShapeDtypeStruct
 from jax.sharding import Mesh, NamedSharding
 
 from remat._types import Array, PyTree
+from remat.pipeline.compile.state import WithState, without_state
 from remat.pipeline.devices import type_on
 from remat.trees import nnx
 from remat.trees.containers import KeyOrders, key_orders, reordered
@@ -49,6 +50,8 @@ def as_plain(tree: PyTree) -> PyTree:
 
 
 def from_plain(tree: PyTree) -> PyTree:
+    if isinstance(tree, WithState):
+        return WithState(from_plain(tree.params), tree.state)
     if not isinstance(tree, UnpackedModules):
         return tree
     roots, graphdef, paths = tree.graph
@@ -71,6 +74,11 @@ class AbstractTree:
     @cached_property
     def paths(self) -> list[str]:
         return ["".join(map(str, path)) for path in array_paths(self.static.fill(self.avals))]
+
+    def without_state(self) -> AbstractTree:
+        params = without_state(self.static.fill(self.avals))
+        avals, static = partition(params)
+        return AbstractTree(static, self.avals[: len(avals)], self.orders[: len(key_orders(params))])
 
     def fill(self, arrays: Sequence[Array]) -> PyTree:
         """The user's tree, without frozen marks: they decide what is differentiated, not what is traced."""

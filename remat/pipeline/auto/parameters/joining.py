@@ -50,9 +50,9 @@ class OwnTree(TreeView):
     layout: Ownership
 
     def call(self, fun: Function, args: Sequence[PyTree]) -> PyTree:
-        result = fun(*self._whole(args, lambda placed: _Joined(self.layout, placed, _concatenated).tree))
+        result = fun(*self._whole(args, lambda placed: _Joined(self.layout, placed, concatenated).tree))
         placed = self._first_placed(args)
-        return result if placed is None else _Joined(self.layout, placed, _concatenated).divided(result)
+        return result if placed is None else _Joined(self.layout, placed, concatenated).divided(result)
 
     def simplified(self, graph: Graph) -> Graph:
         return in_parts(graph)
@@ -70,12 +70,12 @@ class OwnTree(TreeView):
     def gathered(self, tree: PyTree) -> PyTree:
         """A tree of NumPy arrays, with all that was placed or cut in it put together."""
         layout = self.layout
-        return tied(self._whole(tree, lambda placed: _own(layout, layout.joined(placed, _concatenated))))
+        return tied(self._whole(tree, lambda placed: _own(layout, layout.joined(placed, concatenated))))
 
     def _whole(self, tree: PyTree, joined: Function) -> PyTree:
         def whole(node: PyTree) -> PyTree:
             if isinstance(node, RowParts):
-                return jax.tree.map(lambda *parts: _concatenated(parts, node.axis), *node.parts)
+                return jax.tree.map(lambda *parts: concatenated(parts, node.axis), *node.parts)
             return joined(node) if self._is_placed(node) else node
 
         return jax.tree.map(
@@ -146,7 +146,7 @@ def _own(layout: Ownership, plain: PyTree) -> PyTree:
     return from_plain(reordered(plain, layout.form.orders))
 
 
-def _concatenated(parts: Sequence[Array], axis: int) -> Array | np.ndarray:
+def concatenated(parts: Sequence[Array], axis: int) -> Array | np.ndarray:
     if len(parts) == 1:
         return parts[0]
     return np.concatenate(parts, axis) if isinstance(parts[0], np.ndarray) else lax.concatenate(parts, axis)

@@ -69,6 +69,13 @@ class Ownership:
         stages = range(len(self.marks) + 1)
         return [[i for i, owner in enumerate(self.owners) if owner == stage] for stage in stages]
 
+    @cached_property
+    def of_params(self) -> Ownership:
+        """This without any state that comes as a value. That is not placed, but divided for each step."""
+        form = self.form.without_state()
+        slicings = {leaf: slicing for leaf, slicing in self.slicings.items() if leaf < len(form.avals)}
+        return Ownership(form, slicings, self.owners[: len([*pieces_of(form, slicings)])], self.marks)
+
     def suits(self, form: AbstractTree) -> bool:
         """Whether `form` has the same arrays as ours, whatever their dtypes and its other leaves."""
         shapes = ([aval.shape for aval in each.avals] for each in (form, self.form))
@@ -84,7 +91,7 @@ class Ownership:
         slots, treedef = _slots(tree)
         trees = []
         for owned in self.owned:
-            own = [None if is_array(unmarked(slot)) else slot for slot in slots]
+            own = [None if is_array(slot) or is_frozen(slot) else slot for slot in slots]
             for piece in (self.pieces[position] for position in owned):
                 index = self._slot_of[piece.leaf]
                 own[index] = jax.tree.map(piece.of, slots[index])
@@ -100,20 +107,25 @@ class Ownership:
             return None
         homes = zip(self.pieces, self.owners, strict=True)
         found = [stages[stage][self._slot_of[piece.leaf]] for piece, stage in homes]
-        pairs = zip(found, self._types, strict=True)
+        pairs = zip(arrays := list(map(unmarked, found)), self._types, strict=True)
         is_right = all(leaf is None or getattr(leaf, "shape", None) == aval.shape for leaf, aval in pairs)
         count = sum(is_array(unmarked(slot)) for slots in stages for slot in slots)
-        return found if is_right and count == sum(leaf is not None for leaf in found) else None
+        return found if is_right and count == sum(leaf is not None for leaf in arrays) else None
 
     def joined(self, trees: Sequence[PyTree], join: Join) -> PyTree:
         """The one tree of which `trees` are the stages. `join(parts, axis)` puts a leaf together."""
         found = self.read(trees)
         assert found is not None
         slots, treedef = _slots(trees[0])
-        for leaf, group in itertools.groupby(zip(self.pieces, found, strict=True), lambda pair: pair[0].leaf):
-            pieces, parts = zip(*group, strict=True)
-            slots[self._slot_of[leaf]] = jax.tree.map(lambda *xs, axis=pieces[0].axis: join(xs, axis), *parts)
+        for index, leaf in zip(self._slot_of, self.leaves(dict(enumerate(found)), join), strict=True):
+            slots[index] = leaf
         return treedef.unflatten(slots)
+
+    def leaves(self, found: Mapping[int, PyTree], join: Join) -> Iterator[PyTree]:
+        """The arrays that these pieces make up. They go by position, and in order."""
+        for _, group in itertools.groupby(found, lambda position: self.pieces[position].leaf):
+            axis = self.pieces[(positions := list(group))[0]].axis
+            yield jax.tree.map(lambda *parts, axis=axis: join(parts, axis), *map(found.get, positions))
 
     @cached_property
     def _types(self) -> list[ArrayOrType]:

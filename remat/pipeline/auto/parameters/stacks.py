@@ -96,10 +96,17 @@ def _rows_taken(op: Op) -> tuple[int, range] | None:
 
 
 def unstacked(
-    graph: Graph, slicings: Mapping[int, Slicing], data: Collection[Value], active: Collection[Value]
+    graph: Graph,
+    slicings: Mapping[int, Slicing],
+    data: Collection[Value],
+    active: Collection[Value],
+    carried: Sequence[int] = (),
 ) -> Graph:
-    """`graph` with an input for each part of the inputs in `slicings`. `active` values are differentiated."""
-    return _Unstacker(graph, data, active).rewrite(slicings)
+    """`graph` with an input for each part of the inputs in `slicings`. `active` values are differentiated.
+
+    Its last outputs are the new values of the `carried` inputs, and come in the same parts as those.
+    """
+    return _Unstacker(graph, data, active).rewrite(slicings, carried=carried)
 
 
 def in_parts(graph: Graph) -> Graph:
@@ -119,8 +126,11 @@ class _Unstacker:
         self.builder = Builder()
         self.names = self.builder.adopt(graph)
         self.stacks: dict[Value, _Parted] = {}
+        self.ys: dict[Value, _Parted] = {}  # Those of the scans that were cut. They exist whole too.
 
-    def rewrite(self, slicings: Mapping[int, Slicing], joins: Collection[Value] = ()) -> Graph:
+    def rewrite(
+        self, slicings: Mapping[int, Slicing], joins: Collection[Value] = (), carried: Sequence[int] = ()
+    ) -> Graph:
         inputs = [
             part for i, value in enumerate(self.graph.inputs) for part in self._input(value, slicings.get(i))
         ]
@@ -130,7 +140,14 @@ class _Unstacker:
             elif self.stacks.keys().isdisjoint(op.inputs) or not self._by_parts(op):
                 results = self.builder.append(op, [self._whole(value, op) for value in op.inputs])
                 self.names.update(zip(op.outputs, results, strict=True))
-        return self.builder.finish(inputs, [self._whole(value, None) for value in self.graph.outputs])
+        cuts = [*[None] * (len(self.graph.outputs) - len(carried)), *map(slicings.get, carried)]
+        outputs = itertools.chain(*map(self._output, self.graph.outputs, cuts))
+        return self.builder.finish(inputs, list(outputs))
+
+    def _output(self, value: Value, slicing: Slicing | None) -> list[Value]:
+        if slicing is None:
+            return [self._whole(value, None)]
+        return [self._rows(value, Cut(slicing.axis), *span, None) for span in slicing.spans()]
 
     def _input(self, value: Value, slicing: Slicing | None) -> tuple[Value, ...]:
         aval = self.graph.avals[value]
@@ -211,13 +228,15 @@ class _Unstacker:
             shorter = functools.partial(replace(op, callers=()).bind, length=stop - start)
             results = self.builder.call(shorter, *fixed, *carry, *xs, beside=op)
             carry, ys[start] = results[:carries], results[carries:]
-        columns = zip(*(ys[start] for start, _ in spans), strict=True)
+        columns = list(zip(*(ys[start] for start, _ in spans), strict=True))
+        edges = (0, *(stop for _, stop in spans))
+        self.ys |= {v: _Parted(Cut(0), edges, c) for v, c in zip(op.outputs[carries:], columns, strict=True)}
         self.names.update(zip(op.outputs, [*carry, *(self._joined(c, 0, op) for c in columns)], strict=True))
         return True
 
-    def _rows(self, value: Value, cut: Cut, start: int, stop: int, op: Op) -> Value:
+    def _rows(self, value: Value, cut: Cut, start: int, stop: int, op: Op | None) -> Value:
         """Rows `start` to `stop` of any value, made from only the parts that hold them."""
-        stack = self.stacks.get(value)
+        stack = self.stacks.get(value) or self.ys.get(value)
         if stack is None or stack.cut != cut:
             rows = cut.rows(self.graph.avals[value].shape)
             stack = _Parted(cut, (0, len(rows)), (self._whole(value, op),))

@@ -36,12 +36,14 @@ class Roles(NamedTuple):
         batch: The arrays of the batch, scalars included.
         known: Those of them that the stage with the loss can read whole.
         keys: The keys that each microbatch has its own of.
+        streams: The keys among the frozen parameters, of which each microbatch can be given its own.
     """
 
     trained: Sequence[int]
     batch: Sequence[int]
     known: Sequence[int]
     keys: Sequence[int]
+    streams: Sequence[int]
 
 
 # A graph whose outputs are the loss's terms and then the metrics' arrays, and the metrics' structure.
@@ -59,6 +61,7 @@ class Microbatched:
             gives what `objective` reads.
         totals: From the whole batch's `known` arrays to the totals.
         folded: Which of the batch's arrays are keys that must differ from one microbatch to the next.
+        streams: The same for the roles' `streams`, by their positions among the inputs.
         unrolled: The lines whose scans, shard_maps and conds the traces have opened.
     """
 
@@ -66,6 +69,7 @@ class Microbatched:
     totals: Graph
     objective: Objective
     folded: Collection[int]
+    streams: Collection[int] = ()
     unrolled: frozenset[Source] = frozenset()
 
     def with_own_keys(
@@ -93,7 +97,8 @@ def microbatched(trace: Tracer, sizes: Sequence[int], roles: Roles, reduction: R
         unrolled |= {proof.op.source}
     _check_kind(proof, reduction.kind)
     batch = [whole.inputs[position] for position in roles.batch]
-    if isinstance(keys := keys_to_fold(proof, parts[sizes[0]], batch), Refusal):
+    streams = {whole.inputs[position]: position for position in roles.streams}
+    if isinstance(keys := keys_to_fold(proof, parts[sizes[0]], [*batch, *streams]), Refusal):
         raise _error(keys)
     contribution = Contribution(proof)
     known = tuple(whole.inputs[position] for position in roles.known)
@@ -101,7 +106,8 @@ def microbatched(trace: Tracer, sizes: Sequence[int], roles: Roles, reduction: R
         graphs={size: contribution.graph(part, size, size / rows) for size, part in parts.items()},
         totals=replace(whole, inputs=known, outputs=proof.totals, ops=makers(proof.whole.ops, proof.totals)),
         objective=contribution.objective(aux),
-        folded=set(map(batch.index, keys)),
+        folded={position for position, value in enumerate(batch) if value in keys},
+        streams={position for value, position in streams.items() if value in keys},
         unrolled=unrolled,
     )
 
@@ -127,12 +133,12 @@ def _trace_whole(trace: Tracer, sizes: Sequence[int], unrolled: Collection[Sourc
 
 
 def _claim(whole: Graph, rows: int, roles: Roles, reduction: Reduction) -> Claim:
-    trained, batch, known, keys = ([whole.inputs[position] for position in role] for role in roles)
+    trained, batch, known, keys, streams = ([whole.inputs[position] for position in role] for role in roles)
     return Claim(
         rows=rows,
         axes={value: 0 for value in batch if whole.avals[value].shape},
         trained=trained,
-        keys=[*keys, *(value for value in batch if _is_lone_key(whole.avals[value]))],
+        keys=[*keys, *streams, *(value for value in batch if _is_lone_key(whole.avals[value]))],
         known=known,
         losses=1,
         assumes=reduction.assume_independent,

@@ -103,7 +103,7 @@ def test_a_frozen_stack_stays_and_its_labels_compile_once(compiles):
     assert len(compiles) == before
     moves = {name: update.any() for name, update in remat.thaw(pipe.gather(updates)).items()}
     assert moves == {"bias": False, "gain": True, "layers": False}
-    assert jax.tree.structure(pipe.gather(state)) == jax.tree.structure(jax.eval_shape(labelled.init, params))
+    assert [x.shape for x in jax.tree.leaves(pipe.gather(state))] == [(), *[PARAMS["gain"].shape] * 2]
 
 
 def test_an_nnx_model_keeps_its_paths_and_counts_a_shared_variable_once():

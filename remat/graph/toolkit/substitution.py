@@ -79,6 +79,17 @@ class Builder:
         self.copy(graph.ops, names, (*beside.callers, location(beside)) if beside else ())
         return [names[value] for value in graph.outputs]
 
+    def put(self, replacement: Replacement, outputs: Sequence[Value]) -> None:
+        """Trace a function that makes these of our values."""
+        start = len(self.ops)
+        results = self.call(replacement.function, *replacement.inputs)
+        made, names = {value for op in self.ops[start:] for value in op.outputs}, dict[Value, Value]()
+        for result, output in zip(results, outputs, strict=True):
+            # A result that is an operand, or that stands twice, needs an op of its own to take the name.
+            is_own = result in made and result not in names
+            names[result if is_own else self.call(jax.numpy.copy, result)[0]] = output
+        self.ops[start:] = (substituted(step, names) for step in self.ops[start:])
+
     def graph(self, inputs: Iterable[Value], outputs: Sequence[Value]) -> Graph:
         return Graph(tuple(self.avals), self.constants, tuple(inputs), tuple(outputs), tuple(self.ops))
 
@@ -94,7 +105,7 @@ def location(op: Op) -> JaxprEqn:
 
 
 class Replacement(NamedTuple):
-    """`function` makes an op's outputs, as new values, from `inputs`."""
+    """`function` makes an op's outputs from `inputs`."""
 
     function: Function
     inputs: Sequence[Value]
@@ -107,8 +118,6 @@ def rewritten(graph: Graph, replacement_of: Callable[[Op], Replacement | None]) 
         if (found := replacement_of(op)) is None:
             builder.ops.append(op)
             continue
-        start = len(builder.ops)
         with op.context():
-            names = dict(zip(builder.call(found.function, *found.inputs), op.outputs, strict=True))
-        builder.ops[start:] = (substituted(step, names) for step in builder.ops[start:])
+            builder.put(found, op.outputs)
     return builder.graph(graph.inputs, graph.outputs)

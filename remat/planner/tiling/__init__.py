@@ -8,6 +8,7 @@ and `run_group` emits the loop. Recomputation alone cannot get below one op's wo
 
 from remat.planner.tiling.emit import run_group
 from remat.planner.tiling.groups import Group, Tilings, Way
+from remat.planner.tiling.nests import nested
 from remat.planner.tiling.search import find_groups
 
-__all__ = ["Group", "Tilings", "Way", "find_groups", "run_group"]
+__all__ = ["Group", "Tilings", "Way", "find_groups", "nested", "run_group"]

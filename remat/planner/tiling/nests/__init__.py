@@ -1,0 +1,15 @@
+"""Rewriting a whole graph into nests of loops, so that no value over a limit exists whole unless it must.
+
+The loops are plain scans, which the planner then plans like any other. With the scores over the limit:
+
+    softmax(q @ k.T) @ v    ->    for rows of q:
+                                      for columns of k:    the maximum of each row
+                                      for columns of k:    the sum of each row, and its product with v
+
+`survey` sizes the values, `directions` picks an axis, `passes` puts each op in the loops that need it, `loops`
+emits those, and `nesting` does it all again within each tile.
+"""
+
+from remat.planner.tiling.nests.nesting import Nesting, TiledLine, nested
+
+__all__ = ["Nesting", "TiledLine", "nested"]

@@ -1,0 +1,49 @@
+"""How many rows a pass takes at a time."""
+
+from __future__ import annotations
+
+import math
+
+from remat.graph.axes import Cut
+from remat.graph.ir import Value
+from remat.planner.tiling.nests.passes import Pass
+from remat.planner.tiling.nests.steps import Step
+from remat.planner.tiling.nests.survey import Survey
+
+
+def avoided_bytes(survey: Survey, loop: Pass, step: Step) -> int:
+    """The largest thing that a step makes only a tile of."""
+    if not any(step.split.ports):
+        return 0
+    made = (value for value, cut in step.makes() if isinstance(cut, Cut) and value not in loop.results)
+    return max([0 if step.is_sequential else survey.hidden(step.op), *map(survey.size, made)])
+
+
+def tile_size(survey: Survey, loop: Pass) -> int:
+    """As many as bring each value under the limit, or more where a loop within can do the rest for less."""
+    length = len(loop.rows)
+    largest = max(avoided_bytes(survey, loop, step) for step in loop.steps)
+    if largest <= survey.limit:
+        return length
+    size = max(1, length * survey.limit // largest)
+    heavy = [step for step in loop.steps if any(step.split.ports) and 4 * survey.weight(step.op) > largest]
+    shared = {value for step in heavy for value, cut in step.reads() if not cut} - survey.generated
+    # Thin tiles would spend their time reading what is not sliced, such as all the keys for a few queries.
+    if sum(map(survey.size, shared)) > survey.limit:
+        across = min(_longest_other_axis(survey, step) for step in heavy)
+        size = max(size, min(math.isqrt(size * across), length // 2))
+    least = 1 if loop.reverse is not None else -(-size // 2)  # a scan cannot step back
+    fitting = (each for each in range(size, least - 1, -1) if not length % each)
+    return next(fitting, -(-length // -(-length // size)))
+
+
+def _longest_other_axis(survey: Survey, step: Step) -> int:
+    """The length of the longest further axis along which the step's largest value can be tiled."""
+
+    def size(entry: tuple[int, Value]) -> int:
+        return survey.size(entry[1]) if isinstance(step.split.ports[entry[0]], Cut) else 0
+
+    port, _ = max(enumerate(step.op.ports), key=size)
+    cut = step.split.ports[port]
+    others = (axis for axis in range(len(step.op.shapes[port])) if isinstance(cut, Cut) and axis != cut.axis)
+    return max((step.op.shapes[port][a] for a in others if survey.step(step.op, port, Cut(a))), default=1)

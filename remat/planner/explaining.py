@@ -27,7 +27,7 @@ def explained(record: Record, step: GradientStep) -> Record:
     rows: tuple[explain.Decision, ...] = ()
     notes: tuple[str, ...] = ("The function fits as it is, so the plan changes nothing.",)
     if (layout := record.layout) is not None:
-        block = step.block(layout.tile)
+        block = step.block_of(layout)
         rows = explain.decisions(block, layout.steps, step.target.hardware)
         notes = largest_untiled(made_values(block, layout.steps), record.peak_bytes)
     elif record.unplanned_is_estimate:
@@ -48,7 +48,7 @@ def refusal(
     traced = step.traced(step.planned(layout) if is_planned else step.program.unplanned)
     compiled = None if least.refusal else trial_executable(traced, step.target)
     arrays = compiled_arrays(compiled) or estimated_arrays(traced, step.structs)
-    values = list(made_values(step.block(layout.tile), layout.steps))
+    values = list(made_values(step.block_of(layout), layout.steps))
     weights = {tuple(sorted(step.structs[index].shape)) for index in step.varied}
 
     def why(array: HeldArray) -> str:

@@ -7,23 +7,20 @@ The *floor* is the smallest of a few last resorts that do not depend on the budg
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
-from functools import cache, cached_property, partial
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, cached_property
 
 from remat._errors import BudgetError
 from remat._units import FLOOR, Share
 from remat.display.progress import progress
 from remat.planner.explaining import explained, refusal
-from remat.planner.options.chains import ChainBuilder
-from remat.planner.solver.chain import Chain, Solution
 from remat.planner.solver.steps import Layout
 from remat.planner.solver.sweeps import solutions
 from remat.planner.storage.records import Options, Record
 from remat.planner.trace.identity import Identity
 from remat.planner.verify.hints import proved
+from remat.planner.verify.levels import HOPELESS, Found, Level, Levels
 from remat.planner.verify.measuring import GradientStep
-from remat.planner.verify.proposals import chain_search
-from remat.planner.verify.search import Search, Trial
 from remat.planner.verify.setting import Setting
 from remat.targets.measuring import Measurement
 
@@ -40,7 +37,6 @@ class Planner:
     ) -> None:
         self._step, self._program, self._options = step, step.program, options
         self._judge = judge or (lambda layout: step.measure(step.planned(layout)))
-        self._chain = cache(self._new_chain)
         self._say: Callable[[str], None] = lambda text: None
         self._compiles = itertools.count(1)
         if options.offload and step.target.hardware.flops_per_host_byte is None:
@@ -68,76 +64,74 @@ class Planner:
                     return self._record(None, self.unplanned, budget_bytes)
                 if hint and (measurement := _confirmed(self._step, hint, limit)):
                     return self._record(hint, measurement, budget_bytes)
-                if trial := self._cheapest(limit):
-                    return self._record_of(trial, budget_bytes)
+                if found := self._cheapest(limit):
+                    return self._record(found.layout, found.measurement, budget_bytes)
             raise self._refusal(budget_bytes)
 
     def layout_within(self, limit_bytes: int) -> Layout | None:
         """The cheapest one that was measured to fit, if any was."""
-        trial = self._cheapest(limit_bytes)
-        return trial and self._layout(trial.candidate, trial.variant)
+        return found.layout if (found := self._cheapest(limit_bytes)) else None
 
     @property
     def floor_layout(self) -> Layout:
-        return self._layout(self._floor.candidate, self._floor.variant)
+        return self._floor.layout
 
     def survey(self, count: int) -> list[Record]:
         """About `count` plans. All fit the device but perhaps the last, which is the function as it is."""
         with progress(f"Surveying {self._program.name}") as self._say:
-            trials, chain = [self._floor], self._chain(offload=self._options.offload)
+            trials, chain = [self._floor], (top := self._tops[0]).chain
             found = solutions(chain, 4 * count)
             limit = next(_limits(self._step, max(self.unplanned.temp_bytes, chain.unplanned().peak_bytes)))
             if not self.unplanned.fits(limit) and (largest := self._cheapest(limit)):
-                top = largest.candidate
-                found = [top, *(s for s in solutions(chain, 16 * count) if s.peak_bytes < top.peak_bytes)]
+                lower = [s for s in solutions(chain, 16 * count) if s.cost > largest.cost]
+                found = [found[0], *(() if largest.layout.limit_bytes else lower)]
                 trials.append(largest)
                 count -= 1
             places = {round(n * (len(found) - 1) / (count - 1)) for n in range(1, count - 1)} - {0}
-            trials += [self._searches[0].measured(found[place]) for place in sorted(places)]
+            trials += [top.found(top.search.measured(found[place])) for place in sorted(places)]
             fitting = [trial for trial in trials if not trial.measurement.refusal]
             if self.unplanned.refusal and not fitting:
                 raise self._refusal(limit)
-            plans = [self._record_of(trial, trial.measurement.temp_bytes) for trial in fitting]
+            plans = [self._record(t.layout, t.measurement, t.measurement.temp_bytes) for t in fitting]
             return [*plans, self._record(None, self.unplanned, self.unplanned.temp_bytes)]
 
-    def _new_chain(self, **options: bool) -> Chain:
-        return ChainBuilder(self._step.target.hardware, **options).chain(self._step.block(self._options.tile))
+    @cached_property
+    def _tops(self) -> list[Level]:
+        """The compiler may time transfers so that they cost memory, so a search without any runs too."""
+        offloads = (True, False) if self._options.offload else (False,)
+        return [Level(self._step, cache(self._measure), self._options.tile, offload) for offload in offloads]
 
     @cached_property
-    def _searches(self) -> list[Search[Solution]]:
-        """The compiler may time transfers so that they cost memory, so a search without any runs too."""
-        tile, offloads = self._options.tile, (True, False) if self._options.offload else (False,)
-        block, variants = self._step.block(tile), len(self._step.layouts((), tile))
-        return [
-            chain_search(block, partial(self._chain, offload=o), self._measure, variants) for o in offloads
-        ]
+    def _nests(self) -> list[Levels]:
+        return list(map(Levels, self._tops)) if self._options.tile else []
 
-    def _cheapest(self, limit_bytes: int) -> Trial[Solution] | None:
-        trials = (trial for search in self._searches if (trial := search.within(limit_bytes)))
-        return min(trials, key=lambda trial: trial.candidate.cost, default=None)
+    def _cheapest(self, limit_bytes: int) -> Found | None:
+        """Nests recompute nearly everything, so they come second unless the model sees no other hope."""
+        order: list[Sequence[Level | Levels]] = [self._tops, self._nests]
+        if self._tops[0].least_bytes > HOPELESS * limit_bytes:
+            order.reverse()
+        for searches in order:
+            if fitting := [found for search in searches if (found := search.within(limit_bytes))]:
+                return min(fitting, key=lambda found: found.cost)
+        return self._floor if self._floor.measurement.fits(limit_bytes) else None
 
-    @property
-    def _floor(self) -> Trial[Solution]:
-        return min((search.floor for search in self._searches), key=lambda trial: trial.measurement.size)
+    @cached_property
+    def _floor(self) -> Found:
+        levels = [*self._tops, *(nests.lowest for nests in self._nests if nests.lowest)]
+        return min((level.floor for level in levels), key=lambda found: found.measurement.size)
 
     @property
     def _least(self) -> Measurement:
         """That of the floor, or of the function as it is if no plan needs less."""
         return min(self.unplanned, self._floor.measurement, key=lambda each: each.size)
 
-    def _layout(self, solution: Solution, variant: int) -> Layout:
-        return self._step.layouts(solution.steps, self._options.tile)[variant]
-
-    def _measure(self, solution: Solution, variant: int) -> Measurement:
+    def _measure(self, layout: Layout) -> Measurement:
         self._say(f"compiling candidate {next(self._compiles)}")
-        return self._judge(self._layout(solution, variant))
+        return self._judge(layout)
 
     @cached_property
     def _unplanned_flops(self) -> int:
         return self._step.flops(self._program.unannotated)
-
-    def _record_of(self, trial: Trial[Solution], budget_bytes: int) -> Record:
-        return self._record(self._layout(trial.candidate, trial.variant), trial.measurement, budget_bytes)
 
     def _record(self, layout: Layout | None, measurement: Measurement, budget_bytes: int) -> Record:
         bare = Record(

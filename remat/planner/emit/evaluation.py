@@ -42,7 +42,14 @@ _OFFLOADING = jax.checkpoint_policies.save_and_offload_only_these_names(
     offload_src="device",
     offload_dst="pinned_host",
 )
-POLICIES = (_KEEPING, _OFFLOADING)
+_CARRY = "remat.plan.carry"
+_OFFLOADING_CARRIES = jax.checkpoint_policies.save_and_offload_only_these_names(
+    names_which_can_be_saved=[],
+    names_which_can_be_offloaded=[_CARRY],
+    offload_src="device",
+    offload_dst="pinned_host",
+)
+POLICIES = (_KEEPING, _OFFLOADING, _OFFLOADING_CARRIES)
 
 
 def evaluator(program: Program, block: TiledBlock, steps: Steps, cpu: Workarounds) -> FlatFunction:
@@ -138,7 +145,7 @@ class _Emitter:
                 block,
                 # Within a loop, only respelling helps.
                 cpu=Workarounds(respelled=self.cpu.respelled) if repeats else self.cpu,
-                apart=repeats and choice.checkpoints is None,
+                apart=repeats and choice.checkpoints is None and not choice.offloaded_inputs,
                 needed=None if self.needed is None else body_ancestors(op, body, block.graph, self.needed),
                 in_loop=self.in_loop or op.name == "scan",
             )
@@ -146,11 +153,20 @@ class _Emitter:
 
         bodies = list(map(planned, bodies_of(op), self.block.bodies(index), choice.bodies))
         operands = [env[value] for value in op.inputs]
+        if choice.offloaded_inputs:
+            bodies = [_from_the_host(bodies[0], choice.offloaded_inputs)]
         if choice.checkpoints is None:
             results = with_bodies(op, bodies, operands)
         else:
             results = _nested_scan(op, bodies[0], operands, choice.checkpoints, _read_last(self.block, op))
         env.update(zip(op.outputs, results, strict=True))
+
+
+def _from_the_host(body: FlatFunction, ports: Sequence[int]) -> FlatFunction:
+    def named(*operands: Array) -> list[Array]:
+        return body(*(checkpoint_name(x, _CARRY) if port in ports else x for port, x in enumerate(operands)))
+
+    return jax.checkpoint(named, policy=_OFFLOADING_CARRIES, prevent_cse=False)
 
 
 def _read_last(block: TiledBlock, scan_op: Op) -> list[int]:

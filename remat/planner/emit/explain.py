@@ -21,6 +21,7 @@ from remat.planner.options.tiled import TiledBlock
 from remat.planner.solver.options import plain_kept
 from remat.planner.solver.segment import Segment
 from remat.planner.solver.steps import Nest, Span, Steps
+from remat.planner.tiling.nests import TiledLine
 from remat.targets.chips import Hardware
 
 KEEP, OFFLOAD, RECOMPUTE, TILE, NEST_LOOP = "keep", "offload", "recompute", "tile", "nest loop"
@@ -46,7 +47,7 @@ class Decision:
 def decisions(block: TiledBlock, steps: Steps, hardware: Hardware) -> tuple[Decision, ...]:
     """One row for each action, source line and module, the largest first within each action."""
     grouped: dict[tuple[str, str, int, str], list[Decision]] = {}
-    for row in _Walk(block, hardware).steps(steps):
+    for row in (*(walk := _Walk(block, hardware)).steps(steps), *map(walk.loop, block.lines)):
         grouped.setdefault((row.action, row.file, row.line, row.module), []).append(row)
     merged = (
         dataclasses.replace(
@@ -111,6 +112,10 @@ class _Walk:
         for step in steps:
             yield from self._nest(step) if isinstance(step, Nest) else self._span(step)
 
+    def loop(self, line: TiledLine) -> Decision:
+        walk = _Walk(self._block, self._hardware, line.outer)
+        return walk._row(TILE, line.op, line.detail, line.size_bytes, line.flops)
+
     def _nest(self, nest: Nest) -> Iterator[Decision]:
         whole = Translation(self._block, nest.start, nest.stop, self._hardware)
         inputs = [slot for slot in range(len(whole.values)) if slot not in whole.segment.producers]
@@ -154,10 +159,14 @@ class _Walk:
 
     def _bodies(self, span: Span) -> Iterator[Decision]:
         block, op, checkpoints = self._block, self._block.graph.ops[span.start], span.choice.checkpoints
+        if away := [op.inputs[port] for port in span.choice.offloaded_inputs]:
+            largest, size = max(away, key=block.size_bytes), sum(map(block.size_bytes, away))
+            detail = type_text(block.graph.avals[largest])
+            yield self._row(OFFLOAD, op, detail, op.params["length"] * size, self._flops(op))
         for body, steps in zip(block.bodies(span.start), span.choice.bodies, strict=True):
             trips = body.boundary.trips
             for row in _Walk(body, self._hardware, (*self._outer, *op.callers, op.eqn)).steps(steps):
-                if not (checkpoints and row.action == KEEP):
+                if not ((checkpoints or away) and row.action == KEEP):
                     yield dataclasses.replace(row, size_bytes=row.size_bytes * trips, flops=row.flops * trips)
         if checkpoints:
             length, (consts, carries) = op.params["length"], scan_arity(op.eqn)

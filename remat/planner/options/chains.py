@@ -43,7 +43,7 @@ class ChainBuilder:
     ) -> None:
         self._hardware, self._finely = hardware, finely
         host = hardware.flops_per_host_byte
-        price = 2 * host if offload and host else None
+        self._offload_price = price = 2 * host if offload and host else None
         self._solve = functools.partial(segment_options, offload_price=price, keep_fused=keep_fused)
         self._solved: dict[tuple[Segment, tuple[tuple[Tiles, ...], ...]], tuple[Option, ...]] = {}
 
@@ -124,6 +124,8 @@ class ChainBuilder:
         read = {*op.inputs[:consts], *op.inputs[consts + carries :]}.difference(shared)
         held = sum(map(block.price_bytes, read))
         carry = sum(map(body.size_bytes, body.graph.inputs[consts : consts + carries]))
+        ports = range(consts, consts + carries)
+        carried = tuple(port for port in ports if 32 * body.size_bytes(body.graph.inputs[port]) > carry)
         # Each level of a nest adds up the gradients of the constants in buffers of its own.
         summed = sum(map(block.size_bytes, block.active.intersection(op.inputs[:consts])))
         for solution in sweep:
@@ -131,6 +133,16 @@ class ChainBuilder:
             # Each backward trip starts by copying its slice out of what was kept.
             one_trip = solution.kept_bytes // trips
             yield option(held + solution.kept_bytes, one_trip + solution.working_bytes, cost, choice)
+            if self._offload_price and carried and not once:
+                sent = trips * sum(body.size_bytes(body.graph.inputs[port]) for port in carried)
+                yield Option(
+                    held + trips * carry - sent,
+                    one_trip + solution.working_bytes + carry + cotangents,
+                    cost + forward + round(self._offload_price * sent),
+                    None,
+                    0,
+                    dataclasses.replace(choice, offloaded_inputs=carried),
+                )
             for loop in () if once else loop_options(trips):
                 if loop.replays:
                     inside = (

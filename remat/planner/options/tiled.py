@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from remat.graph.ir import Value
@@ -11,6 +11,7 @@ from remat.graph.toolkit import bodies_of
 from remat.planner.cost.block import Block
 from remat.planner.solver.steps import Tiles
 from remat.planner.tiling import Group, Tilings, find_groups
+from remat.planner.tiling.nests import Nesting, Surroundings, TiledLine, why_whole
 
 # Tiling looks at values of at least this share of the largest.
 _TILEABLE_SHARE = 1 / 256
@@ -19,9 +20,10 @@ _LEAST_TILEABLE_BYTES = 4096
 
 @dataclass(frozen=True, eq=False)
 class TiledBlock(Block):
-    """`tilings` is None if tiling is turned off."""
+    """`tilings` is None if tiling is turned off, or if the graph is in nests that tile these `lines`."""
 
     tilings: Tilings | None = None
+    lines: Sequence[TiledLine] = ()
     _bodies: dict[int, tuple[TiledBlock, ...]] = field(default_factory=dict)
 
     @cached_property
@@ -33,7 +35,8 @@ class TiledBlock(Block):
     def bodies(self, index: int) -> tuple[TiledBlock, ...]:
         if index not in self._bodies:
             op, tile = self.graph.ops[index], self.tilings is not None
-            self._bodies[index] = tuple(tiled(self.inside(op, body), tile) for body in bodies_of(op))
+            bodies = (tiled(self.inside(op, body), tile) for body in bodies_of(op))
+            self._bodies[index] = tuple(replace(body, lines=self.lines) for body in bodies)
         return self._bodies[index]
 
     def pieces(self, start: int, stop: int, tiles: Sequence[Tiles]) -> Iterator[tuple[int, Tiles | None]]:
@@ -49,6 +52,8 @@ class TiledBlock(Block):
 
     def why_whole(self, value: Value) -> str:
         """Why a plan that leaves `value` whole does not tile it."""
+        if self.lines:
+            return why_whole(self.graph, value)
         if self.tilings is None:
             return "Tiling is turned off."
         if any(value in way.sliced for group in self.groups.values() for way in group.ways):
@@ -70,3 +75,9 @@ def tiled(block: Block, tile: bool) -> TiledBlock:
         )
         graph = tilings.graph
     return TiledBlock(graph, block.musts, block.boundary, block.known_residuals, tilings)
+
+
+def in_nests(block: Block, limit_bytes: int) -> TiledBlock:
+    boundary, nesting = block.boundary, Nesting(limit_bytes)
+    graph = nesting.of(block.graph, Surroundings(boundary.varied, boundary.splits, block.musts))
+    return TiledBlock(graph, block.musts, boundary, block.known_residuals, lines=nesting.notes.lines)

@@ -70,6 +70,10 @@ class Chain:
         """The best nests shrink one link at a time from about sqrt(2n), so longer ones gain little."""
         return min(len(self.links), max(8, 2 * math.isqrt(len(self.links))))
 
+    @property
+    def forward_cost(self) -> int:
+        return sum(link.options[0].forward_cost or 0 for link in self.links)
+
     def nest_bytes(self, first: int, length: int) -> int:
         links = self.links[first : first + length]
         return sum(size for link in links for maker, size in link.entering if maker < first)

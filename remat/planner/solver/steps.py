@@ -20,7 +20,8 @@ class Choice:
     """How a run of ops is evaluated. Ops are counted from its start, so repeated layers share a choice.
 
     Outside a region JAX keeps what it likes. Inside one, the backward pass replays all but `saved` and
-    `offloaded`. `bodies` and `checkpoints` apply to a lone scan, cond, shard_map or call.
+    `offloaded`. `bodies` and `checkpoints` apply to a lone scan, cond, shard_map or call. A scan with
+    `offloaded_inputs` keeps only those inputs of its body, on the host, and replays each trip.
     """
 
     region: bool = False
@@ -66,9 +67,10 @@ class Layout:
     """The steps for a whole loss, which are a saved plan's hint.
 
     `fence` is that of its `graph.cpu.Workarounds`, and `tile` says whether its ops were put in order for
-    tiling first.
+    tiling first. With `limit_bytes`, the steps are of the graph in nests under that limit.
     """
 
     steps: Steps
     fence: bool
     tile: bool = False
+    limit_bytes: int | None = None

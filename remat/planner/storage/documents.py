@@ -35,7 +35,8 @@ def record_of(document: Json) -> Record:
         identity=Identity(**request["program"]),
         options=Options(**options | {"compiler_options": _shareable(options["compiler_options"])}),
         setting=Setting(**request["target"]),
-        layout=hint and Layout(_read_steps(hint["steps"]), hint["fence"], bool(hint["tile"])),
+        layout=hint
+        and Layout(_read_steps(hint["steps"]), hint["fence"], bool(hint["tile"]), hint["limit_bytes"]),
     )
 
 

@@ -17,7 +17,7 @@ Schema: TypeAlias = type | Mapping[str, "Schema"] | Sequence["Schema"] | Callabl
 Keys: TypeAlias = dict[str, Schema]
 
 FORMAT = "remat-plan"
-VERSION = 3
+VERSION = 4
 
 
 def _step(data: Json) -> Schema:
@@ -39,7 +39,7 @@ CHOICE: Keys = {
     "checkpoints?": int,
 }
 SPAN: Keys = {"start": int, "stop": int, "choice": CHOICE}
-HINT: Keys = {"steps": [_step], "fence": bool, "tile?": bool}
+HINT: Keys = {"steps": [_step], "fence": bool, "tile?": bool, "limit_bytes?": int}
 PROGRAM: Keys = {"digest?": str, "name": str, "arguments": [(str, str)], "ops": [str]}
 OPTIONS: Keys = {"argnums": [int], "tile": bool, "offload": bool, "compiler_options": [(str, _option)]}
 _TARGET_1: Keys = {
@@ -65,6 +65,7 @@ _VERSIONS: dict[int, Keys] = {
     1: {**_FIGURES_1, "identity": PROGRAM, "setting": {**_TARGET_1, "argnums": [int]}, "layout?": HINT},
     2: {**_FIGURES_2, **_REQUEST},
     3: {**FIGURES, **_REQUEST},
+    4: {**FIGURES, **_REQUEST},  # An older reader would take no notice of a hint's limit.
 }
 # What an edit could turn into a figure that was never measured.
 _SIGNED = {1: ("peak_bytes", "budget_bytes", "layout"), 2: ("peak_bytes", "budget_bytes", "digest", "hint")}

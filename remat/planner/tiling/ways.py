@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
+from remat._types import Shape
 from remat.compat.jaxprs import inner_eqns, op_name
 from remat.graph.axes import Cut, Mixing, Separation
 from remat.graph.ir import Op, Value, is_inexact
@@ -103,7 +104,7 @@ def _way(draft: Draft, loop: LoopOps, found: Separation) -> Way:
     cuts = {value: cut for value, cut in found.sliced_wholes().items() if value not in unshrunk}
     return Way(
         length=sum(len(span.rows) for span in spans),
-        description=_describe(draft, loop.seed, found.cuts[loop.seed]),
+        description=describe(found.cuts[loop.seed], draft.avals[loop.seed].shape),
         sliced={value: cut.axis for value, cut in {**cuts, **found.cuts}.items()},
         summed=found.sums,
         hoisted=needed_ops(loop.ops, whole),
@@ -131,8 +132,8 @@ def _rank(draft: Draft, loop: LoopOps, way: Way) -> tuple[int, ...]:
     return sum(map(size, hoisted)), sum(map(size, (*shared, *way.summed))), -way.length
 
 
-def _describe(draft: Draft, value: Value, cut: Cut) -> str:
-    rows = len(cut.rows(draft.avals[value].shape))
+def describe(cut: Cut, shape: Shape) -> str:
+    rows = len(cut.rows(shape))
     factors = [str(factor) for factor in (cut.outer, rows, cut.inner) if factor > 1]
     part = f"the {rows} of {'x'.join(factors)} in " if len(factors) > 1 else ""
     return f"{part}axis {cut.axis}"

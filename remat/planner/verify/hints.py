@@ -25,7 +25,7 @@ def proved(step: GradientStep, layout: Layout | None) -> FlatFunction | None:
     """The step's program as `layout` has it, or None if that is not sound."""
     if layout is None:
         return step.program.unplanned
-    return step.planned(layout) if is_sound(step.block(layout.tile), layout.steps) else None
+    return step.planned(layout) if is_sound(step.block_of(layout), layout.steps) else None
 
 
 def is_sound(block: TiledBlock, steps: Steps) -> bool:
@@ -38,10 +38,11 @@ def is_sound(block: TiledBlock, steps: Steps) -> bool:
 
 def _is_sound(block: TiledBlock, span: Span, nested: bool) -> bool:
     choice, ops = span.choice, block.graph.ops[span.start : span.stop]
-    if (nested or choice.region or choice.checkpoints) and any(op.has_side_effects for op in ops):
+    is_replayed = nested or choice.checkpoints or (choice.bodies and choice.offloaded_inputs)
+    if (is_replayed or choice.region) and any(op.has_side_effects for op in ops):
         return False
     musts = {block.must(op) for op in ops}.union(*map(inner_musts, ops))
-    if (nested or choice.checkpoints) and musts & RUN_ONCE:
+    if is_replayed and musts & RUN_ONCE:
         return False
     if choice.bodies:
         return len(ops) == 1 and _has_sound_bodies(block, span)

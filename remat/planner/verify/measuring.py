@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
 import jax
@@ -24,7 +24,7 @@ from remat.graph.primitives import Effect
 from remat.graph.toolkit import needed_ops
 from remat.planner.cost.block import Block
 from remat.planner.emit.evaluation import evaluator
-from remat.planner.options.tiled import TiledBlock, tiled
+from remat.planner.options.tiled import TiledBlock, in_nests, tiled
 from remat.planner.solver.steps import Layout, Steps
 from remat.planner.trace.gradients import gradient, traced_gradient
 from remat.planner.trace.operands import compilable, hidden_mesh, is_on_host, pinned, struct_of, target_of
@@ -47,7 +47,7 @@ class GradientStep:
     structs: tuple[jax.ShapeDtypeStruct, ...]
     compiler_options: CompilerOptions = ()
     examples: tuple[jax.Device, ...] = ()
-    _blocks: dict[bool, TiledBlock] = field(default_factory=dict, init=False, compare=False)
+    _blocks: dict[Hashable, TiledBlock] = field(default_factory=dict, init=False, compare=False)
 
     @classmethod
     def of(cls, program: Program, argnums: Argnums, compiler_options: CompilerOptions = ()) -> GradientStep:
@@ -83,21 +83,26 @@ class GradientStep:
         held = (*self.structs, *(self.structs[index] for index in self.varied))
         return memory - sum(device_bytes(x) for x in held if not is_on_host(x))
 
-    def block(self, tile: bool) -> TiledBlock:
-        if tile not in self._blocks:
-            self._blocks[tile] = tiled(Block.of(self.program, self.varied, self.splits, is_loss=True), tile)
-        return self._blocks[tile]
+    def block(self, tile: bool, limit_bytes: int | None = None) -> TiledBlock:
+        if (key := (tile, limit_bytes)) not in self._blocks:
+            block = Block.of(self.program, self.varied, self.splits, is_loss=True)
+            self._blocks[key] = in_nests(block, limit_bytes) if limit_bytes else tiled(block, tile)
+        return self._blocks[key]
 
-    def layouts(self, steps: Steps, tile: bool) -> list[Layout]:
+    def block_of(self, layout: Layout) -> TiledBlock:
+        return self.block(layout.tile, layout.limit_bytes)
+
+    def layouts(self, steps: Steps, tile: bool, limit_bytes: int | None = None) -> list[Layout]:
         """`steps` under each of the `Workarounds` that are worth trying, the likeliest first."""
-        return [Layout(steps, each, tile) for each in Workarounds.fences_to_try(is_cpu=self.target.is_cpu)]
+        fences = Workarounds.fences_to_try(is_cpu=self.target.is_cpu)
+        return [Layout(steps, each, tile, limit_bytes) for each in fences]
 
     def workarounds(self, layout: Layout) -> Workarounds:
         is_sharded = any(map(any, self.splits))
         return Workarounds.for_plan(is_cpu=self.target.is_cpu, is_sharded=is_sharded, fence=layout.fence)
 
     def planned(self, layout: Layout) -> FlatFunction:
-        return evaluator(self.program, self.block(layout.tile), layout.steps, self.workarounds(layout))
+        return evaluator(self.program, self.block_of(layout), layout.steps, self.workarounds(layout))
 
     def splits_in(self, graph: Graph) -> list[Partition]:
         """The split of every value in a graph of the operands."""

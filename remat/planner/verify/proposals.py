@@ -90,8 +90,7 @@ def _proposals(chain: Chain) -> Proposals[Solution]:
         assert solution is not None, "a limit at or above the floor has a solution"
         return solution
 
-    forward_cost = sum(link.options[0].forward_cost or 0 for link in chain.links)
-    return Proposals(cheapest, chain.floor_bytes(), highest, _NEGLIGIBLE * forward_cost)
+    return Proposals(cheapest, chain.floor_bytes(), highest, _NEGLIGIBLE * chain.forward_cost)
 
 
 def _lowest(chain: Chain) -> Solution:

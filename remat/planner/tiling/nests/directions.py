@@ -1,7 +1,7 @@
 """Which axis a loop should run along, judged by following each one back from the op that ends the loop.
 
-For a transformer's layer, the batch needs nothing whole, the tokens need the keys and values, and the features
-need the MLP's hidden activations. So the batch is best, and at batch 1 the tokens are.
+For a transformer's layer, the batch needs nothing whole, the tokens need the keys and values, and the
+features need the MLP's hidden activations. So the batch is best, and at batch 1 the tokens are.
 """
 
 from __future__ import annotations
@@ -44,7 +44,7 @@ def outlook(survey: Survey, last: Step, rows: range) -> Outlook:
     graph, size = survey.graph, survey.size
     whole = avoided = 0
     shared = {value for value, cut in last.makes() if not isinstance(cut, Cut)}
-    order, seen = itertools.count(), set()
+    order, seen = itertools.count(), set[tuple[Value, Cut | None]]()
     queue = [(0, next(order), last)]
     while queue and len(seen) < _HORIZON:
         *_, step = heapq.heappop(queue)

@@ -1,14 +1,14 @@
 """A pass as a `lax.scan` over tiles, or as a `vmap` over the shards of a mesh.
 
-All tiles have one size, so one body is compiled. Where that does not divide the rows, the last tile steps back
-over rows that are done, and leaves those out of its sums.
+All tiles have one size, so one body is compiled. Where that does not divide the rows, the last tile steps
+back over rows that are done, and leaves those out of its sums.
 """
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -26,15 +26,17 @@ from remat.planner.tiling.nests.passes import Pass
 from remat.planner.tiling.nests.steps import Latest, Reduction, Step
 from remat.planner.tiling.nests.survey import Survey
 
-# Calls a function of arrays, given whether each has a derivative and how it is sharded, with loops of its own.
-Refine: TypeAlias = Callable[[FlatFunction, Sequence[Array], Sequence[bool], Sequence[Partition]], list[Array]]
+# Calls a function of arrays, given which have derivatives and how each is sharded, with loops of its own.
+Refine: TypeAlias = Callable[
+    [FlatFunction, Sequence[Array], Sequence[bool], Sequence[Partition]], list[Array]
+]
 # A scan's carries, by the number of its step.
 Carries: TypeAlias = dict[int, list[Array]]
 
 
 @dataclass(frozen=True, eq=False)
 class Traversal:
-    """Runs a pass in tiles of `size` rows. Its methods take the values that it reads, and give its results."""
+    """Runs a pass in tiles of `size` rows. Its methods take what it reads, and give its results."""
 
     survey: Survey
     loop: Pass
@@ -88,7 +90,9 @@ class Traversal:
                     part = self._take(env[value], cut, tile)
                     parts.append(_borrowing(part, lenders[number]) if number in lenders else part)
             results, carries = self._on_tile(tile, parts, carries)
-            states = {value: each.add(states[value], results[value]) for value, each in self._reductions.items()}
+            states = {
+                value: each.add(states[value], results[value]) for value, each in self._reductions.items()
+            }
             return (states, carries), {value: results[value] for value in self._cuts}
 
         rows, starts = self.loop.rows, self._starts
@@ -116,7 +120,9 @@ class Traversal:
             return self._on_tile(Tile(start, self.size), parts, {})[0]
 
         operands = [spread(value, cut) for value, cut in self._reads]
-        results = jax.vmap(shard)(self._starts, {n: x for n, x in enumerate(operands) if is_mapped[n]})
+        results = jax.vmap(shard)(
+            jnp.asarray(self._starts), {n: x for n, x in enumerate(operands) if is_mapped[n]}
+        )
         states = {value: each.merge(results[value]) for value, each in self._reductions.items()}
         return self._joined(results) | self._finish(states)
 
@@ -129,7 +135,7 @@ class Traversal:
         shape = []
 
         def flat(*leaves: Array) -> list[Array]:
-            operands, place, carries = tree.unflatten(leaves)
+            operands, place, carries = jax.tree.unflatten(tree, leaves)
             known = {read: operands.get(number, parts[number]) for number, read in enumerate(self._reads)}
             results, structure = jax.tree.flatten(self._steps(tile._replace(**place), known, carries))
             shape.append(structure)
@@ -144,10 +150,12 @@ class Traversal:
         varied += [value in survey.varied for value in carried]
         splits = [*map(within_shard, values), *[()] * len(place), *map(within_shard, carried)]
         outs = self.refine(flat, leaves, varied, splits)
-        found: tuple[Env, Carries] = shape.pop().unflatten(outs)
+        found: tuple[Env, Carries] = jax.tree.unflatten(shape.pop(), outs)
         return found
 
-    def _steps(self, tile: Tile, known: dict[Hashable, Array], carries: Carries) -> tuple[Env, Carries]:
+    def _steps(
+        self, tile: Tile, known: dict[tuple[Value, PyTree], Array], carries: Carries
+    ) -> tuple[Env, Carries]:
         results, carries = {}, dict(carries)
         for number, step in enumerate(self.loop.steps):
             operands = [known[read] for read in step.reads()]
@@ -200,8 +208,14 @@ class Traversal:
         """The inverse of `_stacked`, for each result that has the rows."""
 
         def joined(x: Array, cut: Cut, shape: tuple[int, ...]) -> Array:
-            before, after, axis = (*shape[: cut.axis], cut.outer), (cut.inner, *shape[cut.axis + 1 :]), cut.axis + 1
-            x = jnp.moveaxis(x.reshape(len(x), *before, self.size, *after), 0, axis).reshape(*before, -1, *after)
+            before, after, axis = (
+                (*shape[: cut.axis], cut.outer),
+                (cut.inner, *shape[cut.axis + 1 :]),
+                cut.axis + 1,
+            )
+            x = jnp.moveaxis(x.reshape(len(x), *before, self.size, *after), 0, axis).reshape(
+                *before, -1, *after
+            )
             if spare := len(self.loop.rows) % self.size:
                 last = lax.slice_in_dim(x, -spare, None, axis=axis)
                 x = jnp.concatenate([lax.slice_in_dim(x, 0, -self.size, axis=axis), last], axis)

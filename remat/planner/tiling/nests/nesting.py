@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import jax
-from jax.extend.core import JaxprEqn
+from jax.extend import source_info_util
 
 from remat._types import Array, FlatFunction
 from remat.compat.bodies import Body
-from remat.graph.axes import Cut, with_known_operands, without_tables
+from remat.graph.axes import with_known_operands, without_tables
 from remat.graph.ir import Graph, Op, Value, flatten
 from remat.graph.partitions import Partition, shard_count
 from remat.graph.replays import edited_graph, loops_keeping_jvp_rules
+from remat.graph.sources import origin
 from remat.graph.toolkit import REBUILDABLE, Builder, Replacement, bodies_of, links, pruned, with_bodies
 from remat.planner.tiling.nests import respelling
 from remat.planner.tiling.nests.loops import Traversal
+from remat.planner.tiling.nests.notes import Notes
 from remat.planner.tiling.nests.passes import Pass, arranged
-from remat.planner.tiling.nests.sizes import avoided_bytes, tile_size
+from remat.planner.tiling.nests.sizes import tile_size
 from remat.planner.tiling.nests.survey import Surroundings, Survey
 from remat.planner.trace.normalise import inner_musts, opened
 
@@ -47,48 +50,37 @@ def nested(
 
 
 @dataclass(frozen=True)
-class TiledLine:
-    """One loop, by the op that makes its largest value. `eqns` are those round it, and `depth` loops are."""
-
-    op: Op
-    eqns: tuple[JaxprEqn, ...]
-    cut: Cut
-    port: int
-    tiles: int
-    size_bytes: int
-    depth: int
-
-
-@dataclass(frozen=True)
 class Nesting:
     """Rewrites graphs for one limit, and notes the loops that it makes."""
 
     limit_bytes: int
-    lines: list[TiledLine] = field(default_factory=list)
-    depth: int = 0
-    outer: tuple[JaxprEqn, ...] = ()
+    notes: Notes = field(default_factory=Notes)
 
     def of(self, graph: Graph, around: Surroundings) -> Graph:
         """Values that are still made keep their numbers."""
         survey = Survey(pruned(without_tables(graph, self.limit_bytes)), self.limit_bytes, around)
-        if self.depth > _DEEPEST or not any(map(survey.is_large, survey.graph.ops)):
+        if len(self.notes.loops) > _DEEPEST or not any(map(survey.is_large, survey.graph.ops)):
             return graph
         for respell in (respelling.opened, respelling.sunk):
             if (new := respell(survey)).ops != survey.graph.ops:
                 survey = Survey(new, self.limit_bytes, around)
         builder = Builder.extending(replace(survey.graph, ops=()))
-        for work in arranged(survey):
+        order = arranged(survey)
+        passes = [work for work in order if isinstance(work, Pass)]
+        for work in order:
             if isinstance(work, Pass):
-                with work.steps[-1].op.eqn.ctx.manager:
-                    builder.put(self._pass(survey, work), list(work.results))
-            elif work.name in REBUILDABLE and survey.hidden(work) > self.limit_bytes and not inner_musts(work):
-                with work.eqn.ctx.manager:
+                with _at(work.steps[-1].op):
+                    builder.put(self._pass(survey, work, passes), list(work.results))
+            elif (
+                work.name in REBUILDABLE and survey.hidden(work) > self.limit_bytes and not inner_musts(work)
+            ):
+                with _at(work):
                     builder.put(self._within(survey, work), work.outputs)
             else:
                 builder.ops.append(work)
         return builder.finish(graph.inputs, graph.outputs)
 
-    def _pass(self, survey: Survey, loop: Pass) -> Replacement:
+    def _pass(self, survey: Survey, loop: Pass, passes: Sequence[Pass]) -> Replacement:
         constants = survey.graph.constants
         known = {value: x for value, x in constants.items() if not isinstance(x, jax.core.Tracer)}
         inputs = list(dict.fromkeys(value for value, _ in loop.reads() if value not in known))
@@ -98,25 +90,31 @@ class Nesting:
         elif loop.mesh_axes:
             run, inner, size = Traversal.side_by_side, self, length // shard_count((loop.mesh_axes,))
         else:
-            run, inner = Traversal.in_turn, replace(self, depth=self.depth + 1)
-            self._note(survey, loop, -(-length // size))
+            notes = self.notes.in_loop(survey, loop, -(-length // size), passes)
+            run, inner = Traversal.in_turn, replace(self, notes=notes)
         refine = inner._called if size < length else lambda function, operands, *_: function(*operands)
 
         def function(*operands: Array) -> list[Array]:
-            results = run(Traversal(survey, loop, size, refine), known | dict(zip(inputs, operands, strict=True)))
+            results = run(
+                Traversal(survey, loop, size, refine), known | dict(zip(inputs, operands, strict=True))
+            )
             return [results[value] for value in loop.results]
 
         return Replacement(function, inputs)
 
     def _called(
-        self, function: FlatFunction, operands: Sequence[Array], varied: Sequence[bool], splits: Sequence[Partition]
+        self,
+        function: FlatFunction,
+        operands: Sequence[Array],
+        varied: Sequence[bool],
+        splits: Sequence[Partition],
     ) -> list[Array]:
         graph = flatten(jax.make_jaxpr(function)(*operands))
         moving = [value for value, is_varied in zip(graph.inputs, varied, strict=True) if is_varied]
         return self.of(graph, Surroundings(moving, dict(zip(graph.inputs, splits, strict=True))))(*operands)
 
     def _within(self, survey: Survey, op: Op) -> Replacement:
-        inner = replace(self, outer=(*self.outer, *op.callers, op.eqn))
+        inner = replace(self, notes=self.notes.in_body(op))
 
         def rewritten(body: Body, *operands: Array) -> list[Array]:
             graph = with_known_operands(survey.graph, op, opened(body.jaxpr)[0])
@@ -124,15 +122,21 @@ class Nesting:
             moving = {body.carries.get(port, port) for port, v in enumerate(op.ports) if v in survey.varied}
             # Inside a shard_map, types are per device already.
             splits = {v: survey.splits[op.inputs[p]][p in body.stacked :] for p, v in inputs}
-            around = Surroundings([v for p, v in inputs if p in moving], {} if op.name == "shard_map" else splits)
+            around = Surroundings(
+                [v for p, v in inputs if p in moving], {} if op.name == "shard_map" else splits
+            )
             return inner.of(graph, around)(*operands)
 
-        bodies = [functools.partial(rewritten, body) for body in bodies_of(op)]
+        bodies: list[FlatFunction] = [functools.partial(rewritten, body) for body in bodies_of(op)]
+        if op.name == "scan" and not op.has_side_effects:
+            # Otherwise its derivative stacks what the loops within make, or hoists it out whole.
+            bodies = [jax.checkpoint(bodies[0], prevent_cse=False)]
         return Replacement(lambda *operands: with_bodies(op, bodies, operands), op.inputs)
 
-    def _note(self, survey: Survey, loop: Pass, tiles: int) -> None:
-        step = max(loop.steps, key=lambda step: avoided_bytes(survey, loop, step))
-        cuts = [(port, cut) for port, cut in enumerate(step.split.ports) if isinstance(cut, Cut)]
-        port, cut = max(reversed(cuts), key=lambda each: survey.size(step.op.ports[each[0]]))
-        size = avoided_bytes(survey, loop, step)
-        self.lines.append(TiledLine(step.op, self.outer, cut, port, tiles, size, self.depth))
+
+@contextlib.contextmanager
+def _at(op: Op) -> Iterator[None]:
+    """The op's source line and settings, but not its name scope, which each op within brings along."""
+    traceback = origin((*op.callers, op.eqn)).source_info.traceback
+    with source_info_util.user_context(traceback), op.eqn.ctx.manager:
+        yield

@@ -124,7 +124,9 @@ class _Arrangement:
         assert rows is not None
         assert mesh_axes is not None
         for loop in self.passes:
-            if (loop.level, loop.rows, loop.mesh_axes) == (level, rows, mesh_axes) and self._suits(loop, step):
+            if (loop.level, loop.rows, loop.mesh_axes) == (level, rows, mesh_axes) and self._suits(
+                loop, step
+            ):
                 return loop
         self.passes.append(Pass(level, rows, mesh_axes))
         return self.passes[-1]

@@ -18,7 +18,6 @@ from remat._types import Array
 from remat.compat.bodies import body_of, scan_arity
 from remat.compat.jaxprs import open_jaxpr
 from remat.graph.ir import Graph, Op, Value, flatten, run
-from remat.graph.primitives import Kind
 from remat.graph.toolkit import Replacement, bodies_of, free_values, makers, pruned, rewritten
 from remat.planner.tiling.nests.survey import Survey
 
@@ -81,5 +80,5 @@ def _remaking(op: Op, recipe: Sequence[Op], inputs: Sequence[Value], *operands: 
 
     rest = [env[value] for value in op.inputs[consts:]]
     options = {key: op.params[key] for key in ("length", "reverse", "unroll")}
-    carry, ys = lax.scan(jax.checkpoint(step, prevent_cse=False), rest[:carries], rest[carries:], **options)
+    carry, ys = lax.scan(step, rest[:carries], rest[carries:], **options)
     return [*carry, *ys]

@@ -86,7 +86,8 @@ class Extreme(Reduction):
         return self._over(states, (0,))
 
     def finish(self, state: PyTree, aval: Aval) -> Array:
-        extreme, ties, slopes = state
+        extreme: Array = state[0]
+        ties, slopes = state[1:]
         is_float = jnp.issubdtype(aval.dtype, jnp.floating)
         return extreme - (-slopes / ties).astype(aval.dtype) if is_float else extreme
 
@@ -108,12 +109,12 @@ def _slope(x: Array) -> Array:
     return jnp.zeros_like(x)
 
 
-_slope.defjvp(lambda primals, tangents: (_slope(*primals), *tangents))
+_slope.defjvp(lambda primals, tangents: (_slope(*primals), tangents[0]))
 
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """`reduction` joins what `split` calls sums. `carries` are the operands that its first results replace."""
+    """`reduction` joins what `split` calls sums. `carries` are the operands that its results replace."""
 
     op: Op
     split: Split

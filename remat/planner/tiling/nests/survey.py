@@ -1,4 +1,4 @@
-"""A graph seen against a limit: which values are large, how each op splits, and what is worth making again."""
+"""A graph seen against a limit: which values are large, how each op splits, and what is worth remaking."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from remat.graph.derivatives import varied_values
 from remat.graph.ir import Graph, Op, Value, aval_bytes
 from remat.graph.partitions import Partition, op_shards, shard_count, splits
 from remat.graph.primitives import Kind
-from remat.planner.tiling.nests.steps import Step, extreme_step, whole_step, time_step
+from remat.planner.tiling.nests.steps import Step, extreme_step, time_step, whole_step
 from remat.planner.tiling.ways import has_custom_vjp, hides_custom_vjp
 from remat.planner.trace.normalise import inner_musts
 

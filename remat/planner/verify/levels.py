@@ -1,0 +1,171 @@
+"""Plans whose graph is first rewritten into nests of loops, for budgets that recomputation cannot meet.
+
+Each *level* has its own limit on a value's size, which is a power of two, and so its own graph and chain. A
+lower level needs less memory and more trips. One search ranges over the solutions of them all.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+
+from remat.planner.options.chains import ChainBuilder
+from remat.planner.options.tiled import TiledBlock
+from remat.planner.solver.chain import Chain, Solution
+from remat.planner.solver.steps import Layout
+from remat.planner.verify.measuring import GradientStep
+from remat.planner.verify.proposals import chain_search
+from remat.planner.verify.search import Proposals, Search, Trial
+from remat.targets.measuring import Measurement
+
+HOPELESS = 2  # times the budget, for the least that the model gives
+_LOWEST_BYTES = 2**12
+_LEAST_VALUES = 4  # of the largest size that a backward pass holds at once
+_LEAST_GAIN = 0.85  # of the level before, for a lower one to be worth its trips
+_PASSES = 4  # over a loop's tiles: forward, replayed, and two backward
+
+
+@dataclass(frozen=True)
+class Found:
+    layout: Layout
+    measurement: Measurement
+    cost: int
+
+
+@dataclass(frozen=True, eq=False)
+class Level:
+    """The plans for one form of a step's graph. With no `limit_bytes`, it is the graph as traced."""
+
+    step: GradientStep
+    judge: Callable[[Layout], Measurement]
+    tile: bool
+    offload: bool
+    limit_bytes: int | None = None
+
+    @property
+    def block(self) -> TiledBlock:
+        return self.step.block(self.tile, self.limit_bytes)
+
+    @functools.cached_property
+    def _chains(self) -> Callable[..., Chain]:
+        builder = functools.partial(ChainBuilder, self.step.target.hardware, offload=self.offload)
+        return functools.cache(lambda **options: builder(**options).chain(self.block))
+
+    @property
+    def chain(self) -> Chain:
+        return self._chains()
+
+    @functools.cached_property
+    def least_bytes(self) -> int:
+        """By the model."""
+        return self.chain.floor_bytes()
+
+    @functools.cached_property
+    def surcharge(self) -> int:
+        """What its loops cost beyond the graph as traced, before any recomputation."""
+        hardware = self.step.target.hardware
+        return _PASSES * sum(
+            line.flops
+            + line.trips * hardware.flops_per_loop_trip
+            + line.reread_bytes * hardware.flops_per_byte
+            for line in self.block.lines
+        )
+
+    @functools.cached_property
+    def proposals(self) -> Proposals[Solution]:
+        return self.search.proposals()
+
+    @functools.cached_property
+    def search(self) -> Search[Solution]:
+        def measure(solution: Solution, variant: int) -> Measurement:
+            return self.judge(self._layouts(solution)[variant])
+
+        return chain_search(self.block, self._chains, measure, len(self.step.layouts((), self.tile)))
+
+    def within(self, budget_bytes: int) -> Found | None:
+        return self.found(trial) if (trial := self.search.within(budget_bytes)) else None
+
+    @property
+    def floor(self) -> Found:
+        return self.found(self.search.floor)
+
+    def _layouts(self, solution: Solution) -> list[Layout]:
+        return self.step.layouts(solution.steps, self.tile, self.limit_bytes)
+
+    def found(self, trial: Trial[Solution]) -> Found:
+        layout = self._layouts(trial.candidate)[trial.variant]
+        return Found(layout, trial.measurement, trial.candidate.cost + self.surcharge)
+
+
+@dataclass(frozen=True)
+class _Offer:
+    """A solution at some level, as a candidate of a search."""
+
+    level: Level
+    solution: Solution
+
+    @property
+    def steps(self) -> Hashable:
+        return self.level, self.solution.steps
+
+    @property
+    def cost(self) -> int:
+        return self.solution.cost + self.level.surcharge
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.solution.peak_bytes
+
+
+class Levels:
+    """The levels below `top`, each made when it is first asked for."""
+
+    def __init__(self, top: Level) -> None:
+        self._top = top
+        self._at = functools.cache(lambda power: dataclasses.replace(top, limit_bytes=2**power))
+
+    def within(self, budget_bytes: int) -> Found | None:
+        if not (levels := list(self._descent(budget_bytes // _LEAST_VALUES, 1))):
+            return None
+        lowest = min(levels, key=lambda level: level.least_bytes)
+        if lowest.least_bytes > HOPELESS * budget_bytes:
+            return None
+
+        def cheapest(limit_bytes: int) -> _Offer:
+            fitting = (level for level in levels if level.least_bytes <= limit_bytes)
+            offers = (_Offer(level, level.proposals.cheapest(limit_bytes)) for level in fitting)
+            return min(offers, key=lambda offer: offer.cost)
+
+        highest = max(level.proposals.highest_bytes for level in levels)
+        # Nests cost a forward pass or more, so a small part of one is not worth a compilation.
+        proposals = Proposals(cheapest, lowest.least_bytes, highest, lowest.chain.forward_cost / 8)
+        trial = Search(
+            lambda offer, variant: offer.level.search.measure(offer.solution, variant),
+            lambda: proposals,
+            lambda: [_Offer(lowest, lowest.search.floor.candidate)],
+            variants=lowest.search.variants,
+        ).within(budget_bytes)
+        if trial is None:
+            return None
+        return trial.candidate.level.found(Trial(trial.candidate.solution, trial.variant, trial.measurement))
+
+    @functools.cached_property
+    def lowest(self) -> Level | None:
+        """The level of the floor, unless loops gain little."""
+        best = self._top
+        for level in self._descent(self._top.least_bytes // _LEAST_VALUES, 2):
+            best = level if level.least_bytes < _LEAST_GAIN * best.least_bytes else best
+        return None if best is self._top else best
+
+    def _descent(self, first_bytes: int, stride: int) -> Iterator[Level]:
+        """The levels that have loops, until those stop gaining."""
+        least, idle = None, 0
+        for power in range(max(first_bytes, _LOWEST_BYTES).bit_length() - 1, 0, -stride):
+            if 2**power < _LOWEST_BYTES or idle * stride >= 2:
+                return
+            if (level := self._at(power)).block.lines:
+                yield level
+                idle = idle + 1 if least and level.least_bytes > _LEAST_GAIN * least else 0
+                least = least if idle else level.least_bytes

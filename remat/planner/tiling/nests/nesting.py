@@ -12,7 +12,7 @@ from jax.extend import source_info_util
 
 from remat._types import Array, FlatFunction
 from remat.compat.bodies import Body
-from remat.graph.axes import with_known_operands, without_tables
+from remat.graph.axes import separable_form, with_known_operands
 from remat.graph.ir import Graph, Op, Value, flatten
 from remat.graph.partitions import Partition, shard_count
 from remat.graph.replays import edited_graph, loops_keeping_jvp_rules
@@ -23,6 +23,7 @@ from remat.planner.tiling.nests.loops import Traversal
 from remat.planner.tiling.nests.notes import Notes
 from remat.planner.tiling.nests.passes import Pass, arranged
 from remat.planner.tiling.nests.sizes import tile_size
+from remat.planner.tiling.nests.skipping import skipping
 from remat.planner.tiling.nests.survey import Surroundings, Survey
 from remat.planner.trace.normalise import inner_musts, opened
 
@@ -58,7 +59,7 @@ class Nesting:
 
     def of(self, graph: Graph, around: Surroundings) -> Graph:
         """Values that are still made keep their numbers."""
-        survey = Survey(pruned(without_tables(graph, self.limit_bytes)), self.limit_bytes, around)
+        survey = Survey(pruned(separable_form(graph, self.limit_bytes)), self.limit_bytes, around)
         if len(self.notes.loops) > _DEEPEST or not any(map(survey.is_large, survey.graph.ops)):
             return graph
         for respell in (respelling.opened, respelling.sunk):
@@ -111,7 +112,8 @@ class Nesting:
     ) -> list[Array]:
         graph = flatten(jax.make_jaxpr(function)(*operands))
         moving = [value for value, is_varied in zip(graph.inputs, varied, strict=True) if is_varied]
-        return self.of(graph, Surroundings(moving, dict(zip(graph.inputs, splits, strict=True))))(*operands)
+        graph = self.of(graph, Surroundings(moving, dict(zip(graph.inputs, splits, strict=True))))
+        return skipping(graph)(*operands)
 
     def _within(self, survey: Survey, op: Op) -> Replacement:
         inner = replace(self, notes=self.notes.in_body(op))

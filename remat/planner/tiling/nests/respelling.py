@@ -1,7 +1,6 @@
 """Equal spellings of a graph, in which loops reach more.
 
 opened      JAX's own softmax and logsumexp show their maximum and their sum, so that passes can make those
-deferred    `(e / total) @ v` is `(e @ v) / total`, so that one pass makes both the product and the total
 sunk        a large value that a scan or a cond only reads is made inside it, where its tiles are needed
 """
 

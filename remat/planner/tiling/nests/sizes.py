@@ -7,8 +7,11 @@ import math
 from remat.graph.axes import Cut
 from remat.graph.ir import Value
 from remat.planner.tiling.nests.passes import Pass
+from remat.planner.tiling.nests.skipping import masks_in
 from remat.planner.tiling.nests.steps import Step
 from remat.planner.tiling.nests.survey import Survey
+
+_LEAST_SQUARE_TILES = 8
 
 
 def avoided_bytes(survey: Survey, loop: Pass, step: Step) -> int:
@@ -29,9 +32,11 @@ def tile_size(survey: Survey, loop: Pass) -> int:
     heavy = [step for step in loop.steps if any(step.split.ports) and 4 * survey.weight(step.op) > largest]
     shared = {value for step in heavy for value, cut in step.reads() if not cut} - survey.generated
     # Thin tiles would spend their time reading what is not sliced, such as all the keys for a few queries.
-    if sum(map(survey.size, shared)) > survey.limit:
+    # Nor does a mask ever hide one of them whole.
+    is_masked = any(masks_in(survey.graph, [step.op for step in heavy]))
+    if is_masked or sum(map(survey.size, shared)) > survey.limit:
         across = min(_longest_other_axis(survey, step) for step in heavy)
-        size = max(size, min(math.isqrt(size * across), length // 2))
+        size = max(size, min(math.isqrt(size * across), length // _LEAST_SQUARE_TILES))
     least = 1 if loop.reverse is not None else -(-size // 2)  # a scan cannot step back
     fitting = (each for each in range(size, least - 1, -1) if not length % each)
     return next(fitting, -(-length // -(-length // size)))

@@ -9,13 +9,15 @@ from dataclasses import dataclass
 
 from remat.compat.bodies import scan_arity
 from remat.compat.jaxprs import aval_of, inner_eqns, op_name
-from remat.graph.axes import Cut, Prover, Split
+from remat.graph.axes import Cut, Prover
+from remat.graph.axes.backward import rule_graph
 from remat.graph.derivatives import varied_values
 from remat.graph.ir import Graph, Op, Value, aval_bytes
 from remat.graph.partitions import Partition, op_shards, shard_count, splits
 from remat.graph.primitives import Kind
 from remat.planner.tiling.nests.steps import Step, extreme_step, time_step, whole_step
-from remat.planner.tiling.ways import has_custom_vjp, hides_custom_vjp
+from remat.planner.tiling.nests.streaming import streamed_step
+from remat.planner.tiling.ways import has_custom_vjp
 from remat.planner.trace.normalise import inner_musts
 
 # A value that several loops read is stored up to this many times the limit, and made again beyond that.
@@ -42,28 +44,34 @@ class Survey:
         self.splits = splits(graph, around.splits)
         self.varied = varied_values(graph, around.varied)
         self.position = {op: number for number, op in enumerate(graph.ops)}
-        self.weight = functools.cache(self._weight)
+        self.hidden = functools.cache(self._hidden)
         self.step = functools.cache(self._step)
         self._prover = Prover(graph)
 
     def size(self, value: Value) -> int:
         return self.graph.size_bytes(value) // shard_count(self.splits[value])
 
+    def weight(self, op: Op) -> int:
+        return max([self.hidden(op), *map(self.size, op.ports)])
+
     def is_large(self, op: Op) -> bool:
         return self.weight(op) > self.limit
 
-    def hidden(self, op: Op) -> int:
+    def _hidden(self, op: Op) -> int:
         """The largest thing within an op. A scan's derivative holds a carry for each trip."""
         eqns = [] if op.is_a(Kind.PALLAS) else list(inner_eqns(op.eqn))
+        if (
+            op.name == "custom_vjp_call"
+            and not self.varied.isdisjoint(op.inputs)
+            and (rule := rule_graph(op))
+        ):
+            eqns += [eqn for each in rule.ops for eqn in (each.eqn, *inner_eqns(each.eqn))]
         sizes = [aval_bytes(aval_of(var)) for eqn in eqns for var in eqn.outvars]
         for scan in () if self.varied.isdisjoint(op.inputs) else (op.eqn, *eqns):
             if op_name(scan) == "scan":
                 carries = scan.outvars[: scan_arity(scan)[1]]
                 sizes += [scan.params["length"] * aval_bytes(aval_of(var)) for var in carries]
         return max(sizes, default=0) // op_shards(op, self.splits)
-
-    def _weight(self, op: Op) -> int:
-        return max([self.hidden(op), *map(self.size, op.ports)])
 
     def _step(self, op: Op, port: int, cut: Cut | None) -> Step | None:
         """How `op` runs in a loop that has this cut of its `port`, or all of it."""
@@ -73,8 +81,8 @@ class Survey:
             return None
         if cut is None:
             return whole_step(op)
-        if (split := self._prover.split(op, port, cut)) and _may_loop(op, split):
-            step: Step | None = Step(op, split)
+        if (split := self._prover.split(op, port, cut)) and not split.drawback:
+            step: Step | None = streamed_step(self.graph, plain := Step(op, split)) or plain
         else:
             step = extreme_step(op, port, cut) or time_step(op, port, cut)
         return step if step and self.sharding(step) is not None else None
@@ -150,7 +158,3 @@ class Survey:
                 if (follows and size > self.limit) or (is_huge and depth <= _DEEPEST_REMAKE):
                     remade.add(value)
         return remade
-
-
-def _may_loop(op: Op, split: Split) -> bool:
-    return not split.drawback and not hides_custom_vjp(op, split)

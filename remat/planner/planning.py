@@ -7,7 +7,7 @@ The *floor* is the smallest of a few last resorts that do not depend on the budg
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import cache, cached_property
 
 from remat._errors import BudgetError
@@ -106,14 +106,21 @@ class Planner:
         return list(map(Levels, self._tops)) if self._options.tile else []
 
     def _cheapest(self, limit_bytes: int) -> Found | None:
-        """Nests recompute nearly everything, so they come second unless the model sees no other hope."""
-        order: list[Sequence[Level | Levels]] = [self._tops, self._nests]
-        if self._tops[0].least_bytes > HOPELESS * limit_bytes:
-            order.reverse()
-        for searches in order:
-            if fitting := [found for search in searches if (found := search.within(limit_bytes))]:
-                return min(fitting, key=lambda found: found.cost)
-        return self._floor if self._floor.measurement.fits(limit_bytes) else None
+        """Nests take longer to plan, so they come second unless the model sees no other hope."""
+
+        @cache
+        def best(*searches: Level | Levels) -> Found | None:
+            fitting = (found for search in searches if (found := search.within(limit_bytes)))
+            return min(fitting, key=lambda found: found.cost, default=None)
+
+        top = self._tops[0]
+        if top.least_bytes <= HOPELESS * limit_bytes:
+            found = best(*self._tops)
+            # Only nests keep each device to its own rows.
+            if found and not top.block.reduces_on_each_trip(found.layout.steps):
+                return found
+        found = best(*self._nests) or best(*self._tops)
+        return found or (self._floor if self._floor.measurement.fits(limit_bytes) else None)
 
     @cached_property
     def _floor(self) -> Found:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from remat.graph.ir import Value
 from remat.graph.toolkit import bodies_of
 from remat.planner.cost.block import Block
-from remat.planner.solver.steps import Tiles
+from remat.planner.solver.steps import Steps, Tiles, spans_of
 from remat.planner.tiling import Group, Tilings, find_groups
 from remat.planner.tiling.nests import Nesting, Surroundings, TiledLine, why_whole
 
@@ -49,6 +49,25 @@ class TiledBlock(Block):
     def ends_in_loss(self, start: int, tiles: Sequence[Tiles]) -> bool:
         """Whether one of a run's tiled groups has the loss in its loop."""
         return any(self.groups[start + each.offset].ends_in_loss for each in tiles)
+
+    def reduces_on_each_trip(self, steps: Steps) -> bool:
+        """Whether a tiled group adds up a gradient across the devices of an Auto axis within its loop."""
+
+        def axes(values: Iterable[Value]) -> set[str]:
+            names = ((v, name) for v in values for split in self.splits[v] for name, _ in split)
+            return {name for v, name in names if name not in self.graph.avals[v].sharding.mesh.explicit_axes}
+
+        for span in spans_of(*steps):
+            bodies = self.bodies(span.start) if span.choice.bodies else ()
+            if any(map(TiledBlock.reduces_on_each_trip, bodies, span.choice.bodies)):
+                return True
+            for tiles in span.choice.tiles:
+                group = self.groups[span.start + tiles.offset]
+                sliced = group.ways[tiles.way].sliced
+                shared = self.active.intersection(self.inputs_of(group.start, group.stop)).difference(sliced)
+                if any(axes(sliced) - axes([value]) for value in shared):
+                    return True
+        return False
 
     def why_whole(self, value: Value) -> str:
         """Why a plan that leaves `value` whole does not tile it."""

@@ -29,6 +29,7 @@ if typing.TYPE_CHECKING:
     from remat.placement import DistAttr, ProcessMesh, Replicate, Shard, dist_attr, jit, shard_tensor
     from remat.planner import Plan, auto, plan
     from remat.reports import Report, frontier, report
+    from remat.steps import StepPlan, fit
     from remat.targets import devices
 
 __all__ = [
@@ -46,6 +47,7 @@ __all__ = [
     "ScheduleNode",
     "SelectiveCheckpointContext",
     "Shard",
+    "StepPlan",
     "auto",
     "auto_pipeline",
     "checkpoint",
@@ -58,6 +60,7 @@ __all__ = [
     "detach_variable",
     "devices",
     "dist_attr",
+    "fit",
     "frontier",
     "frozen",
     "is_in_recompute",
@@ -77,7 +80,7 @@ __all__ = [
 ]
 
 # These load on first use, which keeps `import remat` quick. Each comes after the packages that it imports.
-_DEFERRED = ("placement", "loops", "targets", "planner", "reports", "pipeline")
+_DEFERRED = ("placement", "loops", "targets", "planner", "steps", "reports", "pipeline")
 
 if not typing.TYPE_CHECKING:  # or type checkers would accept any name
 

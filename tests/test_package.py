@@ -13,7 +13,7 @@ PUBLIC = {
         detach clone frozen thaw requires_grad
         detach_variable detach_and_requires_grad clone_and_clear_dataptr
         scan while_loop chunked
-        auto plan Plan BudgetError RematWarning report Report frontier devices testing
+        fit StepPlan auto plan Plan BudgetError RematWarning report Report frontier devices testing
         ProcessMesh Shard Replicate DistAttr shard_tensor dist_attr jit
         ScheduleNode ScheduleChunk Schedule Pipeline auto_pipeline
     """,
@@ -21,7 +21,7 @@ PUBLIC = {
         Policy save_nothing save_everything save_dots save_names recompute_names
         save_smaller_than offload_names selective
     """,
-    remat.testing: "assert_equivalent assert_memory assert_compiles",
+    remat.testing: "assert_equivalent assert_fits assert_memory assert_compiles",
 }
 
 HEAVY = {"IPython", "equinox", "flax", "matplotlib", "optax", "pytest", "rich", "scipy"}

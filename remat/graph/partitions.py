@@ -15,7 +15,8 @@ from typing import TypeAlias
 import jax
 from jax.sharding import Sharding
 
-from remat.compat.bodies import ports_of
+from remat.compat.bodies import Body, ports_of
+from remat.compat.jaxprs import open_jaxpr
 from remat.graph.axes import Cut, Prover
 from remat.graph.ir import Graph, Op, Value, flatten, is_call_or_checkpoint
 from remat.graph.primitives import Kind
@@ -88,6 +89,17 @@ def splits(graph: Graph, given: Mapping[Value, Partition]) -> list[Partition]:
         return tuple(tuple(sorted(axes)) for axes in found)
 
     return [fixed[value] if value in fixed else inferred(value) for value in range(len(graph.avals))]
+
+
+def body_splits(op: Op, body: Body, found: Sequence[Partition]) -> list[Partition]:
+    """The splits of a body's inputs. A shard_map's are shards, which are split no further."""
+
+    def split(port: int, shape: Sequence[int]) -> Partition:
+        stacked = port in body.stacked
+        return found[op.inputs[port]][stacked:] if op.shapes[port][stacked:] == shape else ((),) * len(shape)
+
+    inputs = zip(body.inputs, open_jaxpr(body.jaxpr)[0].invars, strict=True)
+    return [split(port, getattr(var.aval, "shape", ())) for port, var in inputs]
 
 
 def _all_ties(graph: Graph) -> Tied:

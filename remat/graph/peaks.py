@@ -8,17 +8,15 @@ reader. In `exp(a[:, None] - b).sum()`, say, only `a` and `b` count.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn
 
 from remat._types import Aval
-from remat.compat.bodies import Body
-from remat.compat.jaxprs import open_jaxpr
 from remat.graph.ir import Op, Value, flatten, is_call_or_checkpoint
-from remat.graph.partitions import Partition, shard_count, splits
+from remat.graph.partitions import Partition, body_splits, shard_count, splits
 from remat.graph.primitives import Kind, is_a
 from remat.graph.toolkit import bodies_of, makers, needed_ops
 
@@ -122,15 +120,8 @@ def _with_viewed(ops: Sequence[Op], values: set[Value]) -> set[Value]:
 
 def _inside(op: Op, found: Sequence[Partition]) -> list[LiveValue]:
     """The peak of one trip or one branch. A kernel's body works in on-chip memory."""
-
-    def given(body: Body) -> Iterator[Partition]:
-        """A shard_map's body has shards, which are split no further."""
-        for port, var in zip(body.inputs, open_jaxpr(body.jaxpr)[0].invars, strict=True):
-            shape, stacked = getattr(var.aval, "shape", ()), port in body.stacked
-            is_whole = op.shapes[port][stacked:] == shape
-            yield found[op.inputs[port]][stacked:] if is_whole else ((),) * len(shape)
-
-    return max((live_at_peak(b.jaxpr, list(given(b))) for b in bodies_of(op)), key=_total, default=[])
+    peaks = (live_at_peak(body.jaxpr, body_splits(op, body, found)) for body in bodies_of(op))
+    return max(peaks, key=_total, default=[])
 
 
 def _is_view(op: Op) -> bool:

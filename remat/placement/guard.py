@@ -23,13 +23,10 @@ import jax
 from jax.sharding import Mesh, NamedSharding, Sharding
 
 from remat._types import Aval, Function, PyTree
-from remat.compat.dispatch import declined_to_trace, runs_executables, trace_context
+from remat.compat.dispatch import runs_executables, trace_context
 from remat.placement.identity import ProgramIdentity, identify
-from remat.placement.signature import Arguments, Leaves, StaticArguments, context
+from remat.placement.signature import Arguments, Leaves, StaticArguments, Streak, context
 from remat.trees.callables import is_importable
-
-# Calls in a row with one signature, after which the next is expected to have it too. A wrong guess is slow.
-_STREAK = 8
 
 
 class CacheInfo(NamedTuple):
@@ -75,25 +72,14 @@ class Guarded:
         self._lock = threading.RLock()
         self._max_size = max_size
         self._compiles = self._shortcuts = 0
-        self._streak = _CacheEntry(), 0
+        self._streak = Streak()
 
     def __call__(self, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
         if not runs_executables():
             return self._jitted(*args, **kwargs)
-        entry, count = self._streak
-        if count >= _STREAK and entry.jitted is not None:
-            # Looking a signature up in Python costs time per leaf. Told not to trace, jax.jit serves the
-            # one that it knows at its own speed, and declines any other before running anything.
-            try:
-                with jax.no_tracing(True):
-                    result = entry.jitted(*args, **kwargs)
-            except RuntimeError as error:
-                if not declined_to_trace(error):
-                    raise
-                self._streak = entry, 0
-            else:
-                self._shortcuts += 1
-                return result
+        if served := self._streak.attempt(args, kwargs):
+            self._shortcuts += 1
+            return served[0]
         return self._look_up_and_call(args, kwargs)
 
     def _look_up_and_call(self, args: Sequence[PyTree], kwargs: dict[str, PyTree]) -> PyTree:
@@ -104,9 +90,8 @@ class Guarded:
         except (TypeError, ValueError, OverflowError):
             return self._jitted(*args, **kwargs)  # a bad argument, which jax.jit's own error names
         call = entry.call or self._fill(entry, (args, kwargs), leaves)
-        last, count = self._streak
         result = call(*dynamic[0], **dynamic[1]) if entry.jitted is None else entry.jitted(*args, **kwargs)
-        self._streak = entry, count + 1 if entry is last else 1
+        self._streak.note(entry.jitted)
         return result
 
     def _fill(self, entry: _CacheEntry, arguments: Arguments, leaves: list[PyTree]) -> Function:
@@ -150,7 +135,7 @@ class Guarded:
             self._jitted.clear_cache()
             self._body.clear_cache()
             self._compiles = self._shortcuts = 0
-            self._streak = _CacheEntry(), 0
+            self._streak = Streak()
 
 
 @overload

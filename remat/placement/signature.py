@@ -13,10 +13,15 @@ from typing import TypeAlias
 import jax
 
 from remat._types import Function, PyTree
-from remat.compat.dispatch import dispatch_facts, trace_context
+from remat.compat.dispatch import declined_to_trace, dispatch_facts, trace_context
 from remat.trees.calls import parameters_of
 
 Arguments: TypeAlias = tuple[Sequence[PyTree], dict[str, PyTree]]
+# The position or the name of each static argument, its type and its value.
+Statics: TypeAlias = tuple[tuple[int | str, type, Hashable], ...]
+
+# Calls in a row with one signature, after which the next is expected to have it too. A wrong guess is slow.
+_STREAK = 8
 
 
 @dataclass(frozen=True)
@@ -40,7 +45,7 @@ class StaticArguments:
                     names.add(p.name)
         return cls(frozenset(positions), frozenset(names))
 
-    def split(self, args: Sequence[PyTree], kwargs: dict[str, PyTree]) -> tuple[Hashable, Arguments]:
+    def split(self, args: Sequence[PyTree], kwargs: dict[str, PyTree]) -> tuple[Statics, Arguments]:
         """The static arguments as a key, in which 1 and 1.0 differ, and the other arguments."""
         if not (self.positions or self.names):
             return (), (args, kwargs)
@@ -52,6 +57,46 @@ class StaticArguments:
             tuple(arg for i, arg in enumerate(args) if i not in static),
             {name: arg for name, arg in kwargs.items() if name not in static},
         )
+
+    @staticmethod
+    def joined(static: Statics, dynamic: Arguments) -> Arguments:
+        """The inverse of `split`."""
+        args, kwargs = list(dynamic[0]), dict(dynamic[1])
+        for where, _, value in static:
+            if isinstance(where, str):
+                kwargs[where] = value
+            else:
+                args.insert(where, value)
+        return tuple(args), kwargs
+
+
+class Streak:
+    """Serves a run of calls with one signature at the speed of the `jax.jit` that knows it.
+
+    Looking a signature up in Python costs time per leaf. Told not to trace, `jax.jit` serves the one that it
+    knows, and declines any other before running anything.
+    """
+
+    def __init__(self) -> None:
+        self._last: tuple[Function | None, int] = None, 0
+
+    def note(self, jitted: Function | None) -> None:
+        """A call was just served by `jitted`, or in another way."""
+        last, count = self._last
+        self._last = jitted, count + 1 if jitted is last else 1
+
+    def attempt(self, args: Sequence[PyTree], kwargs: dict[str, PyTree]) -> tuple[PyTree, ...]:
+        """The call's result alone, or nothing if it was not run."""
+        jitted, count = self._last
+        if count >= _STREAK and jitted is not None:
+            try:
+                with jax.no_tracing(True):
+                    return (jitted(*args, **kwargs),)
+            except RuntimeError as error:
+                if not declined_to_trace(error):
+                    raise
+                self._last = None, 0
+        return ()
 
 
 class Leaves:

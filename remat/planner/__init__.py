@@ -20,6 +20,7 @@ The modules beside them put those to use, in the same way:
     planning     runs the folders for one budget
     reuse        decides when a plan still holds, and evaluates a call under it
     plans        `plan` and `Plan`
+    enclosing    losses with no budget, which `fit` plans
     automatic    `auto`
 """
 

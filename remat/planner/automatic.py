@@ -15,6 +15,7 @@ import jax
 from remat._types import Function, PyTree
 from remat._units import Share, Size, parse_budget
 from remat.placement.hosts import several
+from remat.planner.enclosing import EnclosedPlans
 from remat.planner.explaining import explained
 from remat.planner.planning import Planner
 from remat.planner.plans import Plan
@@ -90,7 +91,7 @@ def _as_given(step: GradientStep) -> str:
 class AutoFunction(Generic[P, R]):
     """What `auto` returns: the function itself, within a budget."""
 
-    def __init__(self, fun: Callable[P, R], plans: _AutoPlans) -> None:
+    def __init__(self, fun: Callable[P, R], plans: _AutoPlans | EnclosedPlans) -> None:
         functools.update_wrapper(self, fun, updated=())
         self._fun, self._plans = fun, plans
 
@@ -121,6 +122,7 @@ class AutoFunction(Generic[P, R]):
 
 
 class _Keywords(TypedDict, total=False):
+    budget: Size | None
     argnums: Argnums
     has_aux: bool
     cache_dir: str | os.PathLike[str] | None
@@ -130,15 +132,15 @@ class _Keywords(TypedDict, total=False):
 
 
 @overload
-def auto(fun: Callable[P, R], *, budget: Size, **options: Unpack[_Keywords]) -> AutoFunction[P, R]: ...
+def auto(fun: Callable[P, R], **options: Unpack[_Keywords]) -> AutoFunction[P, R]: ...
 @overload
 def auto(
-    fun: None = None, *, budget: Size, **options: Unpack[_Keywords]
+    fun: None = None, **options: Unpack[_Keywords]
 ) -> Callable[[Callable[P, R]], AutoFunction[P, R]]: ...
 def auto(
     fun: Function | None = None,
     *,
-    budget: Size,
+    budget: Size | None = None,
     argnums: Argnums = 0,
     has_aux: bool = False,
     cache_dir: str | os.PathLike[str] | None = None,
@@ -148,9 +150,10 @@ def auto(
 ) -> Function:
     """`fun`, with the same values and gradients, in a form whose gradient the compiler confirms will fit.
 
-    The compiled temp memory of `jit(value_and_grad(auto(fun, ...)))` is at most `budget` on each device, at
-    the least cost in recomputation that the planner finds. The first call for each traced program plans,
-    which takes a few compilations.
+    With no budget, it marks a loss for the enclosing `remat.fit`, and takes the memory that the rest of the
+    step leaves. With one, the compiled temp memory of `jit(value_and_grad(auto(fun, ...)))` is at most
+    `budget` on each device. Either way it recomputes as little as the planner can. The first call for each
+    traced program plans, which takes a few compilations.
 
     Args:
         fun: A function that returns a scalar loss. Leave it out to use `auto` as a decorator.
@@ -166,6 +169,7 @@ def auto(
     Raises:
         BudgetError: When a derivative is traced, if no plan fits. Its `minimum_bytes` is a budget that does.
             A call that takes no derivative then runs as it is.
+        ValueError: When a derivative is traced with no budget and outside any `fit`.
 
     >>> import jax.numpy as jnp
     >>> @auto(budget=0.6)
@@ -177,12 +181,19 @@ def auto(
     >>> plan.peak_bytes <= 0.6 * plan.unplanned_bytes
     True
     """
-    wanted, options = parse_budget(budget), Options.parse(argnums, tile, offload, compiler_options)
+    wanted = None if budget is None else parse_budget(budget)
+    options = Options.parse(argnums, tile, offload, compiler_options)
+    if wanted is None and (cache_dir is not None or compiler_options):
+        raise ValueError(
+            "A loss with no budget is planned by remat.fit, so give cache_dir and compiler_options to that."
+        )
     folder = None if cache_dir is None else Path(cache_dir).expanduser().absolute()
 
     def decorate(fun: Callable[P, R]) -> AutoFunction[P, R]:
         if not callable(fun):
             raise TypeError(f"auto takes the loss function first, and budget= by keyword, but got {fun!r}.")
+        if wanted is None:
+            return AutoFunction(fun, EnclosedPlans(options, argnums, has_aux))
         return AutoFunction(fun, _AutoPlans(options, wanted, argnums, has_aux, folder, Examples()))
 
     return decorate if fun is None else decorate(fun)

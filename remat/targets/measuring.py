@@ -19,7 +19,7 @@ from remat.compat.compiler import QUICK_ON_CPU, out_of_memory, without_complaint
 from remat.compat.hlo import collectives
 from remat.graph.partitions import partition_of
 from remat.graph.peaks import estimated_temp_bytes
-from remat.targets.target import CompilerOption, Target
+from remat.targets.target import CompilerOption, Target, default_device
 
 # Times the device's memory. A compilation takes many seconds, and the estimate is never this far too high.
 _FAR_BEYOND = 3
@@ -121,8 +121,9 @@ def _digest(lowered: jax.stages.Lowered, target: Target) -> str:
 
 
 def _lowered(traced: jax.stages.Traced, target: Target) -> jax.stages.Lowered:
-    # Arguments with no sharding go to the default device.
-    with jax.default_device(target.devices[0]) if len(target.devices) == 1 else contextlib.nullcontext():
+    # Arguments with no sharding go to the default device. To name that needlessly would miss `jit`'s caches.
+    elsewhere = len(target.devices) == 1 and target.devices[0] != default_device()
+    with jax.default_device(target.devices[0]) if elsewhere else contextlib.nullcontext():
         lowered: jax.stages.Lowered = traced.lower()
     return lowered
 

@@ -27,6 +27,8 @@ from remat.targets.topologies import devices as compile_only
 CompilerOption: TypeAlias = bool | int | float | str
 CompilerOptions: TypeAlias = tuple[tuple[str, CompilerOption], ...]
 
+_GPU_SHARE = 0.75  # JAX's default for XLA_PYTHON_CLIENT_MEM_FRACTION
+
 
 @dataclass(frozen=True)
 class Target:
@@ -58,10 +60,22 @@ class Target:
         """All the memory of one device, if that is known. It is the same in every process."""
         return next(map(stated_memory_bytes, self.devices), None) or memory_bytes_of(self.kind)
 
+    @property
+    def offered_bytes(self) -> int | None:
+        """What the allocator lets programs use. For a compile-only device, what it would by default."""
+        if limit := self._allocator_bytes:
+            return limit
+        memory = self.memory_bytes
+        return memory and int(memory * (_GPU_SHARE if self.platform == "gpu" else 1))
+
+    @property
+    def _allocator_bytes(self) -> int | None:
+        own = (device.memory_stats() for device in self.devices if device in jax.local_devices())
+        return (next(own, None) or {}).get("bytes_limit")
+
     @cached_property
     def digest(self) -> str:
         """Equal for two targets only if their compilers give any program the same memory."""
-        own = (device.memory_stats() for device in self.devices if device in jax.local_devices())
         facts = (
             jax.__version__,
             jaxlib.version.__version__,
@@ -69,7 +83,7 @@ class Target:
             [device.client.platform_version for device in self.devices[:1]],
             self.kind,
             self.memory_bytes,
-            (next(own, None) or {}).get("bytes_limit"),
+            self._allocator_bytes,
             self.options,
             effective_flags(),
             os.environ.get("LIBTPU_INIT_ARGS", ""),

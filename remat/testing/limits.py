@@ -5,13 +5,17 @@ from __future__ import annotations
 import contextlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
+import jax
 import numpy as np
 
+from remat._errors import BudgetError
 from remat._types import Function, PyTree
 from remat._units import Size, parse_size, show_bytes
 from remat.compat.compiler import compilations
 from remat.reports import report
+from remat.steps.fitting import Fitted, fit
 
 
 def assert_memory(
@@ -39,6 +43,33 @@ def assert_memory(
             f"The gradient needs {show_bytes(found.peak_bytes)} per device, which is "
             f"{show_bytes(found.peak_bytes - limit)} over the limit of {show_bytes(limit)}.\n{found}"
         )
+
+
+def assert_fits(
+    step: Function,
+    *args: PyTree,
+    device: str | jax.Device | None = None,
+    memory: Size | None = None,
+    kwargs: Mapping[str, PyTree] | None = None,
+    **jit_options: Any,
+) -> None:
+    """Assert that a whole step, with its arguments and results, fits a device that need not be present.
+
+    What `remat.fit` returned is held to its own options. Any other function must fit as it is, under
+    `jax.jit(step, **jit_options)`. `memory` defaults as for `fit`. A failure accounts for every byte.
+
+    >>> assert_fits(jax.numpy.negative, jax.ShapeDtypeStruct((1000,), "float32"), memory=8000)
+    """
+    __tracebackhide__ = True
+    if isinstance(step, Fitted) and jit_options:
+        raise TypeError(f"The step has its options from remat.fit, so give {', '.join(jit_options)} to that.")
+    fitted = step if isinstance(step, Fitted) else fit(step, **jit_options)
+    try:
+        plan = fitted.retargeted(device=device, memory=memory).plan_for(*args, **(kwargs or {}))
+    except BudgetError as error:
+        raise AssertionError(str(error)) from None
+    if fitted is not step and not plan.is_unchanged:
+        raise AssertionError(f"{plan.name} does not fit as it is, but would under remat.fit.\n{plan}")
 
 
 @contextlib.contextmanager

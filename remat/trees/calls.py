@@ -14,10 +14,12 @@ What the flat outputs mean is only known once `pure` has been traced, which leav
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import inspect
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 
@@ -83,6 +85,21 @@ class Call:
     def paths(self) -> list[str]:
         """For each array, where it is, such as `args[0]['w']`."""
         return [_describe(path) for path in array_paths(self._tree)]
+
+    def places_in_objects(self) -> list[list[int]]:
+        """For each variable of the NNX objects, which of the arrays it holds."""
+        nodes = jax.tree.leaves(self._tree, is_leaf=nnx.is_object_or_frozen)
+        places = defaultdict[int, list[int]](list)
+        for index, holder in enumerate(node for node in nodes for _ in partition(node)[0]):
+            places[id(holder)].append(index)
+        return [places[id(entry)] for entry in self._objects.entries]
+
+    def without_arrays(self) -> Call:
+        """A copy that can only trace `pure`, and so holds none of the caller's arrays or objects."""
+        bare = copy.copy(self)
+        bare.arrays, bare._tree = [], None
+        bare._objects = replace(self._objects, roots=[None] * len(self._objects.roots), entries=[], leaves=[])
+        return bare
 
     @property
     def initializes(self) -> bool:

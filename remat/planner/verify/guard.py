@@ -92,8 +92,9 @@ class _Use:
     def checked(self) -> _Use:
         self.promise.check_room(
             self.batch_size if self.is_gradient else 1,
-            f"is under a vmap of {self.batch_size}, but its budget was measured for one example. Move the "
-            "vmap inside the loss, or for a gradient per example, write lax.map(jax.grad(f), ...).",
+            f"is under a vmap of {self.batch_size}, but its budget was measured for one example. Leave out "
+            "the budget and use remat.fit in place of jax.jit, which measures the whole program. Or move the "
+            "vmap inside the loss.",
         )
         return self
 

@@ -182,5 +182,5 @@ def check_shardings_visible(program: Program) -> None:
             f"The arguments of {program.name} are traced on a mesh with Auto axes ({axes}), where "
             "their shardings cannot be seen, so remat needs example arguments. Before jit, call "
             ".plan_for(*args) on the auto function or use remat.plan(fun, *args, budget=...), with sharded "
-            "arrays or ShapeDtypeStructs."
+            "arrays or ShapeDtypeStructs. Or leave out the budget and use remat.fit in place of jax.jit."
         )

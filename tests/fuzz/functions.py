@@ -79,3 +79,113 @@ def attention(x, y, mask):
 
 def dropout(row, seed):
     return row * jax.random.bernoulli(jax.random.key(seed), 0.8, row.shape)
+
+
+def pairs(x, y):
+    return jnp.einsum("bqh,bkh->bqk", x, y) / 4
+
+
+def band(x, nearest, farthest):
+    """Which keys each query sees, by how far back they lie."""
+    back = jnp.arange(x.shape[1])[:, None] - jnp.arange(x.shape[1])
+    return back >= nearest if farthest is None else (back >= nearest) & (back < farthest)
+
+
+def attend(x, y, mask, fill, *, cap=None, values=None, drop=None):
+    scores = pairs(x, y).astype("float32")
+    scores = cap * jnp.tanh(scores / cap) if cap else scores
+    weights = jax.nn.softmax(jnp.where(mask, scores, fill))
+    weights = jnp.where(jnp.isnan(weights), 0, weights) if fill == -jnp.inf else weights
+    if drop is not None:
+        weights = jnp.where(jax.random.bernoulli(drop, 0.8, weights.shape), weights / 0.8, 0)
+    return weights.astype(x.dtype) @ (x if values is None else values)
+
+
+def nans(x):
+    """Where the NaNs are, which can be compared as they cannot."""
+    return jnp.isnan(x).astype(x.dtype)
+
+
+def tied(x):
+    """Every value is -1, 0 or 1, whatever the rounding, and has the derivative of `x`."""
+    steps = (positions(x, 1) ** 2 + positions(x, 2)) % 3 - 1
+    return steps.astype(x.dtype) + (x - lax.stop_gradient(x))
+
+
+def sinkhorn(costs):
+    """The matrix is made outside the loop that reads it along both axes."""
+
+    def step(g, _):
+        f = -jax.nn.logsumexp(g[:, None] - costs, 2)
+        return -jax.nn.logsumexp(f[..., None] - costs, 1), None
+
+    return jnp.tanh(lax.scan(step, jnp.zeros_like(costs[:, 0]), length=3)[0])
+
+
+def contrastive(x):
+    scores, own = x @ jnp.cos(x).T, jnp.arange(len(x))
+    return -(jax.nn.log_softmax(scores)[own, own] + jax.nn.log_softmax(scores, 0)[own, own]).mean()
+
+
+def rollout(x, w, reverse=False):
+    return lax.scan(lambda x, row: (jnp.sin(x + row),) * 2, x, w[:7], reverse=reverse)[1]
+
+
+def recurrence(decays, x, axis):
+    return lax.associative_scan(lambda a, b: (a[0] * b[0], b[0] * a[1] + b[1]), (decays, x), axis=axis)[1]
+
+
+def tallied(x, w, first, add):
+    """A total over all rows, which `add` carries from layer to layer."""
+
+    def layer(carry, w):
+        x = jnp.tanh(carry[0] @ w)
+        return (x, add(carry[1], jnp.cos(x).mean())), (x**2).mean()
+
+    (_, total), each = lax.scan(layer, (x, jnp.full((), first, x.dtype)), jnp.stack([w, w.T]))
+    return total * each.sum()
+
+
+def messages(x, labels, w):
+    """A graph network with four edges for each node, some of whose ends are out of range."""
+    senders, receivers = jnp.arange(4 * len(x)) ** 2 % len(x), jnp.tile(labels, 4) * 7 % (len(x) + 2)
+    return x.at[receivers].add(jnp.tanh((x[senders] - x[receivers]) @ w) / len(x))
+
+
+def _settled(step, z):
+    """A test of convergence would turn on rounding, so a sign decides how many steps there are."""
+    start, steps = (0, z), 2 + (z.sum() > 0)
+    return lax.while_loop(lambda c: c[0] < steps, lambda c: (c[0] + 1, step(c[1])), start)[1]
+
+
+def _layer(z, x, w):
+    return jnp.tanh(z @ w / 2 + x)
+
+
+@jax.custom_vjp
+def implicit(x, w):
+    return _settled(lambda z: _layer(z, x, w), x)
+
+
+def _implicit_backward(kept, ct):
+    _, pull = jax.vjp(_layer, *kept)
+    return pull(_settled(lambda u: ct + pull(u)[0], ct))[1:]
+
+
+implicit.defvjp(lambda x, w: ((z := implicit(x, w)), (z, x, w)), _implicit_backward)
+
+
+def by_root(x, w):
+    def solve(f, z):
+        return lax.fori_loop(0, 3, lambda _, z: z - f(z), z)
+
+    return lax.custom_root(lambda z: z - _layer(z, x, w), x, solve, lambda g, y: 2 * y - g(y))
+
+
+def by_descent(b, w):
+    """Its solver is not linear, and gives ones for zeros."""
+
+    def solve(a, b):
+        return jnp.where(b.any(), b * (1 + b @ b) / (1 + b @ a(b)), 1)
+
+    return lax.custom_linear_solve(lambda v: v + v @ w @ w.T, b, solve, symmetric=True)

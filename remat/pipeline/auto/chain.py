@@ -33,14 +33,7 @@ from remat.graph.primitives import Kind
 from remat.graph.toolkit import free_values, makers, reached
 from remat.pipeline.auto.parameters.stacks import scanned_operands
 from remat.pipeline.compile.microbatches.editing import regions_of, run_in_regions
-
-
-class Work(NamedTuple):
-    """Estimated FLOPs of each action."""
-
-    forward: int = 0
-    backward_input: int = 0
-    backward_weight: int = 0
+from remat.pipeline.compile.stages import Work
 
 
 class CutPoint(NamedTuple):

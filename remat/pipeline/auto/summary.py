@@ -7,8 +7,6 @@ from dataclasses import asdict, dataclass
 
 from remat._units import show_bytes, show_flops
 from remat.display.tables import Column, Table
-from remat.graph.costs import eqn_cost
-from remat.pipeline.auto.chain import Work
 from remat.pipeline.auto.split import CutLoss
 from remat.pipeline.compile.executables import total_type
 from remat.pipeline.compile.stages import CompiledStage
@@ -61,7 +59,7 @@ class AutoPipelinePlan(PipelinePlan):
     def _stage_table(self) -> Table:
         columns = [*_right("Stage"), Column("Starts at"), Column("Parameters")]
         columns += _right("Work", "Recomputed", "Sends")
-        rows, notes = [], []
+        rows, notes = [], self._span_notes()
         for index, (stage, extra) in enumerate(zip(self.stages, self.extra_flops, strict=True)):
             figures = [show_flops(stage.flops), show_flops(extra), show_bytes(stage.sent_bytes)]
             rows.append([str(index), stage.starts_at, _span(stage.parameters), *figures])
@@ -81,7 +79,7 @@ class AutoPipelinePlan(PipelinePlan):
 
 def summarise(split: CutLoss, step: CompiledStep) -> AutoPipelinePlan:
     plan, schedule, compiled = plan_of(step), step.layout.schedule, step.stages[0]
-    work = [_work(stage) for stage in compiled]
+    work = [stage.work for stage in compiled]
     by_mesh = [[s for s in compiled if s.job.mesh == mesh] for mesh in dict.fromkeys(step.layout.meshes)]
     return AutoPipelinePlan(
         **asdict(plan),
@@ -90,14 +88,6 @@ def summarise(split: CutLoss, step: CompiledStep) -> AutoPipelinePlan:
         devices=tuple(_device(stages, plan) for stages in by_mesh),
         bubble=schedule.simulate(*zip(*work, strict=True)).bubble,
     )
-
-
-def _work(stage: CompiledStage) -> Work:
-    """Counted in the programs that run, so it includes what they recompute."""
-    programs = {kind: half.program for kind, half in stage.passes.backward.items()}
-    programs["F"] = stage.passes.forward
-    flops = {kind: sum(eqn_cost(op.eqn).flops for op in program.ops) for kind, program in programs.items()}
-    return Work(flops["F"], flops.get("I", flops["B"]), flops.get("W", 0))
 
 
 def _stage(split: CutLoss, compiled: CompiledStage, flops: int) -> StageSummary:

@@ -12,7 +12,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -22,9 +22,10 @@ from jax.sharding import Mesh
 from remat._types import Array, PyTree
 from remat.compat.failures import may_fail_late, with_prefix
 from remat.compat.jaxprs import inner_eqns
+from remat.graph.costs import eqn_cost
 from remat.pipeline.batches import rows_of, with_whole_rows
 from remat.pipeline.compile.executables import MeshProgram
-from remat.pipeline.compile.passes import differentiate, known_zeros
+from remat.pipeline.compile.passes import Span, differentiate, known_zeros
 from remat.pipeline.devices import replicated
 from remat.planner.stages import StagePlan
 from remat.trees.partition import Static, partition, wants_gradient
@@ -170,11 +171,27 @@ def flattened(result: PyTree) -> tuple[list[Array], Static]:
     ], static
 
 
+class Work(NamedTuple):
+    """Estimated FLOPs of each action."""
+
+    forward: int = 0
+    backward_input: int = 0
+    backward_weight: int = 0
+
+
 class CompiledStage:
     """The executables of a job, by kind of action."""
 
-    def __init__(self, job: Job, plan: StagePlan | None = None, seeded: Sequence[bool] | None = None) -> None:
+    def __init__(
+        self,
+        job: Job,
+        plan: StagePlan | None = None,
+        seeded: Sequence[bool] | None = None,
+        span: Span | None = None,
+    ) -> None:
         self.job = job
+        # With no input gradient the first half is empty, and there is nothing to compute twice.
+        self.span: Span = span or ("keep" if any(job.x_wanted) else "recompute")
         self.extra_flops = plan.extra_flops if plan else 0
         with jax.set_mesh(job.mesh):
             self.passes = differentiate(
@@ -184,6 +201,7 @@ class CompiledStage:
                 job.wanted,
                 seeded=None if seeded is None else [*seeded, *[False] * len(job.carried)],
                 halves="I" in job.kinds,
+                span=self.span,
                 prepares=True,
             )
             self._compile()
@@ -206,9 +224,24 @@ class CompiledStage:
         """Why one of its programs does not fit the devices, or nothing if all do."""
         return max(each.measurement.refusal for each in (self.prepare, *self.actions.values()))
 
-    def planned(self, plan: StagePlan) -> CompiledStage:
-        """This stage, recomputing as `plan` says. Its neighbours see no difference."""
-        return CompiledStage(self.job, plan, self.seeded)
+    @functools.cached_property
+    def work(self) -> Work:
+        """Counted in the programs that run, so it includes what they recompute."""
+        programs = {"F": self.passes.forward} | {k: half.program for k, half in self.passes.backward.items()}
+        flops = {
+            kind: sum(eqn_cost(op.eqn).flops for op in program.ops) for kind, program in programs.items()
+        }
+        return Work(flops["F"], flops.get("I", flops["B"]), flops.get("W", 0))
+
+    def planned(self, plan: StagePlan | None, span: Span) -> CompiledStage:
+        """This stage, recomputing as `plan` and `span` say. Its neighbours see no difference."""
+        stage = CompiledStage(self.job, plan, self.seeded, span)
+        if span == "recompute" and self.span == "keep":
+            # Its first half's checkpoints still list the weights' gradients, so count from our halves.
+            twice = self.work.backward_input + stage.extra_flops
+            stage.work = Work(stage.work.forward, twice, twice + self.work.backward_weight)
+            stage.extra_flops += twice
+        return stage
 
     def _compile(self) -> None:
         job, passes = self.job, self.passes

@@ -10,6 +10,7 @@ works in 5 bytes and keeps 3, and a backward pass works in 4:
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -23,7 +24,6 @@ from remat.display.tables import Column, Displayed, Table
 from remat.graph.ir import Value
 from remat.pipeline.compile.stages import CompiledStage
 from remat.pipeline.schedules import Action
-from remat.pipeline.schedules.actions import peak_held
 from remat.targets.measuring import device_bytes
 
 
@@ -99,7 +99,13 @@ _DIRECTION = {"F": 1, "B": -1, "I": -1, "W": 0}
 
 def most_held(order: Sequence[Action], stage: int) -> int:
     """How many microbatches a stage holds at once."""
-    return int(peak_held([action for action in order if action.stage == stage], [1] * (stage + 1)))
+    return most_held_bytes(order, stage, {"F": 1, "I": 1})
+
+
+def most_held_bytes(order: Sequence[Action], stage: int, held: Mapping[str, int]) -> int:
+    """The most that a stage holds between actions, if it keeps `held[kind]` of a microbatch after each."""
+    changes = (held.get(kind, 0) - held.get(_BEFORE[kind], 0) for index, kind, _ in order if index == stage)
+    return max(itertools.accumulate(changes, initial=0))
 
 
 @dataclass(frozen=True, repr=False)
@@ -110,6 +116,8 @@ class PipelinePlan(Displayed):
         microbatches_held: The most that the stage holds at once.
         kept_bytes: What it keeps of each, per device.
         extra_flops: What the budget makes it recompute for each.
+        spans: How it gets from one half of a split backward pass to the other: "keep", "recompute" or
+            "early". Empty if it has no such pass.
         peak_bytes: The most that its device holds, other stages there included. This is what a budget bounds.
         peak_is_estimate: Whether a program there does not fit the device, so that it could not be measured.
     """
@@ -117,6 +125,7 @@ class PipelinePlan(Displayed):
     microbatches_held: tuple[int, ...]
     kept_bytes: tuple[int, ...]
     extra_flops: tuple[int, ...]
+    spans: tuple[str, ...]
     peak_bytes: tuple[int, ...]
     peak_is_estimate: tuple[bool, ...]
 
@@ -131,4 +140,14 @@ class PipelinePlan(Displayed):
             for index, (held, kept, flops, peak) in enumerate(columns)
         ]
         note = "The peak is activations and working memory, without parameters, gradients and the batch."
-        return [Table("Pipeline memory", [Column(heading, "right") for heading in headings], rows, [note])]
+        titles = [Column(heading, "right") for heading in headings]
+        return [Table("Pipeline memory", titles, rows, [note, *self._span_notes()])]
+
+    def _span_notes(self) -> list[str]:
+        texts = {"recompute": "The weight half repeats the input half", "early": "The input half does both"}
+        stages = {span: [str(index) for index, own in enumerate(self.spans) if own == span] for span in texts}
+        return [
+            f"{texts[span]}, to save memory, in stage {', '.join(own)}."
+            for span, own in stages.items()
+            if own
+        ]

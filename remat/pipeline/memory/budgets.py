@@ -1,6 +1,6 @@
 """A plan for each stage, so that every device stays within one budget.
 
-The planner lists each stage's plans by *level*, from 0, which recomputes nothing, to the floor. Stages on one
+Each stage lists its options by *level*, from 0, which recomputes nothing, to the floor. Stages on one
 device share its budget, so their levels are merged into one path, on which each step is the one that saves
 bytes for the fewest FLOPs:
 
@@ -11,12 +11,10 @@ The planner's budget search then picks from that path, and confirms each pick by
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-import jax
 from jax.sharding import Mesh
 
 from remat._errors import BudgetError
@@ -25,16 +23,18 @@ from remat.display.progress import progress
 from remat.display.tables import to_text
 from remat.graph.sources import stack_of
 from remat.pipeline import hosts
-from remat.pipeline.compile.stages import CompiledStage, blamed
+from remat.pipeline.compile.stages import CompiledStage
 from remat.pipeline.compile.steps import CompiledStep
 from remat.pipeline.devices import is_local
 from remat.pipeline.memory.accounts import Footprint, PipelinePlan, most_held, peak_bytes
-from remat.planner.stages import StagePlan, stage_plans
+from remat.pipeline.memory.options import StageOptions
 from remat.planner.verify.search import Proposals, Search
 from remat.targets.breakdowns import breakdown
 from remat.targets.buffers import HeldArray, Role, compiled_arrays
 from remat.targets.measuring import Measurement, device_bytes
-from remat.trees.marks import is_inexact
+
+# A process that does not plan a stage sees the first that can apply.
+_SPANS = ("", "keep", "recompute", "early")
 
 
 def fit(step: CompiledStep, budget: int | Share) -> int:
@@ -76,9 +76,16 @@ def plan_of(step: CompiledStep) -> PipelinePlan:
         microbatches_held=tuple(most_held(step.order, index) for index in range(len(first))),
         kept_bytes=hosts.maximum([Footprint.of(stage).held["F"] for stage in first]),
         extra_flops=hosts.maximum([stage.extra_flops for stage in first]),
+        spans=tuple(_SPANS[code] for code in hosts.maximum([_SPANS.index(_span(stage)) for stage in first])),
         peak_bytes=peaks,
         peak_is_estimate=refused,
     )
+
+
+def _span(stage: CompiledStage) -> str:
+    if "W" not in stage.actions:
+        return ""
+    return "keep" if stage.span == "recompute" and not any(stage.job.x_wanted) else stage.span
 
 
 def _in_any_process(measurements: Sequence[Measurement]) -> tuple[tuple[int, ...], tuple[bool, ...]]:
@@ -139,44 +146,6 @@ def _arrays(stage: CompiledStage, microbatches: int) -> list[HeldArray]:
     return found
 
 
-class _StagePlans:
-    """One stage's plans, from none to the floor. Each is compiled when it is first asked for."""
-
-    def __init__(self, stage: CompiledStage, copies: int) -> None:
-        self.plain, self._copies = stage, copies
-        self._compiled = {0: stage}
-
-    @functools.cached_property
-    def plans(self) -> list[StagePlan]:
-        job = self.plain.job
-        # A forward pass alone has nothing to recompute, but gains from the tiles of its gradient's plans.
-        floats = map(is_inexact, (*job.inputs.shapes, *job.varying))
-        wanted = floats if job.kinds == "F" else job.wanted
-        if not (argnums := tuple(itertools.compress(itertools.count(), wanted))):
-            return []
-        with blamed(job.stage, job.index, 0), jax.set_mesh(job.mesh):
-            return stage_plans(
-                job.flat, *job.inputs.shapes, *job.varying, argnums=argnums, copies=self._copies
-            )
-
-    def at(self, level: int) -> CompiledStage:
-        if level not in self._compiled:
-            self._compiled[level] = self.plain.planned(self.plans[level])
-        return self._compiled[level]
-
-    def estimate(self, level: int) -> tuple[int, int, int]:
-        """The cost, the bytes kept for all its microbatches, and the working bytes."""
-        if not self.plans:
-            return 0, 0, 0
-        at = self.plans[level]
-        return at.cost, self._copies * at.estimated_kept_bytes, at.estimated_working_bytes
-
-    def price(self, level: int) -> float:
-        """The FLOPs per byte saved of stepping down to `level`, as estimated."""
-        saved = sum(self.estimate(level - 1)[1:]) - sum(self.estimate(level)[1:])
-        return (self.plans[level].extra_flops - self.plans[level - 1].extra_flops) / max(saved, 1)
-
-
 @dataclass(frozen=True)
 class _DevicePlan:
     """A candidate of the budget search: one level for each stage on a device."""
@@ -192,7 +161,7 @@ class _Device:
     def __init__(self, step: CompiledStep, mesh: Mesh) -> None:
         self._step, self._mesh = step, mesh
         stages = [stage for chain in step.variants for stage in chain if stage.job.mesh == mesh]
-        self.stages = [_StagePlans(stage, most_held(step.order, stage.job.index)) for stage in stages]
+        self.stages = [StageOptions(stage, step) for stage in stages]
         self._untouched = (0,) * len(stages)
         self.plain = self._measure(self._untouched)
 
@@ -217,14 +186,15 @@ class _Device:
         while steps := [
             (stage.price(level + 1), index)
             for index, (stage, level) in enumerate(zip(self.stages, path[-1], strict=True))
-            if level + 1 < len(stage.plans)
+            if level + 1 < len(stage.levels)
         ]:
             path.append(tuple(level + (index == min(steps)[1]) for index, level in enumerate(path[-1])))
         return list(map(self._choice, path))
 
     def _choice(self, levels: tuple[int, ...]) -> _DevicePlan:
-        costs, kept, working = zip(*map(_StagePlans.estimate, self.stages, levels), strict=True)
-        return _DevicePlan(levels, sum(costs), sum(kept) + max(working))
+        options = [stage.levels[level] for stage, level in zip(self.stages, levels, strict=True)]
+        peak = sum(option.held_bytes for option in options) + max(option.working_bytes for option in options)
+        return _DevicePlan(levels, sum(option.cost for option in options), peak)
 
     def _measure(self, levels: Sequence[int]) -> Measurement:
         compiled = {stage.plain: stage.at(level) for stage, level in zip(self.stages, levels, strict=True)}

@@ -6,6 +6,7 @@ import pytest
 
 import remat
 from remat import BudgetError, Pipeline, ScheduleNode
+from remat.pipeline.compile.passes import differentiate
 from tests.helpers import assert_trees_close
 from tests.pipeline.meters import peak_bytes
 from tests.pipeline.models import batch, normal, squared_error, whole_batch
@@ -64,6 +65,39 @@ def test_stages_on_one_device_share_its_budget_with_split_backwards_too(monkeypa
     run_within(
         pipeline(0.9), 0.9 * max(pipeline(None).plan_for(*arguments).peak_bytes), arguments, monkeypatch
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("span", ["recompute", "early"])
+def test_a_split_backward_pass_need_not_hold_its_working_set(span, monkeypatch):
+    def checkpointed(params, x):
+        for block in params:
+            x = remat.checkpoint(mlp)([block], x)
+        return x
+
+    def peak(schedule):
+        pipe = Pipeline([checkpointed] * 2, squared_error, microbatches=4, schedule=schedule)
+        return pipe, max(pipe.plan_for(*arguments).peak_bytes)
+
+    arguments = model(2, 4)
+    (_, unsplit), (_, kept) = peak("1f1b"), peak("zb-h1")
+    monkeypatch.setattr(
+        "remat.pipeline.compile.stages.differentiate", lambda *a, **k: differentiate(*a, **k | {"span": span})
+    )
+    pipe, needed = peak("zb-h1")
+    assert needed < 1.25 * unsplit < kept / 2
+    run_within(pipe, needed, arguments, monkeypatch)
+
+
+@pytest.mark.slow
+def test_a_budget_chooses_what_a_split_backward_pass_holds(monkeypatch):
+    arguments = model(2, 4)
+    budget = max(Pipeline([mlp] * 2, squared_error, microbatches=4).plan_for(*arguments).peak_bytes) // 2
+    pipe = Pipeline([mlp] * 2, squared_error, microbatches=4, schedule="zb-h1", budget=budget)
+    plan = pipe.plan_for(*arguments)
+    assert plan.spans == ("keep", "early")
+    assert "The input half does both, to save memory, in stage 1" in str(plan)
+    run_within(pipe, budget, arguments, monkeypatch)
 
 
 @pytest.mark.slow

@@ -9,7 +9,11 @@ hold a copy. Here both passes are cut from one graph instead. For `y = tanh(x @ 
     "W"        dw = x.T @ g
 
 "B" is the last two together. Zero-bubble schedules (Qi et al., "Zero Bubble Pipeline Parallelism") run them
-apart, since only `dx` keeps another stage waiting.
+apart, since only `dx` keeps another stage waiting. What they hold meanwhile depends on the `Span`:
+
+    "keep"         x and g, and so the operands of every matmul in the stage, whatever is checkpointed
+    "recompute"    dy and what the forward pass kept, from which "W" makes g again
+    "early"        nothing, since "I" makes dw too
 """
 
 from __future__ import annotations
@@ -18,6 +22,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -32,6 +37,8 @@ from remat.pipeline.compile.passes.cutting import SteadyGraph, program
 
 # Ops that take about one pass over memory, and that the compiler fuses with their neighbours.
 _LIGHT = Kind.FUSIBLE | Kind.REDUCTION
+
+Span: TypeAlias = Literal["keep", "recompute", "early"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,6 +80,7 @@ def differentiate(
     *,
     seeded: Sequence[bool] | None = None,
     halves: bool = False,
+    span: Span = "keep",
     prepares: bool = False,
 ) -> Passes:
     """Trace `fun(*fixed, *varying)` once.
@@ -81,9 +89,10 @@ def differentiate(
         wanted: Which of those arguments need a gradient.
         seeded: Which outputs get a cotangent. By default, those that a wanted gradient depends on.
         halves: Whether to cut the backward pass in two as well.
+        span: What the first half leaves for the second.
         prepares: Whether `prepare` may hold values for all microbatches. If not, each pass makes its own.
     """
-    fun = without_fences(fun) if halves else fun
+    fun = without_fences(fun) if halves and span == "keep" else fun
     forward_jaxpr, backward_jaxpr, floating = _jaxprs(fun, [*fixed, *varying], wanted, seeded)
     graph = flatten(forward_jaxpr)
     inputs, outputs, residuals = graph.inputs, graph.outputs[: len(floating)], graph.outputs[len(floating) :]
@@ -99,9 +108,19 @@ def differentiate(
     whole = _followed_by(replay, pullback, operands)
     gradients = dict(zip(sources, whole.outputs, strict=True))
     backward = {"B": Backward(program(whole, whole.outputs, given=prepared), gradients)}
-    if halves:
+    if halves and span == "keep":
         opened = _followed_by(replay, flatten(backward_jaxpr, is_call_or_checkpoint), operands)
         backward |= _halves(SteadyGraph(opened, forward.steady), sources, inputs[len(fixed) :], prepared)
+    elif halves:
+        early = {
+            v: gradient
+            for v, gradient in gradients.items()
+            if span == "early" or v not in inputs[: len(fixed)]
+        }
+        late = {v: gradient for v, gradient in gradients.items() if v not in early}
+        # Checkpoints stay closed, and JAX drops from each half the gradients that it does not return.
+        backward["I"] = Backward(program(whole, early.values(), given=prepared), early)
+        backward["W"] = Backward(program(whole, late.values(), given=prepared, effects=False), late)
 
     read = {value for each in backward.values() for value in each.program.inputs}
     kept = tuple(dict.fromkeys(v for v in residuals if v in read and v not in forward.steady))

@@ -27,8 +27,10 @@ from remat.graph.ir import Env, Op, Value, run
 from remat.graph.replays import edited_op, keeping_jvp_rules, loops_keeping_jvp_rules, printing_once
 from remat.graph.toolkit import bodies_of, with_bodies
 from remat.loops import scan
+from remat.planner.emit.accumulating import accumulating
 from remat.planner.emit.detaching import body_ancestors, detached, loss_ancestors, reattached
 from remat.planner.options.tiled import TiledBlock
+from remat.planner.options.totals import total_of
 from remat.planner.solver.steps import Choice, Nest, Span, Steps
 from remat.planner.tiling import run_group
 from remat.planner.trace.program import Program
@@ -145,7 +147,7 @@ class _Emitter:
                 block,
                 # Within a loop, only respelling helps.
                 cpu=Workarounds(respelled=self.cpu.respelled) if repeats else self.cpu,
-                apart=repeats and choice.checkpoints is None and not choice.offloaded_inputs,
+                apart=repeats and not (choice.checkpoints or choice.offloaded_inputs or choice.with_gradient),
                 needed=None if self.needed is None else body_ancestors(op, body, block.graph, self.needed),
                 in_loop=self.in_loop or op.name == "scan",
             )
@@ -155,7 +157,9 @@ class _Emitter:
         operands = [env[value] for value in op.inputs]
         if choice.offloaded_inputs:
             bodies = [_from_the_host(bodies[0], choice.offloaded_inputs)]
-        if choice.checkpoints is None:
+        if choice.with_gradient and (total := total_of(self.block, index)) is not None:
+            results = accumulating(op, bodies[0], operands, total)
+        elif choice.checkpoints is None:
             results = with_bodies(op, bodies, operands)
         else:
             results = _nested_scan(op, bodies[0], operands, choice.checkpoints, _read_last(self.block, op))

@@ -166,8 +166,11 @@ class _Walk:
         for body, steps in zip(block.bodies(span.start), span.choice.bodies, strict=True):
             trips = body.boundary.trips
             for row in _Walk(body, self._hardware, (*self._outer, *op.callers, op.eqn)).steps(steps):
-                if not ((checkpoints or away) and row.action == KEEP):
+                if not ((checkpoints or away or span.choice.with_gradient) and row.action == KEEP):
                     yield dataclasses.replace(row, size_bytes=row.size_bytes * trips, flops=row.flops * trips)
+        if span.choice.with_gradient:
+            size = sum(map(block.gradient_bytes, set(op.inputs)))
+            yield self._row(KEEP, op, "gradients made in the loop", size)
         if checkpoints:
             length, (consts, carries) = op.params["length"], scan_arity(op.eqn)
             loop = next(option for option in loop_options(length) if option.checkpoints == checkpoints)

@@ -22,6 +22,7 @@ from remat.planner.cost.times import op_cost
 from remat.planner.options.cuts import segment_bounds, stands_alone
 from remat.planner.options.segments import Translation
 from remat.planner.options.tiled import TiledBlock
+from remat.planner.options.totals import total_of
 from remat.planner.solver.chain import Chain, Link
 from remat.planner.solver.options import Option, plain_option, segment_options, undominated
 from remat.planner.solver.segment import Segment
@@ -128,11 +129,18 @@ class ChainBuilder:
         carried = tuple(port for port in ports if 32 * body.size_bytes(body.graph.inputs[port]) > carry)
         # Each level of a nest adds up the gradients of the constants in buffers of its own.
         summed = sum(map(block.size_bytes, block.active.intersection(op.inputs[:consts])))
+        is_total = block.lines and not once and total_of(block, index) is not None
         for solution in sweep:
             cost, choice = trips * solution.cost, Choice(bodies=(solution.steps,))
             # Each backward trip starts by copying its slice out of what was kept.
             one_trip = solution.kept_bytes // trips
             yield option(held + solution.kept_bytes, one_trip + solution.working_bytes, cost, choice)
+            if is_total:
+                gradients = sum(map(block.gradient_bytes, set(op.inputs)))
+                working = one_trip + solution.working_bytes + cotangents - gradients + summed
+                yield Option(
+                    gradients, working, cost, None, 0, dataclasses.replace(choice, with_gradient=True)
+                )
             if self._offload_price and carried and not once:
                 sent = trips * sum(body.size_bytes(body.graph.inputs[port]) for port in carried)
                 yield Option(

@@ -21,7 +21,8 @@ class Choice:
 
     Outside a region JAX keeps what it likes. Inside one, the backward pass replays all but `saved` and
     `offloaded`. `bodies` and `checkpoints` apply to a lone scan, cond, shard_map or call. A scan with
-    `offloaded_inputs` keeps only those inputs of its body, on the host, and replays each trip.
+    `offloaded_inputs` keeps only those inputs of its body, on the host, and replays each trip. One
+    `with_gradient` makes the gradient of the loss that it adds up in the same loop.
     """
 
     region: bool = False
@@ -31,6 +32,7 @@ class Choice:
     tiles: tuple[Tiles, ...] = ()
     bodies: tuple[Steps, ...] = ()
     checkpoints: int | None = None
+    with_gradient: bool = False
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,7 @@ CHOICE: Keys = {
     "tiles?": [TILES],
     "bodies?": [[_step]],
     "checkpoints?": int,
+    "with_gradient?": bool,
 }
 SPAN: Keys = {"start": int, "stop": int, "choice": CHOICE}
 HINT: Keys = {"steps": [_step], "fence": bool, "tile?": bool, "limit_bytes?": int}

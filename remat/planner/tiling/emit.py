@@ -7,7 +7,6 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 import jax
-import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
 from remat._types import Array, PyTree
@@ -20,7 +19,7 @@ from remat.graph.ir import Env, Graph, Op, Value, is_inexact, run
 from remat.graph.toolkit import free_values, needed_ops
 from remat.planner.tiling.draft import meshes_of
 from remat.planner.tiling.groups import Group, Way
-from remat.planner.tiling.loop import TileLoop, wide_type
+from remat.planner.tiling.loop import TileLoop, inner_product, wide_type
 
 
 def run_group(graph: Graph, group: Group, way: Way, tiles: int, env: Env, cpu: Workarounds) -> None:
@@ -129,7 +128,7 @@ class _GroupCall:
         moving = [value for value in inputs if value in dots]
         results, grads = sealed(functools.partial(self.loop.with_gradient, moving), inputs, cotangents)
         slope = self._push(arrays | results, dots)[1][loss].astype(wide_type(avals[loss].dtype))
-        slope += sum(_inner(grad, dots[value]).astype(slope.dtype) for value, grad in grads.items())
+        slope += sum(inner_product(grad, dots[value]).astype(slope.dtype) for value, grad in grads.items())
         return results, slope.astype(avals[loss].dtype)
 
     def _push(self, known: Env, dots: Env) -> tuple[Env, Env]:
@@ -148,8 +147,3 @@ class _GroupCall:
 
     def _active(self, sources: Collection[Value], targets: Collection[Value]) -> frozenset[Value]:
         return active_values(replace(self.loop.graph, ops=(*self.loop.ops, *self.tail)), sources, targets)
-
-
-def _inner(grad: Array, dot: Array) -> Array:
-    """JAX's gradient of a real function of a complex input is already conjugated."""
-    return jnp.sum(grad * dot.astype(grad.dtype)).real

@@ -15,11 +15,13 @@ from jax import lax
 from numpy.typing import NDArray
 
 from remat._types import Array, Aval, DType, PyTree
+from remat.compat.jaxprs import aval_of, inner_eqns
 from remat.compat.traces import zeros_like
 from remat.compat.versions import names_in_rules_are_saved
 from remat.graph.axes import Tile
 from remat.graph.cpu import Workarounds
 from remat.graph.ir import Env, Graph, Op, Value, is_inexact
+from remat.graph.linearity import WIDE_RANGED
 from remat.graph.toolkit import free_values, needed_ops
 from remat.planner.tiling.groups import RowSpan, Way
 
@@ -171,6 +173,18 @@ class TileLoop:
 def wide_type(dtype: DType) -> DType:
     """The type to add in."""
     return np.dtype("float32") if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 else dtype
+
+
+def scales_safely(ops: Iterable[Op]) -> bool:
+    """A gradient made for cotangent 1 and scaled later would underflow in float16, defeating loss scaling."""
+    eqns = (eqn for op in ops for eqn in (op.eqn, *inner_eqns(op.eqn)))
+    avals = (aval_of(var) for eqn in eqns for var in (*eqn.invars, *eqn.outvars))
+    return all(aval.dtype in WIDE_RANGED for aval in avals if is_inexact(aval))
+
+
+def inner_product(grad: Array, dot: Array) -> Array:
+    """JAX's gradient of a real function of a complex input is already conjugated."""
+    return jnp.sum(grad * dot.astype(grad.dtype)).real
 
 
 def _cast(x: Operand, dtype: DType) -> Operand | Array:

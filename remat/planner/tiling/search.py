@@ -9,15 +9,14 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from remat.compat.jaxprs import aval_of, inner_eqns
 from remat.graph.axes import without_tables
-from remat.graph.ir import Graph, Op, Value, is_inexact
-from remat.graph.linearity import WIDE_RANGED
+from remat.graph.ir import Graph, Op, Value
 from remat.graph.primitives import Kind
 from remat.graph.toolkit import free_values, needed_ops
 from remat.planner.tiling.draft import Draft, meshes_of
 from remat.planner.tiling.groups import Group, Tilings, Way
 from remat.planner.tiling.growth import cluster_around, path_to_loss
+from remat.planner.tiling.loop import scales_safely
 from remat.planner.tiling.staging import with_staged_reductions
 from remat.planner.tiling.ways import LoopOps, find_ways, has_custom_vjp
 
@@ -186,12 +185,8 @@ class _Grouping:
 
 
 def _scales_safely(found: _ProvedLoop, tail: Sequence[Op]) -> bool:
-    """A gradient made for cotangent 1 and scaled later would underflow in float16, defeating loss scaling."""
     splits = (split for way in found.ways for split in way.separation.splits.values())
-    ops = {*found.loop.ops, *tail, *(op for split in splits for op in split.enclosed)}  # With their rules.
-    eqns = (eqn for op in ops for eqn in (op.eqn, *inner_eqns(op.eqn)))
-    avals = (aval_of(var) for eqn in eqns for var in (*eqn.invars, *eqn.outvars))
-    return all(aval.dtype in WIDE_RANGED for aval in avals if is_inexact(aval))
+    return scales_safely({*found.loop.ops, *tail, *(op for split in splits for op in split.enclosed)})
 
 
 def _topological(blocks: dict[int, Sequence[Op]]) -> list[int]:

@@ -59,6 +59,12 @@ def has_custom_vjp(op: Op) -> bool:
     return any(op_name(eqn) == "custom_vjp_call" for eqn in (op.eqn, *inner_eqns(op.eqn)))
 
 
+def has_backward_rule(op: Op) -> bool:
+    """Whether its backward pass may run code that is not linear: a `custom_vjp`'s, or an iterative solver."""
+    names = map(op_name, (op.eqn, *inner_eqns(op.eqn)))
+    return not {"custom_vjp_call", "custom_linear_solve"}.isdisjoint(names)
+
+
 def _axes(draft: Draft, loop: LoopOps) -> Iterator[tuple[Value, int]]:
     """The seed's axes, then those that a reshape splits from them or merges them into."""
     reshaped = [v for op in loop.members if op.name == "reshape" for v in op.ports]

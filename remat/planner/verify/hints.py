@@ -14,6 +14,7 @@ from remat.graph.toolkit import REBUILDABLE
 from remat.loops.arithmetic import loop_options
 from remat.planner.options.segments import Translation
 from remat.planner.options.tiled import TiledBlock
+from remat.planner.options.totals import total_of
 from remat.planner.solver.steps import Layout, Nest, Span, Steps, Tiles, spans_of
 from remat.planner.trace.musts import RUN_ONCE, Must
 from remat.planner.trace.normalise import inner_musts
@@ -38,7 +39,9 @@ def is_sound(block: TiledBlock, steps: Steps) -> bool:
 
 def _is_sound(block: TiledBlock, span: Span, nested: bool) -> bool:
     choice, ops = span.choice, block.graph.ops[span.start : span.stop]
-    is_replayed = nested or choice.checkpoints or (choice.bodies and choice.offloaded_inputs)
+    is_replayed = (
+        nested or choice.checkpoints or choice.with_gradient or (choice.bodies and choice.offloaded_inputs)
+    )
     if (is_replayed or choice.region) and any(op.has_side_effects for op in ops):
         return False
     musts = {block.must(op) for op in ops}.union(*map(inner_musts, ops))
@@ -57,6 +60,8 @@ def _is_sound(block: TiledBlock, span: Span, nested: bool) -> bool:
 def _has_sound_bodies(block: TiledBlock, span: Span) -> bool:
     op, choice = block.graph.ops[span.start], span.choice
     if op.name not in REBUILDABLE or len(bodies := block.bodies(span.start)) != len(choice.bodies):
+        return False
+    if choice.with_gradient and total_of(block, span.start) is None:
         return False
     loops = loop_options(bodies[0].boundary.trips) if op.name == "scan" else ()
     is_offered = choice.checkpoints in (None, *(loop.checkpoints for loop in loops))

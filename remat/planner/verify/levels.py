@@ -146,6 +146,7 @@ class Levels:
             lambda: proposals,
             lambda: [_Offer(lowest, lowest.search.floor.candidate)],
             variants=lowest.search.variants,
+            improvements=1,
         ).within(budget_bytes)
         if trial is None:
             return None

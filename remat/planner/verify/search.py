@@ -74,6 +74,7 @@ class Search(Generic[C]):
         second_opinion: Candidates that differ from `proposals` in ways that only the compiler can judge.
         near_the_floor: Candidates for a budget that the floor meets and none of `proposals` did.
         variants: How many each candidate has. `measure` takes a candidate and the number of one.
+        improvements: How many more candidates to try once one has fitted.
     """
 
     measure: Callable[[C, int], Measurement]
@@ -82,6 +83,7 @@ class Search(Generic[C]):
     second_opinion: Callable[[], Proposals[C]] | None = None
     near_the_floor: Callable[[], Proposals[C]] | None = None
     variants: int = 1
+    improvements: int = _MOST_PROBES
     _measured: dict[tuple[Hashable, int], Measurement] = field(default_factory=dict, init=False)
 
     def within(self, budget_bytes: int) -> Trial[C] | None:
@@ -115,9 +117,10 @@ class Search(Generic[C]):
         return Trial(candidate, variant, self._measured[key])
 
     def _probed(self, bracket: _Bracket[C]) -> _Bracket[C]:
-        variant = 0
+        variant, left = 0, self.improvements
         for _ in range(_MOST_PROBES):
-            if (candidate := bracket.next_candidate()) is None:
+            left -= bracket.best is not None
+            if left < 0 or (candidate := bracket.next_candidate()) is None:
                 break
             bracket.record(trial := self.measured(candidate, variant))
             variant = trial.variant

@@ -30,6 +30,9 @@ class Outlook(NamedTuple):
     moved_bytes: int  # by reading the unsliced values on each trip, and by further passes
     avoided_bytes: int
 
+    def is_much_better(self, other: Outlook) -> bool:
+        return self[:2] < other[:2] or (self[:3] <= other[:3] and 8 * self.moved_bytes < other.moved_bytes)
+
 
 def best_step(survey: Survey, op: Op, wanted: Collection[Value]) -> tuple[Step, Outlook] | None:
     """The best way for `op` to end a loop that makes `wanted`, if any avoids a large value."""
@@ -41,7 +44,7 @@ def best_step(survey: Survey, op: Op, wanted: Collection[Value]) -> tuple[Step, 
 
 
 def outlook(survey: Survey, last: Step, rows: range) -> Outlook:
-    """It looks back only through large values, since a small one can be stored and another axis chosen."""
+    """Once it has met a large value it stops at small ones, where another loop can take over."""
     graph, size = survey.graph, survey.size
     whole = avoided = 0
     shared = {value for value, cut in last.makes() if not isinstance(cut, Cut)}
@@ -55,13 +58,14 @@ def outlook(survey: Survey, last: Step, rows: range) -> Outlook:
             op = graph.producers.get(value)
             if cut is None and value not in survey.generated:
                 shared.add(value)
-            if op is None or size(value) <= survey.limit or (value, cut) in seen:
+            is_small = size(value) <= survey.limit
+            if op is None or (is_small and (avoided > survey.limit or not cut)) or (value, cut) in seen:
                 continue
             seen.add((value, cut))
             if cut and (maker := survey.step(op, op.ports.index(value), cut)):
                 avoided = max(avoided, size(value))
                 heapq.heappush(queue, (-survey.position[op], next(order), maker))
-            elif cut or value not in survey.generated:
+            elif not is_small and (cut or value not in survey.generated):
                 whole = max(whole, size(value))
     wanted = -(-avoided // survey.limit)
     passes = sum(_is_reduced(survey, value, avoided) for value in shared if value not in last.op.outputs)

@@ -75,7 +75,9 @@ class _Arrangement:
                 offers[loop][step and step.split.ports] = step
         joining = [(loop, step) for loop, steps in offers.items() for step in steps.values() if step]
         is_due = op.has_side_effects or any(value in self._due for value in op.outputs)
-        is_shared = len(joining) > 1 and not self.survey.is_worth_remaking(op)
+        # A backward rule that is not linear must get its whole cotangent at once.
+        is_remade = not self.survey.remade.isdisjoint(op.outputs)
+        is_shared = len(joining) > 1 and (not is_remade or any(step.split.nonlinear for _, step in joining))
         if is_due or is_shared or any(None in steps for steps in offers.values()):
             self._store(op, offers)
         else:
@@ -89,7 +91,7 @@ class _Arrangement:
         # At a small result the loop can end, and one along a better axis begin.
         if survey.is_large(op) and all(survey.size(value) <= survey.limit for value in op.outputs):
             best = best_step(survey, op, op.outputs)
-            if best and best[1].whole_bytes < outlook(survey, step, loop.rows).whole_bytes:
+            if best and best[1].is_much_better(outlook(survey, step, loop.rows)):
                 return None
         return step
 
@@ -111,7 +113,9 @@ class _Arrangement:
                 self._join(first, step, wanted)
                 return
         level = max([*levels, *(loop.level for loop in offers)], default=-1)
-        if self.survey.is_large(op) and (best := best_step(self.survey, op, wanted)):
+        # A loop that ends in a scalar can make its gradient too.
+        is_total = op.name == "reduce_sum" and not op.shapes[-1]
+        if (self.survey.is_large(op) or is_total) and (best := best_step(self.survey, op, wanted)):
             self._join(self._pass_for(best[0], wanted, level + 1), best[0], wanted)
             return
         if op.has_side_effects:

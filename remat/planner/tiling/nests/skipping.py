@@ -22,7 +22,7 @@ from remat.graph.ir import Env, Graph, Op, Value, flatten, is_inexact, run
 from remat.graph.primitives import Kind
 from remat.graph.toolkit import free_values, makers, pruned
 from remat.planner.tiling.loop import wide_type
-from remat.planner.tiling.ways import has_custom_vjp
+from remat.planner.tiling.ways import has_backward_rule
 
 _MOST_MASKS = 4
 
@@ -49,7 +49,7 @@ def skipping(graph: Graph) -> FlatFunction:
     meshes = (aval.sharding.mesh for aval in graph.avals if hasattr(aval, "sharding"))
     if any(mesh.explicit_axes or mesh.manual_axes for mesh in meshes):
         return graph
-    if any(map(has_custom_vjp, graph.ops)):  # A backward rule may make something of zeros.
+    if any(map(has_backward_rule, graph.ops)):  # A backward rule may make something of zeros.
         return graph
     types = [graph.avals[value] for value in graph.inputs]
     cuts = {

@@ -17,7 +17,6 @@ from remat.graph.partitions import Partition, op_shards, shard_count, splits
 from remat.graph.primitives import Kind
 from remat.planner.tiling.nests.steps import Step, extreme_step, time_step, whole_step
 from remat.planner.tiling.nests.streaming import streamed_step
-from remat.planner.tiling.ways import has_custom_vjp
 from remat.planner.trace.normalise import inner_musts
 
 # A value that several loops read is stored up to this many times the limit, and made again beyond that.
@@ -133,19 +132,14 @@ class Survey:
                 sources.update((value, source) for value in op.outputs if self.size(value) >= least)
         return set(sources)
 
-    def is_worth_remaking(self, op: Op) -> bool:
-        """Whether several loops should each run `op`, rather than read its stored results."""
-        # A backward rule need not be linear, so it must get its whole cotangent at once.
-        return not has_custom_vjp(op) and not self._remade.isdisjoint(op.outputs)
-
     @functools.cached_property
-    def _remade(self) -> set[Value]:
-        """What is too large to store, and what cheap ops make from no more bytes than its own."""
+    def remade(self) -> set[Value]:
+        """What several loops should each make: it is too large to store, or cheap to make from as little."""
         remade: set[Value] = set()
         anchors: dict[Value, set[Value]] = defaultdict(set)
         depths: dict[Value, float] = defaultdict(float)
         for op in self.graph.ops:
-            is_cheap = op.is_a(Kind.FUSIBLE | Kind.REDUCTION | Kind.GATHER | Kind.RANDOM)
+            is_cheap = op.is_a(Kind.FUSIBLE | Kind.REDUCTION | Kind.GATHER | Kind.RANDOM | Kind.RANDOM_BITS)
             behind = set().union(*(anchors[value] for value in op.inputs))
             depth = max((depths[value] for value in op.inputs), default=0)
             depth += 1 / _OPS_PER_MATMUL if is_cheap else 1

@@ -7,7 +7,6 @@ That was compiled to be measured, so the first call compiles nothing more.
 from __future__ import annotations
 
 import functools
-import math
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -30,7 +29,7 @@ from remat.steps.hints import Hints
 from remat.steps.modules import Flattened, lifted, needs_lifting
 from remat.steps.searching import StepSearch
 from remat.steps.shardings import type_of
-from remat.steps.sizes import largest_fitting
+from remat.steps.sizes import largest_count
 from remat.steps.whole import Limits, Remedies, WholeStep
 from remat.targets.target import parse_device
 from remat.trees.callables import is_importable
@@ -168,24 +167,11 @@ class Fitted:
             @functools.lru_cache(maxsize=4)
             def search(count: int) -> StepSearch:
                 step, _ = self._step(given := arguments(count), self._lifted(given))
-                return StepSearch(
-                    step, self._request.limits(step), lambda text: say(f"{count * multiple_of}, {text}")
-                )
+                limits = self._request.limits(step)
+                return StepSearch(step, limits, lambda text: say(f"{count * multiple_of}, {text}"))
 
-            def size(least: Callable[[StepSearch], Remedies], count: int) -> float:
-                refused, size_bytes = search(count).size(least(search(count)))
-                return math.inf if refused else size_bytes
-
-            # One compilation for each size finds the neighbourhood, and only there is every floor tried.
-            limit = search(1).limits.memory_bytes
-            count = largest_fitting(functools.partial(size, StepSearch.likely_floor), limit)
-            count = largest_fitting(
-                functools.partial(size, StepSearch.floor), limit, count + 1, fitting=count
-            )
-            while search(count + 1).within() is not None:
-                count += 1
-            if not count:
-                raise refusal(search(1).step, search(1).floor(), search(1).limits)
+            if not (count := largest_count(search)):
+                raise refusal(search(1).step, search(1).floor, search(1).limits)
         return count * multiple_of
 
     def retargeted(self, *, device: str | jax.Device | None = None, memory: Size | None = None) -> Fitted:
@@ -244,9 +230,9 @@ class Fitted:
         limits = self._request.limits(step)
         with progress(f"Fitting {step.name}") as say:
             search, hint = StepSearch(step, limits, say), self._hints.recall(step, limits)
-            remedies = hint if hint and search.fits(hint) else search.within()
+            remedies = hint if hint and search.fits(hint) else search.cheapest
             if remedies is None:
-                raise refusal(step, search.floor(), limits)
+                raise refusal(step, search.floor, limits)
         self._hints.note(step, limits, remedies)
         step.keep_only(remedies)
         return _Fit(step, limits, remedies, flattened)

@@ -2,7 +2,8 @@
 
     1. the function as it is
     2. a plan for each marked loss, which recomputes and tiles
-    3. with `offload`, both again with the optimizer's state on the host
+    3. loops over tiles round the large values of all other work
+    4. with `offload`, all of that again with the optimizer's state on the host
 
 Each loss has the planner's own search, but what is measured is the whole step. Several losses take turns:
 the largest has what it can use while the others are at their least, and so on.
@@ -11,60 +12,70 @@ the largest has what it can use while the others are at their least, and so on.
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 
 from remat.display.progress import Show
+from remat.graph.ir import aval_bytes
 from remat.planner.planning import Planner
 from remat.planner.solver.steps import Layout
+from remat.steps.state import largest_value_bytes
 from remat.steps.whole import Limits, Remedies, WholeStep
 from remat.targets.measuring import Measurement, device_bytes
 
+_LEAST_VALUE_BYTES = 2**12
+_NEGLIGIBLE = 64  # times smaller than the arguments and the results
+_LEAST_GAIN = 0.9  # of the temporaries, for smaller tiles to be worth another try
+
 
 class StepSearch:
-    """The remedies for one call. Those of `floor` do not depend on the limit, so their size always fits."""
+    """The remedies for one call. Its last resorts do not depend on the limit, so the floor always fits."""
 
     def __init__(self, step: WholeStep, limits: Limits, say: Show) -> None:
         self.step, self.limits, self._say = step, limits, say
         self._compiles = itertools.count(1)
-        self._planners: dict[tuple[Remedies, str], Planner] = {}
 
-    def fits(self, remedies: Remedies) -> bool:
-        refused, size_bytes = self.size(remedies)
-        return not refused and size_bytes <= self.limits.memory_bytes
-
-    def size(self, remedies: Remedies) -> tuple[bool, int]:
-        """A key under which whatever the device and the host can hold comes first."""
+    def size(self, remedies: Remedies) -> float:
+        """Its total bytes, or infinity if the device or the host cannot hold it."""
         if not self.step.is_measured(remedies):
             self._say(f"compiling candidate {next(self._compiles)}")
         held, most = self.step.holdings(remedies), self.limits.host_memory_bytes
-        return bool(held.refusal) or (most is not None and held.host_bytes > most), held.total_bytes
+        return math.inf if held.refusal or (most is not None and held.host_bytes > most) else held.total_bytes
 
-    def within(self) -> Remedies | None:
-        """The cheapest remedies that were found to fit."""
-        *others, last = self._starts()
+    def fits(self, remedies: Remedies) -> bool:
+        return self.size(remedies) <= self.limits.memory_bytes
+
+    @cached_property
+    def cheapest(self) -> Remedies | None:
+        """The mildest remedies that were found to fit."""
+        *others, last = self._starts
         for start in (*(each for each in others if self._room(each) > 0), last):
             if self.fits(start):
                 return start
-            if self.fits(planned := self._planned(start, self._cheapest)):
-                return planned
-        return self.floor() if self.fits(self.floor()) else None
+            if found := self._planned(start):
+                return found
+            if tiled := self._tiled(self._at_least(start, -1)):
+                return self._planned(tiled) or tiled
+        return self.floor if self.fits(self.floor) else None
 
+    @cached_property
     def floor(self) -> Remedies:
-        start = self._starts()[-1]
-        planned = self._planned(start, lambda planner, _: planner.floor_layout)
-        return min((start, planned), key=self.size)
+        return min(
+            self.last_resorts, key=lambda each: (self.size(each), self.step.holdings(each).total_bytes)
+        )
 
-    def likely_floor(self) -> Remedies:
-        """A guess at the floor that costs no compilation."""
-        start = self._starts()[-1]
-        for key, loss in self.step.losses.items():
-            planner = Planner(
-                loss.step, replace(loss.options, offload=self._offloads(key)), lambda _: Measurement(0)
-            )
-            start = start.planning(key, planner.floor_layout)
-        return start
+    @cached_property
+    def last_resorts(self) -> list[Remedies]:
+        """Those that may need the least, the likeliest last. Listing them compiles nothing."""
+        start = self._starts[-1]
+        count = max(map(len, self._last_layouts.values()), default=0)
+        found = [start, *(self._at_least(start, n) for n in range(count))]
+        limits = (self._least_value_bytes * times for times in (64, 8, 1))
+        return found + [replace(found[-1], largest_value_bytes=n) for n in limits if n < self._tileable_bytes]
 
+    @cached_property
     def _starts(self) -> list[Remedies]:
         """The function as it is, and then with as much state on the host as that has room for."""
         step, most = self.step, self.limits.host_memory_bytes
@@ -75,37 +86,87 @@ class StepSearch:
                 on_host.add(n)
         return list(dict.fromkeys((step.as_it_is, Remedies(on_host=tuple(sorted(on_host))))))
 
-    def _planned(self, start: Remedies, choose: Callable[[Planner, int], Layout]) -> Remedies:
-        losses = self.step.losses
-        found = replace(self.likely_floor(), on_host=start.on_host) if len(losses) > 1 else start
+    def _room(self, remedies: Remedies) -> int:
+        """An estimate of what the arguments, the results and the gradients leave for other temporaries."""
+        held = self.step.estimated_holdings(remedies.on_host)
+        gradient_bytes = max((loss.gradient_bytes for loss in self.step.losses.values()), default=0)
+        # Gradients that are not results themselves can use the memory of those until the end.
+        return self.limits.memory_bytes - held.argument_bytes - max(held.result_bytes, gradient_bytes)
+
+    def _planned(self, start: Remedies) -> Remedies | None:
+        losses, room = self.step.losses, self._room(start)
+        if not losses or room <= 0:
+            return None
+        found = self._at_least(start, -1) if len(losses) > 1 else start
         for key in sorted(losses, key=lambda key: -losses[key].made_bytes):
-            found = found.planning(key, choose(self._planner(found, key), self._room(start)))
-        return found
+            if layout := self._planner(key, self._judge(found, key)).layout_within(room):
+                found = found.planning(key, layout)
+        return found if self.fits(found) else None
 
-    @staticmethod
-    def _cheapest(planner: Planner, room_bytes: int) -> Layout:
-        return (planner.layout_within(room_bytes) if room_bytes > 0 else None) or planner.floor_layout
-
-    def _planner(self, others: Remedies, key: str) -> Planner:
+    def _judge(self, others: Remedies, key: str) -> Callable[[Layout], Measurement]:
+        """Measures the whole step, and leaves out what a loss's own model does not count."""
         held = self.limits.memory_bytes - self._room(others)
 
         def judge(layout: Layout) -> Measurement:
-            refused, size_bytes = self.size(others.planning(key, layout))
-            return Measurement(size_bytes - held, refusal="It does not fit." * refused)
+            is_refused = self.size(remedies := others.planning(key, layout)) == math.inf
+            temp_bytes = max(1, self.step.holdings(remedies).total_bytes - held)
+            return Measurement(temp_bytes, refusal="It does not fit." * is_refused)
 
-        if (others, key) not in self._planners:
-            loss = self.step.losses[key]
-            options = replace(loss.options, offload=self._offloads(key))
-            self._planners[others, key] = Planner(loss.step, options, judge)
-        return self._planners[others, key]
+        return judge
 
-    def _offloads(self, key: str) -> bool:
-        return self.step.has_host and (self.limits.offload or self.step.losses[key].options.offload)
+    def _planner(self, key: str, judge: Callable[[Layout], Measurement]) -> Planner:
+        loss = self.step.losses[key]
+        offload = self.step.has_host and (self.limits.offload or loss.options.offload)
+        return Planner(loss.step, replace(loss.options, offload=offload), judge)
 
-    def _room(self, remedies: Remedies) -> int:
-        """An estimate of what the arguments, the results and the gradients leave for a loss's temporaries."""
+    @cached_property
+    def _last_layouts(self) -> dict[str, list[Layout]]:
+        """For each loss, all that its planner would measure to find the floor."""
+
+        def asked(key: str) -> list[Layout]:
+            layouts: dict[Layout, Measurement] = {}
+            _ = self._planner(key, lambda layout: layouts.setdefault(layout, Measurement(0))).floor_layout
+            return list(layouts)
+
+        return {key: asked(key) for key in self.step.losses}
+
+    def _at_least(self, start: Remedies, number: int) -> Remedies:
+        """`start`, with each loss under that one of its last resorts."""
+        for key, layouts in self._last_layouts.items():
+            start = start.planning(key, layouts[min(number, len(layouts) - 1)])
+        return start
+
+    def _tiled(self, start: Remedies) -> Remedies | None:
+        """The largest tiles that fit. Temporaries shrink with them, until something else sets the peak."""
+        room, least_bytes, misses = self._room(start), math.inf, 0
+        if room <= 0 or self._least_value_bytes >= self._tileable_bytes:
+            return None
+        limit = _power_of_two(min(room, self._tileable_bytes) / 2)
+        while misses < 2 and limit >= _LEAST_VALUE_BYTES:
+            if self.fits(tiled := replace(start, largest_value_bytes=limit)):
+                return tiled
+            temp_bytes = self.step.holdings(tiled).temp_bytes
+            misses = misses + 1 if temp_bytes > _LEAST_GAIN * least_bytes else 0
+            least_bytes = min(least_bytes, temp_bytes)
+            limit = _power_of_two(limit * min(max(room / max(temp_bytes, 1), 1 / 8), 1 / 2))
+        return None
+
+    @property
+    def _least_value_bytes(self) -> int:
+        held = self.step.estimated_holdings(self._starts[-1].on_host)
+        return max(_LEAST_VALUE_BYTES, _power_of_two(held.total_bytes / _NEGLIGIBLE))
+
+    @cached_property
+    def _tileable_bytes(self) -> int:
+        """The size of the largest value that is no marked loss's to plan, or 0 if none is worth a loop."""
         step = self.step
-        held = step.estimated_holdings(remedies.on_host)
-        gradient_bytes = max((loss.gradient_bytes for loss in step.losses.values()), default=0)
-        # Gradients that are not results themselves can use the memory of those until the end.
-        return self.limits.memory_bytes - held.argument_bytes - max(held.result_bytes, gradient_bytes)
+        if not step.losses:
+            return largest_value_bytes(step.graph, differentiated=True)
+        largest = largest_value_bytes(step.graph, differentiated=False)
+        is_allowed = all(loss.options.tile for loss in step.losses.values())
+        # An optimizer's values are no larger than its arguments, and the compiler fuses them.
+        return largest if is_allowed and largest > 2 * max(map(aval_bytes, step.structs), default=0) else 0
+
+
+def _power_of_two(most: float) -> int:
+    return int(2 ** (int(most).bit_length() - 1))

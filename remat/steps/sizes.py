@@ -7,10 +7,32 @@ meets the limit. Where guesses stop gaining, as at a kink or a jump, every other
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable
+
+from remat.steps.searching import StepSearch
 
 _MOST_GROWTH = 64
 _LARGEST = 2**40
+
+
+def largest_count(search: Callable[[int], StepSearch]) -> int:
+    """An `n` for which the search finds remedies where that for `n + 1` finds none, or else 0.
+
+    One last resort, at one compilation for each size, finds the edge. Only there are all the others tried.
+    """
+    limit = search(1).limits.memory_bytes
+
+    def under(number: int) -> Callable[[int], float]:
+        return lambda n: search(n).size(search(n).last_resorts[: number + 1][-1])
+
+    def least(n: int) -> float:
+        return search(n).size(search(n).cheapest or search(n).floor)
+
+    count = largest_fitting(under(sys.maxsize), limit)
+    if (beyond := search(count + 1)).fits(beyond.floor):
+        count = largest_fitting(under(beyond.last_resorts.index(beyond.floor)), limit, count + 1, count)
+    return largest_fitting(least, limit, count + 1, count)
 
 
 def largest_fitting(size_of: Callable[[int], float], limit: int, start: int = 1, fitting: int = 0) -> int:

@@ -12,10 +12,12 @@ import re
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
+from jax.extend.core import JaxprEqn
+
 from remat.compat.jaxprs import inner_eqns
 from remat.graph.digests import type_text
-from remat.graph.ir import Graph, Op
-from remat.graph.toolkit import free_values, makers, reached
+from remat.graph.ir import Graph, Op, flatten
+from remat.graph.toolkit import bodies_of, free_values, makers, reached
 
 
 def successors(graph: Graph, arguments: Sequence[str], results: Sequence[str]) -> dict[int, int]:
@@ -40,9 +42,23 @@ def successors(graph: Graph, arguments: Sequence[str], results: Sequence[str]) -
 
 def is_differentiated_work(op: Op) -> bool:
     """Whether it is a part of a forward or a backward pass, or holds one."""
-    return any(
-        "jvp(" in str(eqn.source_info.name_stack) for eqn in (*op.callers, op.eqn, *inner_eqns(op.eqn))
-    )
+    return _is_in_a_pass(*op.callers, op.eqn, *inner_eqns(op.eqn))
+
+
+def _is_in_a_pass(*eqns: JaxprEqn) -> bool:
+    return any("jvp(" in str(eqn.source_info.name_stack) for eqn in eqns)
+
+
+def largest_value_bytes(graph: Graph, *, differentiated: bool) -> int:
+    """Of all the values that it makes, with or without those of differentiated work."""
+
+    def largest(op: Op) -> int:
+        if not differentiated and _is_in_a_pass(op.eqn, *op.callers):
+            return 0
+        inner = (largest_value_bytes(flatten(b.jaxpr), differentiated=differentiated) for b in bodies_of(op))
+        return max((*map(graph.size_bytes, op.outputs), *inner), default=0)
+
+    return max(map(largest, graph.ops), default=0)
 
 
 def read_early(graph: Graph) -> set[int]:

@@ -25,6 +25,7 @@ from remat.graph.peaks import estimated_temp_bytes
 from remat.placement.signature import Arguments, StaticArguments
 from remat.planner.enclosing import Enclosure, MarkedLoss
 from remat.planner.solver.steps import Layout
+from remat.planner.tiling import nested
 from remat.planner.trace.operands import is_on_host, mesh_of, placed_on, target_of
 from remat.steps.shardings import (
     as_asked,
@@ -285,6 +286,8 @@ class WholeStep:
         ]
         jaxpr, shapes = jax.make_jaxpr(run, return_shape=True)(*types)
         graph = flatten(jaxpr)
+        if limit := remedies.largest_value_bytes:
+            graph = nested(graph, limit, dict(zip(graph.inputs, self.splits, strict=True)))
         split = [n for n in on_host if any(self.splits[n][:1])]
         results = streamed(graph, leaves, self.successors, on_host, split)
         if on_host:

@@ -65,7 +65,7 @@ def test_second_derivatives_in_a_mapped_loop():
     check(around, [np.stack([w, -w]) for w in WS[:2]], X.reshape(2, -1, 8))
 
 
-@pytest.mark.parametrize("inside", ["jit"])
+@pytest.mark.parametrize("inside", ["jit", "shard_map"])
 def test_shardings_that_only_jit_is_given(inside):
     mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), ("rows",))
     rows, whole = jax.NamedSharding(mesh, jax.P("rows")), jax.NamedSharding(mesh, jax.P())

@@ -54,10 +54,12 @@ class StepSearch:
         for start in (*(each for each in others if self._room(each) > 0), last):
             if self.fits(start):
                 return start
-            if found := self._planned(start):
+            # No plan for a loss is likely to help while a value of other work is too large.
+            ways = (self._planned, self._tiled_and_planned)[
+                :: -1 if self._tileable_bytes > self._room(start) else 1
+            ]
+            if found := next(filter(None, (way(start) for way in ways)), None):
                 return found
-            if tiled := self._tiled(self._at_least(start, -1)):
-                return self._planned(tiled) or tiled
         return self.floor if self.fits(self.floor) else None
 
     @cached_property
@@ -136,11 +138,15 @@ class StepSearch:
             start = start.planning(key, layouts[min(number, len(layouts) - 1)])
         return start
 
+    def _tiled_and_planned(self, start: Remedies) -> Remedies | None:
+        if self._room(start) <= 0 or self._least_value_bytes >= self._tileable_bytes:
+            return None
+        tiled = self._tiled(self._at_least(start, -1))
+        return tiled and (self._planned(tiled) or tiled)
+
     def _tiled(self, start: Remedies) -> Remedies | None:
         """The largest tiles that fit. Temporaries shrink with them, until something else sets the peak."""
         room, least_bytes, misses = self._room(start), math.inf, 0
-        if room <= 0 or self._least_value_bytes >= self._tileable_bytes:
-            return None
         limit = _power_of_two(min(room, self._tileable_bytes) / 2)
         while misses < 2 and limit >= _LEAST_VALUE_BYTES:
             if self.fits(tiled := replace(start, largest_value_bytes=limit)):

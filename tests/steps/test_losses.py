@@ -65,7 +65,7 @@ def test_second_derivatives_in_a_mapped_loop():
     check(around, [np.stack([w, -w]) for w in WS[:2]], X.reshape(2, -1, 8))
 
 
-@pytest.mark.parametrize("inside", ["jit", "shard_map"])
+@pytest.mark.parametrize("inside", ["jit", "shard_map", "shard_map with pmean"])
 def test_shardings_that_only_jit_is_given(inside):
     mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), ("rows",))
     rows, whole = jax.NamedSharding(mesh, jax.P("rows")), jax.NamedSharding(mesh, jax.P())
@@ -73,10 +73,10 @@ def test_shardings_that_only_jit_is_given(inside):
     def around(mark):
         if inside == "jit":
             return jax.grad(mark(loss))
-        mean = jax.grad(mark(lambda ws, x: lax.pmean(loss(ws, x), "rows")))
-        return jax.shard_map(mean, mesh=mesh, in_specs=(jax.P(), jax.P("rows")), out_specs=jax.P())
+        own = mark(lambda ws, x: lax.pmean(loss(ws, x), "rows")) if "pmean" in inside else mark(loss)
+        return jax.shard_map(jax.grad(own), mesh=mesh, in_specs=(jax.P(), jax.P("rows")), out_specs=jax.P())
 
-    check(around, WS, X, in_shardings=(whole, rows), out_shardings=whole)
+    check(around, WS[:2], X, share=0.5, in_shardings=(whole, rows), out_shardings=whole)
 
 
 def test_a_refusal_says_what_would_help_and_its_minimum_fits():

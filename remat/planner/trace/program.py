@@ -18,6 +18,7 @@ import jax.numpy as jnp
 from jax.extend.core import Jaxpr
 
 from remat._types import Array, Function, PyTree
+from remat.compat.effects import Effect, declared_effects
 from remat.compat.jaxprs import all_eqns, op_name
 from remat.graph.digests import type_text
 from remat.graph.ir import Env, Graph, Value, flatten, is_inexact
@@ -68,6 +69,7 @@ class Program:
         self.name: str = getattr(fun, "__name__", type(fun).__name__)
         self._argument_count = len(args)
         self.call, self.jaxpr = _traced(fun, tuple(args), dict(kwargs or {}), floats_of, parse_device(device))
+        self._is_in_shard_map = bool(jax.sharding.get_abstract_mesh().manual_axes)
         self._closed_over = [const for const in self.jaxpr.consts if isinstance(const, jax.core.Tracer)]
         self.operands: list[Array] = [*self.call.arrays, *self._closed_over]
 
@@ -76,6 +78,11 @@ class Program:
         other = copy.copy(self)
         other.operands = list(operands)
         return other
+
+    @property
+    def is_one_shard(self) -> bool:
+        """Whether it runs beside copies of itself. Its result is then no loss of its own, but a body's."""
+        return self._is_in_shard_map or Effect.COLLECTIVE in declared_effects(self.jaxpr)
 
     @property
     def arguments(self) -> tuple[tuple[str, str], ...]:

@@ -8,10 +8,8 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
 import jax
-from jax.sharding import AxisType
 
 from remat._types import FlatFunction
-from remat.compat.effects import declared_effects
 from remat.compat.jaxprs import aval_of, inner_eqns
 from remat.compat.versions import FATAL_ELEMENTS_ON_CPU
 from remat.graph.costs import eqn_cost
@@ -20,7 +18,6 @@ from remat.graph.digests import type_text
 from remat.graph.ir import Graph, flatten, is_call_or_checkpoint
 from remat.graph.limits import check_op_count
 from remat.graph.partitions import Partition, op_shards, partition_of, splits
-from remat.graph.primitives import Effect
 from remat.graph.toolkit import needed_ops
 from remat.planner.cost.block import Block
 from remat.planner.emit.evaluation import evaluator
@@ -85,7 +82,7 @@ class GradientStep:
 
     def block(self, tile: bool, limit_bytes: int | None = None) -> TiledBlock:
         if (key := (tile, limit_bytes)) not in self._blocks:
-            block = Block.of(self.program, self.varied, self.splits, is_loss=True)
+            block = Block.of(self.program, self.varied, self.splits, is_loss=not self.program.is_one_shard)
             self._blocks[key] = in_nests(block, limit_bytes) if limit_bytes else tiled(block, tile)
         return self._blocks[key]
 
@@ -166,12 +163,11 @@ def check_measurable(program: Program) -> None:
             f"{program.name} has symbolic shapes, whose memory cannot be measured. Plan for concrete "
             "shapes, or mark regions with remat.checkpoint, which works for any."
         )
-    collectives = Effect.COLLECTIVE in declared_effects(program.jaxpr)
-    if collectives or AxisType.Manual in jax.sharding.get_abstract_mesh().axis_types:
+    if program.is_one_shard:
         raise ValueError(
             f"{program.name} is inside a shard_map, or uses a collective over an outer axis, so it cannot "
             "be compiled alone to measure its memory. Give remat the function that contains the shard_map "
-            "or vmap."
+            "or vmap. Or leave out the budget and use remat.fit in place of jax.jit."
         )
 
 

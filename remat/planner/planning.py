@@ -124,7 +124,7 @@ class Planner:
 
     @cached_property
     def _floor(self) -> Found:
-        levels = [*self._tops, *(nests.lowest for nests in self._nests if nests.lowest)]
+        levels = [*self._tops, *(nests.of_the_floor for nests in self._nests if nests.of_the_floor)]
         return min((level.floor for level in levels), key=lambda found: found.measurement.size)
 
     @property

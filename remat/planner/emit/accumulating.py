@@ -94,4 +94,6 @@ def _with_slope(
     out = carry[total]
     slope = sum(inner_product(grad, dots[port]) for port, grad in (sums | stacks).items())
     # Entries that are only summed may share the tangent in any way.
-    return [*carry, *ys], (dots.get(consts + total, jnp.zeros_like(out)) + slope / out.size).astype(out.dtype)
+    return [*carry, *ys], (
+        zeros_like(jax.typeof(out)) + dots.get(consts + total, 0) + slope / out.size
+    ).astype(out.dtype)

@@ -51,11 +51,10 @@ class TiledBlock(Block):
         return any(self.groups[start + each.offset].ends_in_loss for each in tiles)
 
     def reduces_on_each_trip(self, steps: Steps) -> bool:
-        """Whether a tiled group adds up a gradient across the devices of an Auto axis within its loop."""
+        """Whether a tiled group adds up a gradient across devices within its loop."""
 
         def axes(values: Iterable[Value]) -> set[str]:
-            names = ((v, name) for v in values for split in self.splits[v] for name, _ in split)
-            return {name for v, name in names if name not in self.graph.avals[v].sharding.mesh.explicit_axes}
+            return {name for value in values for split in self.splits[value] for name, _ in split}
 
         for span in spans_of(*steps):
             bodies = self.bodies(span.start) if span.choice.bodies else ()

@@ -16,14 +16,14 @@ from remat.planner.options.tiled import TiledBlock
 from remat.planner.solver.chain import Chain, Solution
 from remat.planner.solver.steps import Layout
 from remat.planner.verify.measuring import GradientStep
-from remat.planner.verify.proposals import chain_search
+from remat.planner.verify.proposals import chain_search, lowest, proposals_of
 from remat.planner.verify.search import Proposals, Search, Trial
 from remat.targets.measuring import Measurement
 
 HOPELESS = 2  # times the budget, for the least that the model gives
-_LOWEST_BYTES = 2**12
+_LOWEST_POWER = 12
 _LEAST_VALUES = 4  # of the largest size that a backward pass holds at once
-_LEAST_GAIN = 0.85  # of the level before, for a lower one to be worth its trips
+_LEAST_GAIN = 0.8  # of a level's memory, for a lower one to be worth its trips
 _PASSES = 4  # over a loop's tiles: forward, replayed, and two backward
 
 
@@ -82,6 +82,8 @@ class Level:
         def measure(solution: Solution, variant: int) -> Measurement:
             return self.judge(self._layouts(solution)[variant])
 
+        if self.limit_bytes:  # A lower level gains more than another order of ops or finer segments would.
+            return Search(measure, lambda: proposals_of(self.chain), lambda: [lowest(self.chain)])
         return chain_search(self.block, self._chains, measure, len(self.step.layouts((), self.tile)))
 
     def within(self, budget_bytes: int) -> Found | None:
@@ -129,8 +131,8 @@ class Levels:
     def within(self, budget_bytes: int) -> Found | None:
         if not (levels := list(self._descent(budget_bytes // _LEAST_VALUES, 1))):
             return None
-        lowest = min(levels, key=lambda level: level.least_bytes)
-        if lowest.least_bytes > HOPELESS * budget_bytes:
+        least = min(levels, key=lambda level: level.least_bytes)
+        if least.least_bytes > HOPELESS * budget_bytes:
             return None
 
         def cheapest(limit_bytes: int) -> _Offer:
@@ -140,12 +142,11 @@ class Levels:
 
         highest = max(level.proposals.highest_bytes for level in levels)
         # Nests cost a forward pass or more, so a small part of one is not worth a compilation.
-        proposals = Proposals(cheapest, lowest.least_bytes, highest, lowest.chain.forward_cost / 8)
+        proposals = Proposals(cheapest, least.least_bytes, highest, least.chain.forward_cost / 8)
         trial = Search(
             lambda offer, variant: offer.level.search.measure(offer.solution, variant),
             lambda: proposals,
-            lambda: [_Offer(lowest, lowest.search.floor.candidate)],
-            variants=lowest.search.variants,
+            lambda: [_Offer(least, least.search.floor.candidate)],
             improvements=1,
         ).within(budget_bytes)
         if trial is None:
@@ -153,20 +154,20 @@ class Levels:
         return trial.candidate.level.found(Trial(trial.candidate.solution, trial.variant, trial.measurement))
 
     @functools.cached_property
-    def lowest(self) -> Level | None:
-        """The level of the floor, unless loops gain little."""
+    def of_the_floor(self) -> Level | None:
+        """None if loops gain little."""
         best = self._top
         for level in self._descent(self._top.least_bytes // _LEAST_VALUES, 2):
             best = level if level.least_bytes < _LEAST_GAIN * best.least_bytes else best
         return None if best is self._top else best
 
     def _descent(self, first_bytes: int, stride: int) -> Iterator[Level]:
-        """The levels that have loops, until those stop gaining."""
-        least, idle = None, 0
-        for power in range(max(first_bytes, _LOWEST_BYTES).bit_length() - 1, 0, -stride):
-            if 2**power < _LOWEST_BYTES or idle * stride >= 2:
-                return
+        """The levels that have loops, until a limit that is a quarter of an earlier one gains little."""
+        best: Level | None = None
+        for power in range(max(first_bytes, 2**_LOWEST_POWER).bit_length() - 1, _LOWEST_POWER - 1, -stride):
             if (level := self._at(power)).block.lines:
                 yield level
-                idle = idle + 1 if least and level.least_bytes > _LEAST_GAIN * least else 0
-                least = least if idle else level.least_bytes
+                if best is None or level.least_bytes < _LEAST_GAIN * best.least_bytes:
+                    best, since = level, power
+                elif power <= since - 2:
+                    return

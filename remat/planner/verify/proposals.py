@@ -34,7 +34,7 @@ def chain_search(
         chains = [chain, _levelled(chain)]
         if _cuts_finer(block):
             chains.append(_levelled(built(finely=True)))
-        return {_lowest(each): each for each in chains}
+        return {lowest(each): each for each in chains}
 
     def last_resorts() -> list[Solution]:
         *_, finest = squeezed()
@@ -42,10 +42,10 @@ def chain_search(
 
     search: Search[Solution] = Search(
         measure,
-        lambda: _proposals(chain),
+        lambda: proposals_of(chain),
         last_resorts,
-        second_opinion=lambda: _proposals(built(keep_fused=False)),
-        near_the_floor=lambda: _proposals(squeezed().get(search.floor.candidate) or _levelled(chain)),
+        second_opinion=lambda: proposals_of(built(keep_fused=False)),
+        near_the_floor=lambda: proposals_of(squeezed().get(search.floor.candidate) or _levelled(chain)),
         variants=variants,
     )
     return search
@@ -78,7 +78,7 @@ def _as_by_hand(block: TiledBlock, steps: Steps) -> Steps:
     return tuple(map(changed, spans_of(*steps)))
 
 
-def _proposals(chain: Chain) -> Proposals[Solution]:
+def proposals_of(chain: Chain) -> Proposals[Solution]:
     highest = chain.unplanned().peak_bytes
     solver: Solver | None = None
 
@@ -93,7 +93,7 @@ def _proposals(chain: Chain) -> Proposals[Solution]:
     return Proposals(cheapest, chain.floor_bytes(), highest, _NEGLIGIBLE * chain.forward_cost)
 
 
-def _lowest(chain: Chain) -> Solution:
+def lowest(chain: Chain) -> Solution:
     floor = chain.floor_bytes()
     solution = Solver(chain, floor).best(floor)
     assert solution is not None, "the floor has a solution"

@@ -23,7 +23,8 @@ from remat.graph.ir import Env, Value
 from remat.graph.partitions import Partition
 from remat.planner.tiling.loop import wide_type
 from remat.planner.tiling.nests.passes import Pass
-from remat.planner.tiling.nests.steps import Latest, Reduction, Step
+from remat.planner.tiling.nests.shards import Shards, placed
+from remat.planner.tiling.nests.steps import Latest, Reduction
 from remat.planner.tiling.nests.survey import Survey
 
 # Calls a function of arrays, given which have derivatives and how each is sharded, with loops of its own.
@@ -107,24 +108,30 @@ class Traversal:
 
     def side_by_side(self, env: Env) -> Env:
         """Each shard gets its own copy of what all read, so gradients are reduced once, outside any loop."""
-        count, varied = len(self._starts), self.survey.varied
+        count, varied, avals = len(self._starts), self.survey.varied, self.survey.graph.avals
         is_mapped = [bool(cut) or value in varied for value, cut in self._reads]
+        meshes = [avals[value].sharding.mesh for step in self.loop.steps for value in step.op.ports]
+        mesh = max(meshes, key=lambda each: len(each.explicit_axes))
+        shards = Shards(
+            mesh, tuple(name for name, _ in self.loop.mesh_axes if name in mesh.explicit_axes), count
+        )
 
         def spread(value: Value, cut: Cut | None) -> Array:
             if cut:
-                return self._stacked(env[value], cut)
-            return lax.broadcast(env[value], (count,)) if value in varied else env[value]
+                return shards.stacked(self._stacked(env[value], cut))
+            return shards.copied(env[value]) if value in varied else shards.whole(env[value])
 
         def shard(start: Array, mapped: dict[int, Array]) -> Env:
             parts = [mapped.get(number, x) for number, x in enumerate(operands)]
             return self._on_tile(Tile(start, self.size), parts, {})[0]
 
         operands = [spread(value, cut) for value, cut in self._reads]
-        results = jax.vmap(shard)(
-            jnp.asarray(self._starts), {n: x for n, x in enumerate(operands) if is_mapped[n]}
-        )
+        starts = shards.stacked(jnp.asarray(self._starts))
+        results = jax.vmap(shard)(starts, {n: x for n, x in enumerate(operands) if is_mapped[n]})
         states = {value: each.merge(results[value]) for value, each in self._reductions.items()}
-        return self._joined(results) | self._finish(states)
+        return {
+            v: placed(x, avals[v].sharding) for v, x in (self._joined(results) | self._finish(states)).items()
+        }
 
     def _on_tile(self, tile: Tile, parts: Sequence[Array], carries: Carries) -> tuple[Env, Carries]:
         survey, loop = self.survey, self.loop
@@ -161,7 +168,7 @@ class Traversal:
             operands = [known[read] for read in step.reads()]
             if step.is_sequential:
                 operands[step.carries.start : step.carries.stop] = carries[number]
-            outs = self._apply(step, tile, operands)
+            outs = step.split.apply(tile, operands)
             if step.is_sequential:
                 carries[number] = list(outs[: len(step.carries)])
             for (value, state), out in zip(step.makes(), outs, strict=True):
@@ -170,11 +177,6 @@ class Traversal:
                 if self.loop.results.get(value) is step:
                     results[value] = out
         return results, carries
-
-    def _apply(self, step: Step, tile: Tile, operands: Sequence[Array]) -> Sequence[Array]:
-        # It would split a shard's rows again.
-        is_done = step.op.name == "sharding_constraint" and self.loop.mesh_axes
-        return operands if is_done else step.split.apply(tile, operands)
 
     def _first_carries(self, env: Env) -> Carries:
         steps = ((number, step) for number, step in enumerate(self.loop.steps) if step.is_sequential)

@@ -36,7 +36,8 @@ def tile_size(survey: Survey, loop: Pass) -> int:
     is_masked = any(masks_in(survey.graph, [step.op for step in heavy]))
     if is_masked or sum(map(survey.size, shared)) > survey.limit:
         across = min(_longest_other_axis(survey, step) for step in heavy)
-        size = max(size, min(math.isqrt(size * across), length // _LEAST_SQUARE_TILES))
+        if across > _LEAST_SQUARE_TILES * size:
+            size = max(size, min(math.isqrt(size * across), length // _LEAST_SQUARE_TILES))
     least = 1 if loop.reverse is not None else -(-size // 2)  # a scan cannot step back
     fitting = (each for each in range(size, least - 1, -1) if not length % each)
     return next(fitting, -(-length // -(-length // size)))

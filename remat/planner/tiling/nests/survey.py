@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from remat.compat.bodies import scan_arity
 from remat.compat.jaxprs import aval_of, inner_eqns, op_name
@@ -15,6 +15,7 @@ from remat.graph.derivatives import varied_values
 from remat.graph.ir import Graph, Op, Value, aval_bytes
 from remat.graph.partitions import Partition, op_shards, shard_count, splits
 from remat.graph.primitives import Kind
+from remat.planner.tiling.nests.shards import in_one_shard
 from remat.planner.tiling.nests.steps import Step, extreme_step, time_step, whole_step
 from remat.planner.tiling.nests.streaming import streamed_step
 from remat.planner.trace.normalise import inner_musts
@@ -80,11 +81,16 @@ class Survey:
             return None
         if cut is None:
             return whole_step(op)
+        if (step := self._along(op, port, cut)) is None or (axes := self.sharding(step)) is None:
+            return None
+        if axes and (local := self._along(in_one_shard(op, dict(axes)), port, cut)):
+            return replace(local, op=step.op)
+        return step
+
+    def _along(self, op: Op, port: int, cut: Cut) -> Step | None:
         if (split := self._prover.split(op, port, cut)) and not split.drawback:
-            step: Step | None = streamed_step(self.graph, plain := Step(op, split)) or plain
-        else:
-            step = extreme_step(op, port, cut) or time_step(op, port, cut)
-        return step if step and self.sharding(step) is not None else None
+            return streamed_step(self.graph, plain := Step(op, split)) or plain
+        return extreme_step(op, port, cut) or time_step(op, port, cut)
 
     def sharding(self, step: Step) -> tuple[tuple[str, int], ...] | None:
         """The mesh axes that split the step's rows, or None if a loop cannot keep each device to its own."""
@@ -92,8 +98,6 @@ class Survey:
         for value, cut in zip(step.op.ports, step.split.ports, strict=True):
             if isinstance(cut, Cut) and (axes := self.splits[value][cut.axis]):
                 aval, shards = self.graph.avals[value], shard_count((axes,))
-                if aval.sharding.mesh.explicit_axes and (cut.outer % shards or step.is_sequential):
-                    return None
                 if cut.outer % shards:
                     if cut.outer > 1 or step.is_sequential or len(cut.rows(aval.shape)) % shards:
                         return None

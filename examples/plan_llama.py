@@ -85,7 +85,8 @@ class Llama:
         adapters, weights = parameters
 
         def project(name: str, x: jax.Array) -> jax.Array:
-            return x @ weights[name] + (x @ adapters[name]["down"]) @ adapters[name]["up"]
+            y = x @ weights[name]
+            return y + (x @ adapters[name]["down"]) @ adapters[name]["up"] if adapters else y
 
         def heads(name: str, x: jax.Array) -> jax.Array:
             return project(name, x).reshape(*x.shape[:2], -1, self.width // self.query_heads)

@@ -31,3 +31,14 @@ def test_the_small_model_saves_memory_and_keeps_its_gradients(tmp_path, capsys):
 def test_an_unknown_device_gets_a_message():
     with pytest.raises(SystemExit, match=r"Unknown device 'h1'.*'h100'"):
         EXAMPLE["main"](["--device=h1"])
+
+
+@pytest.mark.slow
+def test_the_pipeline_example_has_the_size_of_llama_3_70b_and_plans_its_small_model(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(folder := Path(__file__).parents[1] / "examples")
+    example = runpy.run_path(str(folder / "plan_llama_pipeline.py"))
+    _, weights = jax.eval_shape(example["LARGE"].init, jax.random.key(0))
+    assert sum(leaf.size for leaf in jax.tree.leaves(weights)) == 70_553_706_496
+    example["main"](["--small"])
+    totals = re.findall(r"^cpu:.* ([\d.]+) MiB$", capsys.readouterr().out, re.MULTILINE)
+    assert [float(total) < 8 for total in totals] == [True, True]

@@ -23,6 +23,8 @@ from remat.trees.marks import is_array, is_key
 
 Devices: TypeAlias = jax.Device | Mesh | ProcessMesh | Sequence[jax.Device | Mesh | ProcessMesh]
 
+_SMALL_BUBBLE = 0.125
+
 
 def meshes_of(devices: Devices) -> list[Mesh]:
     """A mesh for each entry of `devices`. One mesh stands for its slices along the first axis."""
@@ -48,18 +50,21 @@ def _as_mesh(entry: jax.Device | Mesh | ProcessMesh, index: int) -> Mesh:
 
 
 def arrange(
-    stages: int, schedule: str | Schedule, microbatches: int, devices: Devices | None
+    stages: int, schedule: str | Schedule, microbatches: int | str, devices: Devices | None
 ) -> tuple[Schedule, list[Mesh]]:
     """The schedule for this many stages, and the mesh of each rank. Neighbours share if there are too few."""
     meshes = meshes_of(jax.devices() if devices is None else devices)
-    microbatches = count(microbatches, "microbatches")
     if isinstance(schedule, str):
         usable = len(meshes) if devices is not None else min(len(meshes), max(stages // 2, 1))
         ranks = _ranks(schedule, stages, usable)
-        schedule = Schedule.build(schedule, ranks=ranks, microbatches=microbatches, chunks=stages // ranks)
+        schedule = built(schedule, ranks, microbatches, stages // ranks)
     elif not isinstance(schedule, Schedule):
         raise TypeError(f"schedule={schedule!r} is neither the name of a schedule nor a Schedule.")
-    if (schedule.stages, schedule.microbatches) != (stages, microbatches):
+    elif is_auto(microbatches):
+        raise ValueError(
+            'microbatches="auto" goes with the name of a schedule. A Schedule already has its own.'
+        )
+    elif (schedule.stages, schedule.microbatches) != (stages, count(microbatches, "microbatches")):
         raise ValueError(
             f"The schedule has {schedule.stages} stages and {schedule.microbatches} microbatches, but the "
             f"pipeline has {stages} stages and microbatches={microbatches}. Build one of the same size."
@@ -67,6 +72,20 @@ def arrange(
     spreads = len(meshes) < schedule.ranks or (devices is None and jax.process_count() > 1)
     chosen = [rank * len(meshes) // schedule.ranks if spreads else rank for rank in range(schedule.ranks)]
     return schedule, [meshes[index] for index in chosen]
+
+
+def is_auto(microbatches: int | str) -> bool:
+    return isinstance(microbatches, str) and microbatches == "auto"
+
+
+def built(kind: str, ranks: int, microbatches: int | str, chunks: int | None) -> Schedule:
+    """For "auto", the first of 1, 2, 4, ... microbatches per rank whose bubble is small."""
+    number = ranks if is_auto(microbatches) else count(microbatches, "microbatches")
+    while True:
+        schedule = Schedule.build(kind, ranks=ranks, microbatches=number, chunks=chunks)
+        if not is_auto(microbatches) or schedule.simulate().bubble <= _SMALL_BUBBLE:
+            return schedule
+        number *= 2
 
 
 def _ranks(kind: str, stages: int, meshes: int) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
 import jax
 from jax.tree_util import keystr
@@ -23,14 +23,16 @@ from remat.pipeline.compile.state import (
     without_state,
     write_variables,
 )
-from remat.pipeline.devices import Devices, arrange
+from remat.pipeline.devices import Devices, arrange, is_auto
 from remat.pipeline.memory.accounts import PipelinePlan
+from remat.pipeline.memory.budgets import Limit
 from remat.pipeline.nodes.nodes import ScheduleChunk, ScheduleNode
 from remat.pipeline.runtime.cotangents import Scaler
 from remat.pipeline.runtime.executor import Executor, StageArguments, StepResult, gather
 from remat.pipeline.runtime.gradients import added_over_ties
-from remat.pipeline.runtime.optimizer import across_stages
 from remat.pipeline.runtime.recording import TracePath
+from remat.pipeline.runtime.updates.mpmd import TreeView
+from remat.pipeline.runtime.updates.optimizer import across_stages, state_bytes
 from remat.pipeline.schedules import Schedule
 from remat.trees.partition import array_paths, by_path, partition
 from remat.trees.ties import KeyPath, Ties, hollowed, tied
@@ -47,10 +49,13 @@ class Pipeline:
     Args:
         stages: Each a `stage(params, x)` function, a `ScheduleNode` or a `ScheduleChunk`.
         loss_fn: `loss_fn(y, labels)`, of the last stage's result.
+        microbatches: A count, or "auto" for the fewest that keep the bubble small and spare recomputation.
         schedule: The name of a schedule that `Schedule.build` knows, or a `Schedule`.
         devices: A device or a mesh per rank, or one mesh whose first axis is the pipeline's. If there are
             too few, neighbouring ranks share.
         budget: The most that any device may hold in activations and working memory.
+        memory: Instead, the most that it may hold in all, with its weights, their gradients, the batch, and
+            the state of the latest `optimizer`.
         reduction: "weighted" if `loss_fn` returns a pair `(sum, weight)`, of which the step's loss is the
             total sum over the total weight. "mean" and "sum" are checked against the loss, and with
             `exact=False` say how the microbatches' losses are combined.
@@ -75,10 +80,11 @@ class Pipeline:
         stages: Sequence[StageLike],
         loss_fn: Function,
         *,
-        microbatches: int,
+        microbatches: int | Literal["auto"],
         schedule: str | Schedule = "1f1b",
         devices: Devices | None = None,
         budget: Size | None = None,
+        memory: Size | None = None,
         reduction: str | None = None,
         has_aux: bool = False,
         exact: bool = True,
@@ -87,12 +93,23 @@ class Pipeline:
         self.stages = _checked(stages)
         self.has_aux = has_aux
         loss = Reduction(loss_fn, reduction, has_aux, exact, assume_independent)
-        self.schedule, self.meshes = arrange(len(self.stages), schedule, microbatches, devices)
+        loss.check_count(microbatches)
+        schedule, self.meshes = arrange(len(self.stages), schedule, microbatches, devices)
         functions = [functools.partial(_run, stage) for stage in self.stages]
         names = [getattr(stage, "name", "") or "" for stage in self.stages]
         self._executor = Executor(
-            names, functools.partial(divide, functions, loss), self.schedule, self.meshes, budget
+            names,
+            functools.partial(divide, functions, loss),
+            schedule,
+            self.meshes,
+            Limit.of(budget, memory),
+            chooses_count=is_auto(microbatches),
         )
+
+    @property
+    def schedule(self) -> Schedule:
+        """With microbatches="auto", that of the latest batch."""
+        return self._executor.layout.schedule
 
     def place(self, params: Sequence[PyTree]) -> list[PyTree]:
         """Each stage's tree on its devices. A sharded array stays split over the axes that its stage has."""
@@ -104,7 +121,11 @@ class Pipeline:
 
     def optimizer(self, tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
         """The optax transformation `tx`, for parameters on different devices. Frozen ones do not move."""
-        return across_stages(tx, self.meshes)
+        spread, meshes = across_stages(tx, self.meshes), self._executor.layout.meshes
+        self._executor.optimizer = lambda signature: state_bytes(
+            tx, [without_state(each.params.types) for each in signature.inputs], meshes, TreeView()
+        )
+        return spread
 
     def value_and_grad(
         self,
@@ -129,6 +150,7 @@ class Pipeline:
             trace: A file to record the step in, as a Chrome trace.
         """
         arguments = self._arguments(params, inputs, labels, state, key)
+        self._executor.choose_count(arguments.batches, lambda: arguments)
         result = self._executor.value_and_grad(arguments, loss_scale, trace)
         gradients = added_over_ties(params, list(map(without_state, result.gradients)))
         value = self._value(result, params, arguments, state is not None)
@@ -158,7 +180,9 @@ class Pipeline:
         key: Array | None = None,
     ) -> PipelinePlan:
         """What each stage holds and recomputes in a step. It only compiles, so shapes will do."""
-        return self._executor.plan_for(self._arguments(params, inputs, labels, state, key))
+        arguments = self._arguments(params, inputs, labels, state, key)
+        self._executor.choose_count(arguments.batches, lambda: arguments)
+        return self._executor.plan_of(self._executor.compiled(arguments))
 
     def _arguments(
         self,

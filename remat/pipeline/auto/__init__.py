@@ -3,6 +3,7 @@
 parameters/   the user's tree, divided among the stages and put together again
 chain         a microbatch's graph as a line of ops, with the points where it can be cut
 balancing     which of those points give even stages
+recomputing   what a stage between two of them would recompute, under a limit on its memory
 partitioning  the cuts, and the stage that owns each parameter
 split         the loss, traced and cut for one set of shapes, in the form that the executor runs
 summary       what `plan_for` prints

@@ -7,12 +7,14 @@ second picks, among the cuts that come within 3% of that, the evenest and narrow
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
+# The work that a stage adds to its own, if it runs from each of some places (the rows) to each other.
+Surcharge = Callable[[int, Sequence[int]], Floats]
 
 # The slowest stage may be this much slower than it has to be, for the sake of narrower cuts.
 _SLACK = 1.03
@@ -23,7 +25,12 @@ _MOST_PLACES = 1024
 _ROUNDS = 8
 
 
-def balance(work: Sequence[float], widths: Sequence[float], placement: Sequence[int]) -> list[int]:
+def balance(
+    work: Sequence[float],
+    widths: Sequence[float],
+    placement: Sequence[int],
+    surcharge: Surcharge | None = None,
+) -> list[int]:
     """For each boundary between stages, the place at which to cut.
 
     `work[i]` is done before place `i`, and `widths[i]` bytes cross it. The first and last places are the
@@ -34,14 +41,22 @@ def balance(work: Sequence[float], widths: Sequence[float], placement: Sequence[
     """
     stages = len(placement)
     places = _thinned(work, widths, max(_MOST_PLACES, 4 * stages))
-    done = np.array([work[place] for place in places]) * stages / (work[-1] or 1)
+    scale = stages / (work[-1] or 1)
+    done = np.array([work[place] for place in places]) * scale
+    is_forward = np.arange(len(done))[:, None] <= np.arange(len(done))
+    plain = np.where(is_forward, done - done[:, None], np.inf)
+
+    def share(stage: int) -> Floats:
+        """Of a stage that runs from the row to the column."""
+        return plain + scale * surcharge(stage, places) if surcharge else plain
+
     prices = _WIDTH_PRICE * np.array([widths[place] for place in places]) / (float(np.median(widths)) or 1)
     # Where a rank has several stages, each is handicapped by the work that the others got so far.
     handicaps = np.zeros(stages)
     found = []
     for attempt in range(_ROUNDS if len(set(placement)) < stages else 1):
-        edges = _best_edges(done, prices, handicaps)
-        shares = np.diff(done[edges])
+        edges = _best_edges(share, prices, handicaps)
+        shares = np.array([share(stage)[span] for stage, span in enumerate(itertools.pairwise(edges))])
         loads = np.bincount(placement, shares)
         found.append((loads.max(), edges))
         handicaps += (loads[list(placement)] - shares - handicaps) / (attempt + 2)
@@ -57,22 +72,20 @@ def _thinned(work: Sequence[float], widths: Sequence[float], most: int) -> list[
     return [0, *(min(stretch, key=widths.__getitem__) for _, stretch in stretches), len(work) - 1]
 
 
-def _best_edges(done: Floats, prices: Floats, handicaps: Floats) -> list[int]:
+def _best_edges(share: Callable[[int], Floats], prices: Floats, handicaps: Floats) -> list[int]:
     """Find how fast the slowest stage can be, and then the evenest, narrowest cuts that keep near that."""
-    count = len(done)
-    is_forward = np.arange(count)[:, None] <= np.arange(count)
-    share = np.where(is_forward, done - done[:, None], np.inf)  # of a stage from the row to the column
+    count = len(prices)
     start = np.where(np.arange(count) == 0, 0, np.inf)
 
     slowest = start
-    for handicap in handicaps:
-        slowest = np.maximum(slowest[:, None], share + handicap).min(axis=0)
+    for stage, handicap in enumerate(handicaps):
+        slowest = np.maximum(slowest[:, None], share(stage) + handicap).min(axis=0)
     limit = slowest[-1] * _SLACK + 1e-9
 
     empty = _EMPTY_PRICE * np.eye(count)
     cost, choices = start, []
-    for handicap in handicaps:
-        load = share + handicap
+    for stage, handicap in enumerate(handicaps):
+        load = share(stage) + handicap
         totals = (cost + prices)[:, None] + np.where(load <= limit, load**2 + empty, np.inf)
         choices.append(totals.argmin(axis=0))
         cost = totals.min(axis=0)

@@ -20,6 +20,7 @@ from remat.pipeline.auto.chain import OpChain
 from remat.pipeline.auto.parameters.abstract import AbstractTree
 from remat.pipeline.auto.parameters.ownership import Ownership, pieces_of
 from remat.pipeline.auto.parameters.stacks import Slicing, find_stacks, unstacked
+from remat.pipeline.auto.recomputing import Recomputation, Room
 
 # A loop that cannot be cut is worth a warning when it holds this many ranks' shares of the work.
 _OVERSIZED = 1.75
@@ -37,11 +38,13 @@ class LossGraph(NamedTuple):
     carried: Sequence[int] = ()
 
 
-def choose_cuts(loss: LossGraph, placement: Sequence[int]) -> Ownership:
+def choose_cuts(loss: LossGraph, placement: Sequence[int], room: Room | None = None) -> Ownership:
     graph, form, count = loss.graph, loss.form, len(loss.form.avals)
     layers = find_stacks(graph, graph.inputs[:count], graph.inputs[count:])
     chain = chain_of(loss, layers)
-    cuts = balance(chain.work_before(), [place.width for place in chain.places], placement)
+    weights = [piece.of(form.avals[piece.leaf]) for piece in pieces_of(form, layers)]
+    surcharge = Recomputation(chain, weights, room) if room else None
+    cuts = balance(chain.work_before(), [place.width for place in chain.places], placement, surcharge)
     marks = tuple(chain.places[cut].mark for cut in cuts)
     readers = zip(pieces_of(form, layers), chain.first_readers(chain.edges(marks)), strict=True)
     slicings: dict[int, Slicing] = {}

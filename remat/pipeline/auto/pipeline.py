@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import itertools
+import math
+from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Literal, TypeAlias, TypeVar
 
 import jax
 from jax import ShapeDtypeStruct
+from jax.sharding import Mesh
 
+from remat._errors import BudgetError
 from remat._types import Array, Function, PyTree
 from remat._units import Size
 from remat.display.progress import progress
@@ -17,40 +23,48 @@ from remat.pipeline import hosts
 from remat.pipeline.auto.parameters.abstract import AbstractTree, abstract, as_plain
 from remat.pipeline.auto.parameters.joining import OwnTree, concatenated
 from remat.pipeline.auto.parameters.ownership import Ownership
-from remat.pipeline.auto.split import CutLoss, LossSignature, divide, make_split
+from remat.pipeline.auto.partitioning import LossGraph, choose_cuts
+from remat.pipeline.auto.recomputing import Room
+from remat.pipeline.auto.split import CutLoss, LossSignature, divide, make_split, split_of
 from remat.pipeline.auto.summary import AutoPipelinePlan, summarise
 from remat.pipeline.batches import count_rows, microbatch_sizes, row_unit
 from remat.pipeline.compile.calling import key_for, needs_key
 from remat.pipeline.compile.microbatches.reductions import Reduction
-from remat.pipeline.compile.state import WithState, variables_frozen, write_variables
-from remat.pipeline.devices import Devices, arrange, meshes_of, moved, put, type_on
+from remat.pipeline.compile.state import WithState, variables_frozen, without_state, write_variables
+from remat.pipeline.compile.steps import StepSignature
+from remat.pipeline.devices import Devices, arrange, built, is_auto, meshes_of, moved, put, type_on
+from remat.pipeline.memory.accounts import bytes_per_device, most_held
+from remat.pipeline.memory.budgets import Limit
 from remat.pipeline.runtime.cotangents import Scaler
 from remat.pipeline.runtime.executor import Executor, StageArguments, StepResult, gather
 from remat.pipeline.runtime.gradients import added, as_gradients
-from remat.pipeline.runtime.optimizer import across_stages
 from remat.pipeline.runtime.recording import TracePath
+from remat.pipeline.runtime.updates.optimizer import across_stages, state_bytes
 from remat.pipeline.schedules import Schedule
 from remat.placement.hosts import several
 from remat.regions.dissolving import dissolved
 from remat.trees.marks import thaw, unmarked
-from remat.trees.partition import by_path, partition
+from remat.trees.partition import by_path, partition, wants_gradient
 
 if TYPE_CHECKING:
     import optax
 
 T = TypeVar("T")
+_Cutter: TypeAlias = Callable[[LossGraph], Ownership]
 
 _SPLITS_KEPT = 32
+_MOMENTS_OF_ADAM = 2
 
 
 def auto_pipeline(
     loss_fn: Function,
     *,
     devices: Devices | None = None,
-    microbatches: int,
+    microbatches: int | Literal["auto"],
     schedule: str | Schedule = "1f1b",
     chunks: int | None = None,
     budget: Size | None = None,
+    memory: Size | None = None,
     reduction: str | None = None,
     has_aux: bool = False,
     exact: bool = True,
@@ -80,24 +94,32 @@ def auto_pipeline(
     {'first': (2, 2), 'second': (2, 2)}
     """
     loss = Reduction(loss_fn, reduction, has_aux, exact, assume_independent)
+    loss.check_count(microbatches)
+    chooses_count = is_auto(microbatches)
     if isinstance(schedule, str):
         ranks = len(meshes_of(jax.devices() if devices is None else devices))
-        schedule = Schedule.build(schedule, ranks=ranks, microbatches=microbatches, chunks=chunks)
+        schedule = built(schedule, ranks, microbatches, chunks)
+        microbatches = schedule.microbatches
     elif chunks is not None:
         raise ValueError("chunks goes with the name of a schedule. A Schedule already has its stages.")
     schedule, meshes = arrange(getattr(schedule, "stages", 0), schedule, microbatches, devices)
-    executor = Executor([""] * schedule.stages, divide, schedule, meshes, budget)
-    return AutoPipeline(loss, executor, replans=budget is not None)
+    names, limit = [""] * schedule.stages, Limit.of(budget, memory)
+    return AutoPipeline(loss, Executor(names, divide, schedule, meshes, limit, chooses_count=chooses_count))
 
 
 class AutoPipeline:
     """What `auto_pipeline` returns."""
 
-    def __init__(self, loss: Reduction, executor: Executor, *, replans: bool) -> None:
-        self._loss, self._executor, self._replans = loss, executor, replans
-        self.schedule, self._meshes = executor.layout.schedule, executor.layout.meshes
+    def __init__(self, loss: Reduction, executor: Executor) -> None:
+        self._loss, self._executor, self._meshes = loss, executor, executor.layout.meshes
+        self._tx: optax.GradientTransformation | None = None
         self._layout: Ownership | None = None
         self._splits: dict[tuple[LossSignature, Ownership], CutLoss] = {}
+
+    @property
+    def schedule(self) -> Schedule:
+        """With microbatches="auto", that of the latest batch."""
+        return self._executor.layout.schedule
 
     def place(
         self, params: PyTree, batch: PyTree, *, state: PyTree = None, key: Array | None = None
@@ -108,7 +130,7 @@ class AutoPipeline:
         parameters have other names or shapes. Of `state`, too, only the shapes are read.
         """
         plain = variables_frozen(as_plain(params))
-        self._layout = _agreed(lambda: self._split_of_whole(plain, batch, state, key)).layout
+        self._layout = self._chosen(plain, batch, state, key).layout
         return self._executor.place(self._layout.of_params.apart(plain))
 
     def gather(self, tree: PyTree) -> PyTree:
@@ -120,7 +142,14 @@ class AutoPipeline:
 
     def optimizer(self, tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
         """The optax transformation `tx`, for placed parameters. It sees them as the user's own tree."""
-        return across_stages(tx, self._meshes, lambda: OwnTree(self._placed_layout().of_params))
+        spread = across_stages(tx, self._meshes, lambda: OwnTree(self._placed_layout().of_params))
+
+        def sizes(signature: StepSignature) -> Counter[Mesh]:
+            split = split_of(signature)
+            return self._state_bytes(tx, split.shapes.params, split.layout)
+
+        self._tx, self._executor.optimizer = tx, sizes
+        return spread
 
     def value_and_grad(
         self,
@@ -143,7 +172,9 @@ class AutoPipeline:
             loss_scale: Scales the backward pass. The results are not scaled.
             trace: A file to record the step in, as a Chrome trace.
         """
-        split, arguments = _agreed(lambda: self._call(params, batch, state, key))
+        call = functools.partial(_agreed, lambda: self._call(params, batch, state, key))
+        self._executor.choose_count(batch, lambda: call()[1])
+        split, arguments = call()
         result = self._executor.value_and_grad(arguments, loss_scale, trace)
         gradients = list(map(as_gradients, params, self._at_owners(split, result.gradients)))
         return self._value(split, result, params, state), gradients
@@ -169,12 +200,10 @@ class AutoPipeline:
         It takes the user's own tree, of arrays or of `ShapeDtypeStruct`s. It compiles the stages, but does
         not run them.
         """
-        plain = variables_frozen(as_plain(params))
-        split = _agreed(lambda: self._split_of_whole(plain, batch, state, key))
-        pieces = [piece.of(split.shapes.params.avals[piece.leaf]) for piece in split.layout.pieces]
-        arguments = split.arguments(pieces, split.shapes.batch.avals, next(iter(split.shapes.key), None))
+        split = self._chosen(variables_frozen(as_plain(params)), batch, state, key)
         with progress("Compiling the stages"):
-            return summarise(split, self._executor.compiled(arguments))
+            step = self._executor.compiled(split.abstract_arguments())
+            return summarise(split, step, self._executor.plan_of(step))
 
     def __repr__(self) -> str:
         name = getattr(self._loss.loss_fn, "__name__", type(self._loss.loss_fn).__name__)
@@ -187,7 +216,67 @@ class AutoPipeline:
             )
         return self._layout
 
-    def _split_of_whole(self, plain: PyTree, batch: PyTree, state: PyTree, key: Array | None) -> CutLoss:
+    def _chosen(self, plain: PyTree, batch: PyTree, state: PyTree, key: Array | None) -> CutLoss:
+        def split(choose: _Cutter) -> CutLoss:
+            return _agreed(lambda: self._split_of_whole(plain, batch, state, key, choose))
+
+        even = functools.partial(choose_cuts, placement=self.schedule.placement)
+
+        def fitted(loss: LossGraph) -> Ownership:
+            return even(loss, room=self._room(loss.form))
+
+        self._executor.choose_count(batch, lambda: split(fitted).abstract_arguments())
+        first = split(even)
+        if (
+            not self._room(first.shapes.params)
+            or (second := split(fitted)).layout.marks == first.layout.marks
+        ):
+            return first
+        # The room is an estimate, so the real plans decide. Even cuts win a tie, since they do not depend on
+        # the limit, and so the least limit that a refusal offers will work.
+        return min(first, second, key=self._step_time)
+
+    def _step_time(self, split: CutLoss) -> float:
+        try:
+            step = self._executor.compiled(split.abstract_arguments(), assumed=self._moments_of_adam)
+        except BudgetError:
+            return math.inf
+        return step.simulated().makespan
+
+    def _moments_of_adam(self, signature: StepSignature) -> Counter[Mesh]:
+        sizes: Counter[Mesh] = Counter()
+        for mesh, inputs in zip(self._meshes, signature.inputs, strict=True):
+            sizes[mesh] += _MOMENTS_OF_ADAM * bytes_per_device(inputs.params.shapes)
+        return sizes
+
+    def _room(self, form: AbstractTree) -> Room | None:
+        if (limit := self._executor.limit) is None or not isinstance(limit.size, int):
+            return None
+        order, sharing = self.schedule.order(), Counter(self._meshes)
+        return Room(
+            size_bytes=[limit.size / sharing[mesh] for mesh in self._meshes],
+            held=[most_held(order, stage) for stage in range(self.schedule.stages)],
+            devices=self._meshes[0].size,
+            moments=self._moments(form) if limit.is_total else None,
+        )
+
+    def _moments(self, form: AbstractTree) -> float:
+        """The optimizer's bytes per trained byte. Parameters are often placed before it is known."""
+        if self._tx is None:
+            return _MOMENTS_OF_ADAM
+        uncut = Ownership(form, {}, (0,) * len(form.avals), ())
+        trained = list(itertools.compress(form.avals, wants_gradient(form.avals, form.static)))
+        return self._state_bytes(self._tx, form, uncut).total() / (bytes_per_device(trained) or 1)
+
+    def _state_bytes(
+        self, tx: optax.GradientTransformation, form: AbstractTree, layout: Ownership
+    ) -> Counter[Mesh]:
+        placed = layout.of_params.apart(without_state(form.static.fill(form.avals)))
+        return state_bytes(tx, placed, self._meshes, OwnTree(layout.of_params))
+
+    def _split_of_whole(
+        self, plain: PyTree, batch: PyTree, state: PyTree, key: Array | None, choose: _Cutter
+    ) -> CutLoss:
         form = AbstractTree.of(WithState.of(plain, state), self._meshes[0])
         layout = self._layout if self._layout and self._layout.suits(form) else None
         if layout is None and self._layout and self._layout.of_params.read(plain) is not None:
@@ -196,7 +285,7 @@ class AutoPipeline:
             )
         if key is None and needs_key(self._loss.loss_fn):
             key = jax.eval_shape(jax.random.key, 0)
-        return self._split(form, batch, key, layout)
+        return self._split(form, batch, key, layout or choose)
 
     def _call(
         self, params: Sequence[PyTree], batch: PyTree, state: PyTree, key: Array | None
@@ -218,21 +307,21 @@ class AutoPipeline:
         return split, split.arguments(thaw(pieces), partition(as_plain(batch))[0], key)
 
     def _split(
-        self, params: AbstractTree, batch: PyTree, key: Array | None, layout: Ownership | None
+        self, params: AbstractTree, batch: PyTree, key: Array | None, layout: Ownership | _Cutter
     ) -> CutLoss:
         mesh, batch = self._meshes[0], as_plain(batch)
         unit = row_unit([type_on(array, mesh) for array in partition(batch)[0]])
         sizes = microbatch_sizes(count_rows([{"batch": batch}]), self.schedule.microbatches, unit)
         keys = tuple(abstract(key, mesh) for key in key_for(self._loss.loss_fn, key).values())
         shapes = LossSignature(params, AbstractTree.of(batch, mesh), keys, sizes)
-        if layout is None or (split := self._splits.pop((shapes, layout), None)) is None:
+        if not isinstance(layout, Ownership) or (split := self._splits.pop((shapes, layout), None)) is None:
             # Only a loop's plain form has axis rules, which prove that microbatches give the exact loss.
             with tracing_for_proof(), contextlib.ExitStack() as context:
                 if mesh.axis_names:
                     context.enter_context(jax.sharding.use_abstract_mesh(mesh.abstract_mesh))
-                if self._replans:  # The budget's planner chooses afresh what each region keeps.
+                if self._executor.limit:  # The budget's planner chooses afresh what each region keeps.
                     context.enter_context(dissolved())
-                split = make_split(self._loss, shapes, layout, self.schedule.placement)
+                split = make_split(self._loss, shapes, layout)
         self._splits[shapes, split.layout] = split
         if len(self._splits) > _SPLITS_KEPT:
             del self._splits[next(iter(self._splits))]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ from remat.graph.toolkit import free_values, pruned
 from remat.pipeline.auto.chain import StageGraph
 from remat.pipeline.auto.parameters.abstract import AbstractTree, ArrayOrType
 from remat.pipeline.auto.parameters.ownership import Ownership
-from remat.pipeline.auto.partitioning import LossGraph, chain_of, choose_cuts
+from remat.pipeline.auto.partitioning import LossGraph, chain_of
 from remat.pipeline.batches import with_rows
 from remat.pipeline.compile.microbatches.editing import opened
 from remat.pipeline.compile.microbatches.microbatching import Microbatched, Roles, Traced, microbatched
@@ -114,6 +114,10 @@ class CutLoss:
             extras.append(StageExtras(self, fixed, whole, key if has_key else None))
         return StageArguments(params, batches, extras)
 
+    def abstract_arguments(self) -> StageArguments:
+        pieces = [piece.of(self.shapes.params.avals[piece.leaf]) for piece in self.layout.pieces]
+        return self.arguments(pieces, self.shapes.batch.avals, next(iter(self.shapes.key), None))
+
     def new_pieces(self, result: StepResult) -> dict[int, PyTree]:
         """The state that a step changed, by position. Stages that carry one piece agree on it."""
         pairs = zip(self.given, result.carried, strict=True)
@@ -129,9 +133,14 @@ class CutLoss:
         return [leaf for leaf, value in enumerate(totals.inputs) if value in read]
 
 
+def split_of(signature: StepSignature) -> CutLoss:
+    """The one that `CutLoss.arguments` put among the extras."""
+    split: CutLoss = signature.inputs[0].extras.types[0].split
+    return split
+
+
 def divide(layout: PipelineSpec, signature: StepSignature) -> Division:
-    """The stages and the objective of the split that `CutLoss.arguments` put among the extras."""
-    split = signature.inputs[0].extras.types[0].split
+    split = split_of(signature)
     functions = [functools.partial(_run_stage, index) for index in range(len(layout.stages))]
     carried = [list(map(given.index, own)) for given, own in zip(split.given, split.carried, strict=True)]
     return Division(functions, carried, split.loss.objective)
@@ -161,9 +170,9 @@ def _run_stage(
 
 
 def make_split(
-    loss: Reduction, shapes: LossSignature, layout: Ownership | None, placement: Sequence[int]
+    loss: Reduction, shapes: LossSignature, cuts: Ownership | Callable[[LossGraph], Ownership]
 ) -> CutLoss:
-    """Trace the loss for the whole batch and for each size of microbatch, and cut it. A `layout` is kept."""
+    """Trace the loss for the whole batch and for each size of microbatch, and cut it as `cuts` says."""
     params, rows = shapes.params, sum(shapes.sizes)
 
     @functools.cache
@@ -202,7 +211,7 @@ def make_split(
     roles = Roles(trained, batch, batch, keys, streams_in(params.avals, params.static))
     parts = microbatched(traced, shapes.sizes, roles, loss)
     graphs = {size: with_updates(size, graph) for size, graph in parts.graphs.items()}
-    layout = layout or choose_cuts(graphs[shapes.sizes[0]], placement)
+    layout = cuts if isinstance(cuts, Ownership) else cuts(graphs[shapes.sizes[0]])
     chains = {size: chain_of(graph, layout.slicings) for size, graph in graphs.items()}
     stages = {size: chain.stages(chain.edges(layout.marks), layout.owners) for size, chain in chains.items()}
     return CutLoss(shapes, layout, parts, stages)

@@ -12,7 +12,6 @@ from remat.pipeline.compile.executables import total_type
 from remat.pipeline.compile.stages import CompiledStage
 from remat.pipeline.compile.steps import CompiledStep
 from remat.pipeline.memory.accounts import PipelinePlan, bytes_per_device
-from remat.pipeline.memory.budgets import plan_of
 from remat.pipeline.schedules import Schedule
 
 
@@ -37,11 +36,6 @@ class DeviceSummary:
     gradient_bytes: int
     peak_bytes: int
     peak_is_estimate: bool
-
-    def cells(self) -> list[str]:
-        sizes = (self.parameter_bytes, self.gradient_bytes, self.peak_bytes)
-        peaks = (show_bytes(size, estimated=self.peak_is_estimate) for size in (sizes[-1], sum(sizes)))
-        return [self.name, ", ".join(map(str, self.stages)), *map(show_bytes, sizes[:-1]), *peaks]
 
 
 @dataclass(frozen=True, repr=False)
@@ -72,25 +66,29 @@ class AutoPipelinePlan(PipelinePlan):
         return Table("Stages, per microbatch", columns, rows, notes)
 
     def _device_table(self) -> Table:
-        columns = [Column("Device"), Column("Stages"), *_right("Parameters", "Gradients", "Peak", "Total")]
-        note = "The peak is activations and working memory. The batch and the optimizer's state come on top."
-        return Table("Memory per device", columns, [device.cells() for device in self.devices], [note])
+        sizes = ["Parameters", "Gradients", *["Optimizer"] * any(self.optimizer_bytes)]
+        rows = []
+        for device in self.devices:
+            held = (device.parameter_bytes, device.gradient_bytes, self.optimizer_bytes[device.stages[0]])
+            figures = [*map(show_bytes, held[: len(sizes)]), *self._peaks(device.stages[0])]
+            rows.append([device.name, ", ".join(map(str, device.stages)), *figures])
+        columns = [Column("Device"), Column("Stages"), *_right(*sizes, "Peak", "Total")]
+        return Table("Memory per device", columns, rows, [self._total_note()])
 
 
-def summarise(split: CutLoss, step: CompiledStep) -> AutoPipelinePlan:
-    plan, schedule, compiled = plan_of(step), step.layout.schedule, step.stages[0]
-    work = [stage.work for stage in compiled]
+def summarise(split: CutLoss, step: CompiledStep, plan: PipelinePlan) -> AutoPipelinePlan:
+    schedule, compiled = step.layout.schedule, step.stages[0]
     by_mesh = [[s for s in compiled if s.job.mesh == mesh] for mesh in dict.fromkeys(step.layout.meshes)]
     return AutoPipelinePlan(
         **asdict(plan),
         schedule=schedule,
-        stages=tuple(_stage(split, stage, sum(each)) for stage, each in zip(compiled, work, strict=True)),
+        stages=tuple(_stage(split, stage) for stage in compiled),
         devices=tuple(_device(stages, plan) for stages in by_mesh),
-        bubble=schedule.simulate(*zip(*work, strict=True)).bubble,
+        bubble=step.simulated().bubble,
     )
 
 
-def _stage(split: CutLoss, compiled: CompiledStage, flops: int) -> StageSummary:
+def _stage(split: CutLoss, compiled: CompiledStage) -> StageSummary:
     index, layout = compiled.job.index, split.layout
     stage = split.stages[compiled.job.rows][index]
     held = dict.fromkeys((*(i for i in stage.inputs if i < len(layout.pieces)), *layout.owned[index]))
@@ -98,20 +96,22 @@ def _stage(split: CutLoss, compiled: CompiledStage, flops: int) -> StageSummary:
         starts_at=str(stage.first_op.source) if stage.first_op else "(no work)",
         parameters=tuple(layout.name(position) for position in held if layout.owners[position] == index),
         tied=tuple(layout.name(position) for position in held if layout.owners[position] != index),
-        flops=flops,
+        flops=sum(compiled.work),
         sent_bytes=0 if compiled.job.is_last else bytes_per_device(compiled.result.shapes),
     )
 
 
 def _device(stages: Sequence[CompiledStage], plan: PipelinePlan) -> DeviceSummary:
     jobs = [stage.job for stage in stages]
-    trained = [shape for job in jobs for shape in job.inputs.params.shapes]
+    params = [job.inputs.params.shapes for job in jobs]
     extras = (job.inputs.extras.types[0] for job in jobs)
     return DeviceSummary(
         name=_span([str(device) for device in jobs[0].mesh.devices.flat]),
         stages=tuple(job.index for job in jobs),
-        parameter_bytes=bytes_per_device(trained) + sum(bytes_per_device(each.fixed) for each in extras),
-        gradient_bytes=bytes_per_device([total_type(shape) for shape in trained]),
+        parameter_bytes=bytes_per_device(params) + sum(bytes_per_device(each.fixed) for each in extras),
+        gradient_bytes=bytes_per_device(
+            [total_type(stage.types[v]) for stage in stages for v in stage.trained]
+        ),
         peak_bytes=plan.peak_bytes[jobs[0].index],
         peak_is_estimate=plan.peak_is_estimate[jobs[0].index],
     )

@@ -25,6 +25,7 @@ from remat.pipeline.compile.objectives import Objective
 from remat.pipeline.compile.stages import CompiledStage, Inputs, Job, Stage, StageFunction, Tree, blamed
 from remat.pipeline.devices import is_local, replicated, type_on
 from remat.pipeline.schedules import Action, Schedule
+from remat.pipeline.schedules.simulation import Simulation
 from remat.trees.partition import partition
 
 
@@ -35,6 +36,14 @@ class PipelineSpec:
     stages: tuple[Stage, ...]
     schedule: Schedule
     meshes: tuple[Mesh, ...]
+
+    def __hash__(self) -> int:
+        return self.schedule.microbatches  # Each step looks one up, and to hash every action would be slow.
+
+    def with_microbatches(self, count: int) -> PipelineSpec:
+        old = self.schedule
+        new = Schedule.build(old.name, ranks=old.ranks, microbatches=count, chunks=old.stages // old.ranks)
+        return replace(self, schedule=new)
 
 
 @dataclass(frozen=True)
@@ -99,6 +108,11 @@ class CompiledStep:
             f"RESOURCE_EXHAUSTED: {self.layout.stages[index].label(index)} does not fit its device. "
             f"{way_out} more microbatches or stages. {refusals[index]}"
         ).rstrip()
+
+    def simulated(self) -> Simulation:
+        """The step, with time in proportion to FLOPs. Every process must make this call."""
+        work = hosts.maximum([stage.work for stage in self.stages[0]])
+        return self.layout.schedule.simulate(*zip(*work, strict=True))
 
     def substitute(self, old: CompiledStage, new: CompiledStage) -> None:
         for chain in self.variants:

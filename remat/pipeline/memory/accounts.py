@@ -120,6 +120,8 @@ class PipelinePlan(Displayed):
             "early". Empty if it has no such pass.
         peak_bytes: The most that its device holds, other stages there included. This is what a budget bounds.
         peak_is_estimate: Whether a program there does not fit the device, so that it could not be measured.
+        optimizer_bytes: The state there of the pipeline's latest optimizer, if it has one.
+        total_bytes: The most that its device holds in all, which is what `memory=` bounds.
     """
 
     microbatches_held: tuple[int, ...]
@@ -128,20 +130,42 @@ class PipelinePlan(Displayed):
     spans: tuple[str, ...]
     peak_bytes: tuple[int, ...]
     peak_is_estimate: tuple[bool, ...]
+    optimizer_bytes: tuple[int, ...]
+    total_bytes: tuple[int, ...]
 
     def tables(self) -> list[Table]:
-        headings = ("Stage", "Microbatches held", "Kept of each", "Recomputed for each", "Device's peak")
-        peaks = (
-            show_bytes(n, estimated=e) for n, e in zip(self.peak_bytes, self.peak_is_estimate, strict=True)
+        headings = (
+            "Stage",
+            "Microbatches held",
+            "Kept of each",
+            "Recomputed for each",
+            "Device's peak",
+            "Total",
         )
-        columns = zip(self.microbatches_held, self.kept_bytes, self.extra_flops, peaks, strict=True)
         rows = [
-            [str(index), str(held), show_bytes(kept), show_flops(flops), peak]
-            for index, (held, kept, flops, peak) in enumerate(columns)
+            [
+                str(index),
+                str(held),
+                show_bytes(self.kept_bytes[index]),
+                show_flops(self.extra_flops[index]),
+                *self._peaks(index),
+            ]
+            for index, held in enumerate(self.microbatches_held)
         ]
-        note = "The peak is activations and working memory, without parameters, gradients and the batch."
         titles = [Column(heading, "right") for heading in headings]
-        return [Table("Pipeline memory", titles, rows, [note, *self._span_notes()])]
+        return [Table("Pipeline memory", titles, rows, [self._total_note(), *self._span_notes()])]
+
+    def _peaks(self, stage: int) -> list[str]:
+        sizes = self.peak_bytes[stage], self.total_bytes[stage]
+        return [show_bytes(size, estimated=self.peak_is_estimate[stage]) for size in sizes]
+
+    def _total_note(self) -> str:
+        rest = (
+            "gradients, the batch and the optimizer"
+            if any(self.optimizer_bytes)
+            else "gradients and the batch"
+        )
+        return f"The peak is activations and working memory. The total adds parameters, {rest}."
 
     def _span_notes(self) -> list[str]:
         texts = {"recompute": "The weight half repeats the input half", "early": "The input half does both"}

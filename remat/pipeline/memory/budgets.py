@@ -12,13 +12,15 @@ The planner's budget search then picks from that path, and confirms each pick by
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 from jax.sharding import Mesh
 
 from remat._errors import BudgetError
-from remat._units import FLOOR, Share, show_bytes
+from remat._units import FLOOR, Share, Size, parse_budget, parse_size, show_bytes
 from remat.display.progress import progress
 from remat.display.tables import to_text
 from remat.graph.sources import stack_of
@@ -28,25 +30,50 @@ from remat.pipeline.compile.steps import CompiledStep
 from remat.pipeline.devices import is_local
 from remat.pipeline.memory.accounts import Footprint, PipelinePlan, most_held, peak_bytes
 from remat.pipeline.memory.options import StageOptions
+from remat.pipeline.memory.residents import Residents
 from remat.planner.verify.search import Proposals, Search
 from remat.targets.breakdowns import breakdown
 from remat.targets.buffers import HeldArray, Role, compiled_arrays
 from remat.targets.measuring import Measurement, device_bytes
 
+# The size of the optimizer's state on each device of a mesh. None if there is no optimizer.
+OptimizerBytes: TypeAlias = Counter[Mesh] | None
 # A process that does not plan a stage sees the first that can apply.
 _SPANS = ("", "keep", "recompute", "early")
 
 
-def fit(step: CompiledStep, budget: int | Share) -> int:
-    """Swap the stages for ones that recompute, until each device was measured to fit. Returns the bytes."""
-    plan = plan_of(step)
-    peak, refused = max(plan.peak_bytes), any(plan.peak_is_estimate)
+@dataclass(frozen=True)
+class Limit:
+    """A `budget=`, or if it `is_total`, a `memory=`."""
+
+    size: int | Share
+    is_total: bool = False
+
+    @classmethod
+    def of(cls, budget: Size | None, memory: Size | None) -> Limit | None:
+        if memory is None:
+            return None if budget is None else cls(parse_budget(budget))
+        if budget is not None:
+            raise ValueError(
+                "Give budget=, for the activations, or memory=, for all that a device holds. Not both."
+            )
+        return cls(parse_size(memory, what="memory"), is_total=True)
+
+    def needed_by(self, plan: PipelinePlan) -> int:
+        return max(plan.total_bytes if self.is_total else plan.peak_bytes)
+
+
+def fit(step: CompiledStep, asked: Limit, optimizer: OptimizerBytes) -> Limit:
+    """Swap the stages for ones that recompute, until each device was measured to fit. Returns it in bytes."""
+    plan, budget = plan_of(step, optimizer), asked.size
+    peak, refused = asked.needed_by(plan), any(plan.peak_is_estimate)
     limit = int(budget.fraction * peak) if isinstance(budget, Share) else budget
     if peak <= limit and not refused:
-        return limit
+        return replace(asked, size=limit)
     meshes = step.layout.meshes
     # Processes that do not run a mesh of several devices still plan it, to learn its shardings.
-    devices = {mesh: _Device(step, mesh) for mesh in meshes if is_local(mesh) or mesh.size > 1}
+    residents = _residents(step, optimizer) if asked.is_total else dict.fromkeys(meshes, Residents())
+    devices = {m: _Device(step, m, own) for m, own in residents.items() if is_local(m) or m.size > 1}
 
     def within(limit: int) -> tuple[dict[CompiledStage, CompiledStage], list[Measurement]]:
         chosen = hosts.agreed(lambda: {mesh: device.choose(limit) for mesh, device in devices.items()})
@@ -61,17 +88,23 @@ def fit(step: CompiledStep, budget: int | Share) -> int:
         if budget == FLOOR:  # The fullest device sets it, and the others may use as much.
             limit = max(_in_any_process(within(0)[1])[0])
         planned, needs = within(limit)
-    _check(step, needs, limit, planned.values())
+    _check(step, needs, limit, planned.values(), residents)
     for plain, stage in planned.items():
         step.substitute(plain, stage)
-    return limit
+    return replace(asked, size=limit)
 
 
-def plan_of(step: CompiledStep) -> PipelinePlan:
+def _residents(step: CompiledStep, optimizer: OptimizerBytes) -> dict[Mesh, Residents]:
+    meshes = dict.fromkeys(step.layout.meshes)
+    return {m: Residents.on(m, step, None if optimizer is None else optimizer[m]) for m in meshes}
+
+
+def plan_of(step: CompiledStep, optimizer: OptimizerBytes) -> PipelinePlan:
     """The step's memory, as compiled. Every process must make this call."""
     first, meshes = step.stages[0], step.layout.meshes
-    local = {mesh: _Device(step, mesh).plain for mesh in filter(is_local, set(meshes))}
+    local = {mesh: _Device(step, mesh, Residents()).plain for mesh in filter(is_local, set(meshes))}
     peaks, refused = _in_any_process([local.get(mesh, Measurement(0)) for mesh in meshes])
+    residents = _residents(step, optimizer)
     return PipelinePlan(
         microbatches_held=tuple(most_held(step.order, index) for index in range(len(first))),
         kept_bytes=hosts.maximum([Footprint.of(stage).held["F"] for stage in first]),
@@ -79,6 +112,8 @@ def plan_of(step: CompiledStep) -> PipelinePlan:
         spans=tuple(_SPANS[code] for code in hosts.maximum([_SPANS.index(_span(stage)) for stage in first])),
         peak_bytes=peaks,
         peak_is_estimate=refused,
+        optimizer_bytes=tuple(optimizer[mesh] if optimizer else 0 for mesh in meshes),
+        total_bytes=tuple(residents[mesh].total(peak) for mesh, peak in zip(meshes, peaks, strict=True)),
     )
 
 
@@ -97,7 +132,11 @@ def _in_any_process(measurements: Sequence[Measurement]) -> tuple[tuple[int, ...
 
 
 def _check(
-    step: CompiledStep, needs: Sequence[Measurement], limit: int, planned: Iterable[CompiledStage]
+    step: CompiledStep,
+    needs: Sequence[Measurement],
+    limit: int,
+    planned: Iterable[CompiledStage],
+    residents: Mapping[Mesh, Residents],
 ) -> None:
     peaks, refusals = _in_any_process(needs)
     refused, floor = max(sizes := list(zip(refusals, peaks, strict=True)))
@@ -107,7 +146,18 @@ def _check(
     sharing = [index for index, mesh in enumerate(layout.meshes) if mesh == layout.meshes[worst]]
     names = " and ".join(layout.stages[index].label(index) for index in sharing)
     held = " and ".join(str(most_held(step.order, index)) for index in sharing)
-    problem = "No plan fits the device:" if refused else f"The budget is {show_bytes(limit)} per device, but"
+    beside = residents[layout.meshes[worst]]
+    what = "memory" if beside.during_bytes else "budget"
+    problem = "No plan fits the device:" if refused else f"The {what} is {show_bytes(limit)} per device, but"
+    if floor == beside.closing_bytes:
+        raise BudgetError(
+            f"{problem} the weights of {names} need {show_bytes(floor)} at the end of a step, with their "
+            "gradients and any optimizer's updates, old state and new state. Use more stages, or shard them.",
+            minimum_bytes=floor,
+        )
+    weights = (
+        f"{show_bytes(beside.during_bytes)} of that is weights, gradients, optimizer state and the batch. "
+    )
     names += "" if step.signature.trains else ", in a forward pass alone,"
     own = (
         _arrays(each, most_held(step.order, each.job.index)) for each in planned if each.job.index in sharing
@@ -115,10 +165,10 @@ def _check(
     arrays = max(own, key=lambda found: sum(array.size_bytes for array in found), default=[])
     raise BudgetError(
         f"{problem} the smallest plan for {names} needs {show_bytes(floor, estimated=refused)}, with {held} "
-        f"microbatch(es) of {step.signature.sizes[0]} rows in flight. "
-        f"{'Use more stages' if refused else 'Raise the budget'}, use more microbatches, or choose a "
+        f"microbatch(es) of {step.signature.sizes[0]} rows in flight. {weights * bool(beside.during_bytes)}"
+        f"{'Use more stages' if refused else f'Raise the {what}'}, use more microbatches, or choose a "
         f"schedule that holds fewer of them. {needs[worst].refusal}".rstrip()
-        + f"\n{to_text(breakdown(arrays, floor))}".rstrip(),
+        + f"\n{to_text(breakdown(arrays, floor - beside.during_bytes))}".rstrip(),
         minimum_bytes=floor,
         minimum_is_estimate=refused,
     )
@@ -158,8 +208,8 @@ class _DevicePlan:
 class _Device:
     """The stages that share a mesh, and so share the budget."""
 
-    def __init__(self, step: CompiledStep, mesh: Mesh) -> None:
-        self._step, self._mesh = step, mesh
+    def __init__(self, step: CompiledStep, mesh: Mesh, residents: Residents) -> None:
+        self._step, self._mesh, self._residents = step, mesh, residents
         stages = [stage for chain in step.variants for stage in chain if stage.job.mesh == mesh]
         self.stages = [StageOptions(stage, step) for stage in stages]
         self._untouched = (0,) * len(stages)
@@ -167,7 +217,7 @@ class _Device:
 
     def choose(self, limit: int) -> tuple[tuple[int, ...], Measurement]:
         """The cheapest levels found to fit, or else the lowest peak that a budget can ask for."""
-        if self.plain.fits(limit):
+        if self.plain.fits(max(limit, self._residents.closing_bytes)):  # Then no plan would lower the need.
             return self._untouched, self.plain
         path = self._path()
         # As compiled, the last choice is not always the smallest.
@@ -194,10 +244,14 @@ class _Device:
     def _choice(self, levels: tuple[int, ...]) -> _DevicePlan:
         options = [stage.levels[level] for stage, level in zip(self.stages, levels, strict=True)]
         peak = sum(option.held_bytes for option in options) + max(option.working_bytes for option in options)
-        return _DevicePlan(levels, sum(option.cost for option in options), peak)
+        return _DevicePlan(
+            levels, sum(option.cost for option in options), self._residents.during_bytes + peak
+        )
 
     def _measure(self, levels: Sequence[int]) -> Measurement:
         compiled = {stage.plain: stage.at(level) for stage, level in zip(self.stages, levels, strict=True)}
         footprints = {plain: Footprint.of(stage) for plain, stage in compiled.items()}
         peak = peak_bytes(self._mesh, self._step.order, self._step.stages, footprints)
-        return Measurement(peak, refusal=max(stage.refusal for stage in compiled.values()))
+        return Measurement(
+            self._residents.total(peak), refusal=max(stage.refusal for stage in compiled.values())
+        )

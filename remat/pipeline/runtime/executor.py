@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +18,7 @@ from jax import ShapeDtypeStruct
 from jax.sharding import Mesh
 
 from remat._types import Array, PyTree
-from remat._units import Share, Size, parse_budget
+from remat._units import Share
 from remat.pipeline import hosts
 from remat.pipeline.batches import count_rows, microbatch_sizes, named_arrays, row_unit
 from remat.pipeline.compile.stages import Inputs, Stage, Tree
@@ -25,6 +27,7 @@ from remat.pipeline.compile.steps import CompiledStep, Divide, PipelineSpec, Ste
 from remat.pipeline.devices import is_local, keep_freed_memory, moved, put, type_on, without_mesh
 from remat.pipeline.memory import budgets
 from remat.pipeline.memory.accounts import PipelinePlan
+from remat.pipeline.memory.budgets import Limit
 from remat.pipeline.runtime.cotangents import Scaler, checked_scale
 from remat.pipeline.runtime.gradients import as_gradients
 from remat.pipeline.runtime.recording import TracePath
@@ -35,6 +38,10 @@ from remat.trees.marks import is_array, is_key
 from remat.trees.partition import partition
 
 _STEPS_KEPT = 32
+_WORTH_DOUBLING = 0.75  # of the peak before. GPipe holds the whole batch, in however many parts.
+_MOST_DOUBLED = 8  # times the count that the bubble asks for
+
+_Sizer: TypeAlias = Callable[[StepSignature], Counter[Mesh]]
 
 
 @dataclass(frozen=True)
@@ -66,7 +73,11 @@ class StepResult(NamedTuple):
 
 
 class Executor:
-    """Runs stages in the order of `schedule`, each on the mesh of its rank. See `devices.arrange`."""
+    """Runs stages in the order of `schedule`, each on the mesh of its rank. See `devices.arrange`.
+
+    Attributes:
+        optimizer: From a step's signature to the size of the optimizer's state, once there is one.
+    """
 
     def __init__(
         self,
@@ -74,14 +85,44 @@ class Executor:
         divide: Divide,
         schedule: Schedule,
         meshes: Sequence[Mesh],
-        budget: Size | None = None,
+        limit: Limit | None,
+        *,
+        chooses_count: bool,
     ) -> None:
         by_stage = tuple(meshes[schedule.rank_of(index)] for index in range(len(names)))
         hosts.agreed(lambda: hosts.check_transfers(by_stage))
         keep_freed_memory(meshes)
-        self._budget = None if budget is None else parse_budget(budget)
+        self.limit, self._chooses_count, self._fewest = limit, chooses_count, schedule.microbatches
         self.layout = PipelineSpec(tuple(map(Stage, names)), schedule, by_stage)
-        self._step_for = functools.lru_cache(_STEPS_KEPT)(functools.partial(_compile, self.layout, divide))
+        self.optimizer: _Sizer | None = None
+        self._step_for = functools.lru_cache(_STEPS_KEPT)(functools.partial(_compile, divide))
+        self._layouts: dict[Hashable, PipelineSpec] = {}
+
+    def choose_count(self, batch: PyTree, arguments: Callable[[], StageArguments]) -> None:
+        """For microbatches="auto", set the schedule for this batch. `arguments` gives those for `layout`.
+
+        A smaller microbatch repeats no work, so the count doubles while that spares some recomputation.
+        """
+        if not self._chooses_count:
+            return
+        if (key := (tuple(x.shape for x in partition(batch)[0]), self.optimizer)) in self._layouts:
+            self.layout = self._layouts[key]
+            return
+        rows = max((shape[0] for shape in key[0] if shape), default=1)
+        self.layout = best = self.layout.with_microbatches(min(self._fewest, max(rows, 1)))
+        least = math.inf
+        while self.limit and isinstance(self.limit.size, int):
+            plan = self.plan_of(self.compiled(arguments(), planned=False))
+            if self.limit.needed_by(plan) <= self.limit.size and not any(plan.peak_is_estimate):
+                best = self.layout
+                break
+            if max(plan.peak_bytes) > _WORTH_DOUBLING * least:
+                break
+            best, least, count = self.layout, max(plan.peak_bytes), self.layout.schedule.microbatches
+            if count >= min(rows, _MOST_DOUBLED * self._fewest):
+                break
+            self.layout = self.layout.with_microbatches(min(2 * count, rows))
+        self.layout = self._layouts[key] = best
 
     def check_lists(self, **lists: Sequence[PyTree]) -> None:
         """Raises unless each has an entry per stage. Other processes learn of that in their exchange."""
@@ -103,17 +144,24 @@ class Executor:
         return [moved(tree, mesh) for tree, mesh in zip(params, self.layout.meshes, strict=True)]
 
     @without_mesh("A pipeline")
-    def compiled(self, arguments: StageArguments) -> CompiledStep:
-        """The programs for these arguments, which may be abstract. They are compiled on first use."""
-        return self._compiled(arguments, True, self._budget, "compile")[0]
+    def compiled(
+        self, arguments: StageArguments, *, planned: bool = True, assumed: _Sizer | None = None
+    ) -> CompiledStep:
+        """The programs for these arguments, which may be abstract. They are compiled on first use.
 
-    def plan_for(self, arguments: StageArguments) -> PipelinePlan:
-        return budgets.plan_of(self.compiled(arguments))
+        The `assumed` optimizer stands in while there is none.
+        """
+        return self._compiled(arguments, True, self.limit if planned else None, "compile", assumed=assumed)[0]
+
+    @without_mesh("A pipeline")
+    def plan_of(self, step: CompiledStep) -> PipelinePlan:
+        return budgets.plan_of(step, self.optimizer(step.signature) if self.optimizer else None)
 
     @without_mesh("A pipeline")
     def evaluate(self, arguments: StageArguments, trace: TracePath) -> StepResult:
-        budget = None if isinstance(self._budget, Share) else self._budget  # A share is of a training step.
-        step, _ = self._compiled(arguments, False, budget, f"evaluate, traced: {trace is not None}")
+        # A share is of a training step.
+        limit = None if self.limit and isinstance(self.limit.size, Share) else self.limit
+        step, _ = self._compiled(arguments, False, limit, f"evaluate, traced: {trace is not None}")
         run = StepRun(step, _fixed(step, arguments), (), trace)
         loss, metrics, _ = run.finish()
         aux, reported = step.objective.aux.fill(metrics)
@@ -123,7 +171,7 @@ class Executor:
     def value_and_grad(self, arguments: StageArguments, loss_scale: Scaler, trace: TracePath) -> StepResult:
         read_scale = functools.cache(functools.partial(checked_scale, loss_scale))
         call = f"value_and_grad, traced: {trace is not None}"
-        step, limit = self._compiled(arguments, True, self._budget, call, read_scale)
+        step, limit = self._compiled(arguments, True, self.limit, call, read_scale)
         scale = read_scale() or 1.0
         fixed = _fixed(step, arguments)
         last = step.stages[0][-1]
@@ -151,16 +199,18 @@ class Executor:
         self,
         arguments: StageArguments,
         trains: bool,
-        budget: int | Share | None,
+        limit: Limit | None,
         call: str,
         scale: Callable[[], float | None] = lambda: None,
-    ) -> tuple[CompiledStep, int | None]:
+        assumed: _Sizer | None = None,
+    ) -> tuple[CompiledStep, Limit | None]:
         # The scale is read in here, since a process that refuses it must tell the others, or they would wait.
         signature, _ = hosts.agreed(
             lambda: (self._signature(arguments, trains), scale()),
             lambda found: self._describe(f"{call}, loss_scale: {found[1]}", arguments),
         )
-        return self._step_for(signature, budget)
+        optimizer = (self.optimizer or assumed) if limit and limit.is_total else None
+        return self._step_for(self.layout, signature, limit, optimizer)
 
     def _signature(self, arguments: StageArguments, trains: bool) -> StepSignature:
         inputs = tuple(
@@ -177,15 +227,19 @@ class Executor:
         devices = str([[device.id for device in mesh.devices.flat] for mesh in self.layout.meshes])
         batches = [*arguments.batches, {"extras": arguments.extras, "key": arguments.key}]
         shapes = (hosts.describe(named_arrays(trees)) for trees in ([{"params": arguments.params}], batches))
-        return [f"{call}, budget: {self._budget}", _schedule_text(schedule), devices, *shapes]
+        return [f"{call}, {self.limit}", _schedule_text(schedule), devices, *shapes]
 
 
 def _compile(
-    spec: PipelineSpec, divide: Divide, signature: StepSignature, budget: int | Share | None
-) -> tuple[CompiledStep, int | None]:
+    divide: Divide,
+    spec: PipelineSpec,
+    signature: StepSignature,
+    limit: Limit | None,
+    optimizer: _Sizer | None,
+) -> tuple[CompiledStep, Limit | None]:
     """The step, and the bytes that it was fitted to."""
     step = hosts.agreed(lambda: CompiledStep(spec, signature, divide), _describe_step)
-    return step, None if budget is None else budgets.fit(step, budget)
+    return step, budgets.fit(step, limit, optimizer(signature) if optimizer else None) if limit else None
 
 
 def _fixed(step: CompiledStep, arguments: StageArguments) -> list[list[Array]]:

@@ -15,7 +15,7 @@ Amounts: TypeAlias = float | Sequence[float]
 MAX_PAIRS = 2**19
 
 
-def count(value: int, what: str) -> int:
+def count(value: object, what: str) -> int:
     """`value` as a whole number from 1 up."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{what}={value!r} is a {type(value).__name__}. Give a whole number from 1 up.")

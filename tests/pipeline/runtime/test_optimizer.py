@@ -6,7 +6,7 @@ import pytest
 
 import remat
 from remat import Pipeline
-from remat.pipeline.runtime import mpmd
+from remat.pipeline.runtime.updates import mpmd
 from tests.helpers import assert_trees_close
 from tests.pipeline.models import batch, layer, layer_params, squared_error
 

@@ -27,7 +27,7 @@ from remat.graph.ir import Graph
 from remat.pipeline.auto.parameters.abstract import from_plain
 from remat.pipeline.auto.parameters.ownership import Join, Ownership
 from remat.pipeline.auto.parameters.stacks import in_parts
-from remat.pipeline.runtime.mpmd import TreeView, owner_of
+from remat.pipeline.runtime.updates.mpmd import TreeView, owner_of
 from remat.trees.containers import reordered
 from remat.trees.marks import is_array, is_frozen, unmarked
 from remat.trees.partition import by_path, partition

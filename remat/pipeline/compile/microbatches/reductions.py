@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from remat._types import Array, Function, PyTree
+from remat.pipeline.devices import is_auto
 from remat.trees.marks import is_array
 
 _KINDS = (None, "mean", "sum", "weighted")
@@ -36,6 +37,12 @@ class Reduction:
         for name in ("exact", "assume_independent"):
             if not isinstance(flag := getattr(self, name), bool):
                 raise TypeError(f"{name} must be True or False, but it is {flag!r}.")
+
+    def check_count(self, microbatches: int | str) -> None:
+        if is_auto(microbatches) and not self.exact:
+            raise ValueError(
+                'With exact=False the number of microbatches changes the result, so it cannot be "auto".'
+            )
 
     @property
     def terms(self) -> int:

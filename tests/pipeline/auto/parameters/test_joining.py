@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import remat
-from remat.pipeline.runtime import mpmd
+from remat.pipeline.runtime.updates import mpmd
 from tests.helpers import assert_trees_close
 from tests.libraries import optional
 

@@ -28,7 +28,7 @@ from remat.pipeline.compile.executables import MeshProgram
 from remat.pipeline.compile.passes.cutting import program
 from remat.pipeline.compile.stages import Tree
 from remat.pipeline.devices import is_local, put, stand_in, type_on
-from remat.pipeline.runtime.branches import with_conditionals, with_guards, without_conditionals
+from remat.pipeline.runtime.updates.branches import with_conditionals, with_guards, without_conditionals
 from remat.trees.partition import Static, by_path, partition
 from remat.trees.ties import KeyPath
 
@@ -90,6 +90,13 @@ class MpmdFunction:
             made |= {(value, home): env[value] for value in executable.writes}
         pairs = zip(self._outputs, self._targets, strict=True)
         return self._result.fill(put(made[output], target.sharding) for output, target in pairs)
+
+
+def result_types(fun: Function, default: Mesh, view: TreeView, arguments: Tree) -> list[ShapeDtypeStruct]:
+    """Those of the arrays that an `MpmdFunction` would return, with nothing compiled."""
+    graph, result = _traced(lambda *args: view.call(fun, args), arguments, view)
+    results = result.fill(_plain(graph.avals[value]) for value in graph.outputs)
+    return _targets(results, view.owners(arguments.types[0]), default)
 
 
 def _traced(fun: Function, arguments: Tree, view: TreeView) -> tuple[Graph, Static]:

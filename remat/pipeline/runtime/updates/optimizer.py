@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+from collections import Counter
 from collections.abc import Callable, Sequence
 from types import UnionType
 from typing import TYPE_CHECKING, NamedTuple
@@ -20,8 +21,9 @@ from remat.pipeline import hosts
 from remat.pipeline.batches import named_arrays
 from remat.pipeline.compile.stages import Tree
 from remat.pipeline.compile.state import variables_frozen
-from remat.pipeline.devices import type_on, without_mesh
-from remat.pipeline.runtime.mpmd import MpmdFunction, TreeView
+from remat.pipeline.devices import moved, type_on, without_mesh
+from remat.pipeline.runtime.updates.mpmd import MpmdFunction, TreeView, result_types
+from remat.targets.measuring import device_bytes
 from remat.trees.marks import Frozen, is_frozen, is_inexact, unmarked
 from remat.trees.partition import partition
 from remat.trees.ties import hollowed
@@ -52,8 +54,7 @@ def across_stages(
         )
     tx = optax.with_extra_args_support(tx)
 
-    def started(params: PyTree) -> PyTree:
-        return tx.init(params if _reads_frozen(tx.init, params) else _without_frozen(params))
+    started = functools.partial(_started, tx)
 
     def changed(gradients: PyTree, state: PyTree, params: PyTree, extras: PyTree) -> PyTree:
         holds_frozen = any(partition(state)[1].frozen)
@@ -86,6 +87,21 @@ def across_stages(
         return tuple(run("update", changed, updates, state, _floating(params), numbers))
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def state_bytes(
+    tx: optax.GradientTransformation, params: Sequence[PyTree], meshes: Sequence[Mesh], view: TreeView
+) -> Counter[Mesh]:
+    """What each device of each mesh would hold of the state, for the stages' trees of types."""
+    placed = Tree.of((_floating(list(map(moved, params, meshes))),), lambda shape: shape)
+    sizes: Counter[Mesh] = Counter()
+    for shape in result_types(functools.partial(_started, tx), meshes[0], view, placed):
+        sizes[shape.sharding.mesh] += device_bytes(shape)
+    return sizes
+
+
+def _started(tx: optax.GradientTransformation, params: PyTree) -> PyTree:
+    return tx.init(params if _reads_frozen(tx.init, params) else _without_frozen(params))
 
 
 def _floating(params: PyTree) -> PyTree:

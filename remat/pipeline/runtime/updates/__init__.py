@@ -1,0 +1,1 @@
+"""An optimizer over the arrays of all stages."""

@@ -63,8 +63,8 @@ class TiledBlock(Block):
             for tiles in span.choice.tiles:
                 group = self.groups[span.start + tiles.offset]
                 sliced = group.ways[tiles.way].sliced
-                shared = self.active.intersection(self.inputs_of(group.start, group.stop)).difference(sliced)
-                if any(axes(sliced) - axes([value]) for value in shared):
+                moving = self.active.intersection(self.inputs_of(group.start, group.stop))
+                if any(axes(sliced) - axes([value]) for value in moving):
                     return True
         return False
 

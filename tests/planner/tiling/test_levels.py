@@ -1,0 +1,98 @@
+"""Nests as users reach them, through a budget."""
+
+import dataclasses
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import P, lax
+from jax.sharding import AxisType
+
+import remat
+from remat.planner.options.chains import ChainBuilder
+from remat.planner.solver.steps import Layout, spans_of
+from remat.planner.trace.program import Program
+from remat.planner.verify.hints import proved
+from remat.planner.verify.measuring import GradientStep
+from remat.planner.verify.proposals import lowest
+from remat.targets.chips import hardware_of
+from tests.helpers import assert_trees_close, compiled_gradient, temp_bytes
+from tests.planner.tiling.harness import compiled, normal
+
+pytestmark = pytest.mark.slow
+
+WEIGHTS, ROWS = [normal(8, 64) / 8, normal(64, 8).T / 8], normal(2048, 8)
+
+
+def network(ws, x):
+    for w in ws:
+        x = x + jnp.tanh(x @ w) @ w.T
+    return (x**2).mean()
+
+
+def with_metric(ws, x):
+    return network(ws, x), jnp.sin(x @ ws[0]).sum()
+
+
+def test_gradients_are_accumulated_with_no_replay(tmp_path):
+    remat.plan(network, WEIGHTS, ROWS, budget=0.06).save(tmp_path / "plan.json")
+    plan = remat.Plan.load(tmp_path / "plan.json")
+    ours, plain = (compiled_gradient(f, WEIGHTS, ROWS) for f in (plan.apply(network), network))
+    assert ours.memory_analysis().temp_size_in_bytes <= 0.06 * plain.memory_analysis().temp_size_in_bytes
+    assert_trees_close(ours(WEIGHTS, ROWS), plain(WEIGHTS, ROWS))
+    assert ours.as_text().count(" while(") == 1
+    assert re.search(r"float32\[2048,64\] in \d+ tiles along axis 0", str(plan))
+
+
+def test_an_accumulating_loop_has_every_derivative():
+    lean = remat.auto(with_metric, budget=0.06, has_aux=True)
+    assert any(span.choice.with_gradient for span in spans_of(*lean.plan_for(WEIGHTS, ROWS).layout.steps))
+
+    def derivatives(fun):
+        def of(ws):
+            loss, metric = (lambda ws, n=n: fun(ws, ROWS)[n] for n in range(2))
+            return jax.jvp(jax.grad(loss), (ws,), (ws,)), jax.jvp(metric, (ws,), (ws,))
+
+        return compiled(of, WEIGHTS)(WEIGHTS)
+
+    assert_trees_close(derivatives(lean), derivatives(with_metric), 1e-4)
+
+
+def test_a_plan_names_its_passes():
+    def normalised(ws, x):
+        h = jnp.sort(jnp.tanh(x @ ws[0]), 1)
+        return jnp.sin(h - h.mean(0)).sum()
+
+    assert "along axis 0, in 2 passes" in str(remat.plan(normalised, WEIGHTS, ROWS, budget=0.1))
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_each_device_loops_over_its_own_rows(axis_type):
+    mesh = jax.make_mesh((4,), ("data",), axis_types=(axis_type,))
+    args = jax.device_put((WEIGHTS, ROWS), (jax.NamedSharding(mesh, P()), jax.NamedSharding(mesh, P("data"))))
+    plan = remat.plan(network, *args, budget=0.2)
+    ours = compiled_gradient(plan.apply(network), *args)
+    assert ours.memory_analysis().temp_size_in_bytes <= 0.2 * temp_bytes(network, *args)
+    assert dict(plan.collectives).keys() == {"all-reduce"}
+    assert "all-reduce" not in ours.as_text().split("\nENTRY ")[0]
+    assert_trees_close(ours(*args), jax.jit(jax.value_and_grad(network))(*args))
+
+
+def test_a_long_context_plan_runs_with_its_layer_inputs_on_the_host():
+    def layer(x, p):
+        q, k, v = ((x @ w).reshape(1, len(x), -1, 4) for w in (p[:, :8], p[:, 8:12], p[:, 12:16]))
+        x += jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(x.shape)
+        return x + jax.nn.silu(x @ p) @ p.T / 8, None
+
+    def loss(layers, x):
+        return jax.nn.logsumexp(lax.scan(layer, x, layers)[0] @ layers[0], 1).mean()
+
+    args = normal(3, 8, 64) / 4, normal(512, 8)
+    step = GradientStep.of(Program(loss, args, None), 0)
+    block, cheap = step.block(True, 2**14), dataclasses.replace(hardware_of("cpu"), flops_per_host_byte=1)
+    assert any("and each in" in line.detail for line in block.lines)
+    evaluate = proved(step, Layout(lowest(ChainBuilder(cheap, offload=True).chain(block)).steps, False, True, 2**14))
+    ours = jax.jit(jax.value_and_grad(lambda *args: evaluate(*args)[0]))
+    assert "f32<host>[3,512,8]" in str(ours.trace(*args).jaxpr)
+    assert_trees_close(ours(*args), jax.jit(jax.value_and_grad(loss))(*args), 1e-4)

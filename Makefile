@@ -31,7 +31,7 @@ RESOLVE = $(VENV)-lock/bin/uv pip compile --quiet --universal --no-annotate --cu
 	pyproject.toml .ci/lock.in
 
 .PHONY: demo llama test test-all test-next test-latest test-third-party fuzz test-cuda test-gpu install-tpu test-tpu \
-	test-notebook test-wheel lint lock
+	test-notebook test-wheel docs lint lock
 .NOTPARALLEL:
 
 demo: $(MAIN)/.has-demo
@@ -82,6 +82,10 @@ test-notebook: $(MAIN)/.has-notebook
 test-wheel: $(LOCK)
 	.ci/check-wheel $(PYTHON) $(LOCK)
 
+# Writes the site to build/site, and fails on any broken link.
+docs: $(MAIN)/.has-docs
+	$(MAIN)/bin/mkdocs build --strict $(ARGS)
+
 lint: $(MAIN)/.has-test $(MAIN)/.has-lint
 	$(MAIN)/bin/ruff check .
 	$(MAIN)/bin/ruff format --check .
@@ -93,7 +97,7 @@ lock:
 	$(call create,$(VENV)-lock)
 	$(VENV)-lock/bin/python -m pip install --quiet --upgrade uv
 	$(RESOLVE) --python-version 3.11 --output-file constraints.txt \
-		$(addprefix --extra ,demo finetune lint notebook plot test test-gpu) $(ARGS)
+		$(addprefix --extra ,demo docs finetune lint notebook plot test test-gpu) $(ARGS)
 	$(RESOLVE) --python-version 3.12 --output-file $(THIRD_PARTY_LOCK) tests/third_party/requirements.in $(ARGS)
 
 create = test -x $(1)/bin/pip || $(PYTHON) -m venv $(1)
@@ -103,7 +107,7 @@ $(MAIN)/constraints.txt: constraints.txt
 	sed -E 's/^(jax|jaxlib|jax-cuda13-[a-z]+)==[^ ]+/\1==$(JAX)/' $< >$@
 
 # One stamp per extra in pyproject.toml. An isolated build would take its backend from outside the lock.
-$(addprefix $(MAIN)/.has-,demo lint notebook test) $(GPU)/.has-test-gpu $(TPU)/.has-test-tpu: pyproject.toml $(LOCK)
+$(addprefix $(MAIN)/.has-,demo docs lint notebook test) $(GPU)/.has-test-gpu $(TPU)/.has-test-tpu: pyproject.toml $(LOCK)
 	$(call create,$(@D))
 	$(@D)/bin/python -m pip install --quiet --constraint $(LOCK) editables hatchling
 	$(@D)/bin/python -m pip install --quiet --constraint $(LOCK) --no-build-isolation --editable ".[$(@F:.has-%=%)]"

@@ -1,10 +1,10 @@
-"""Fine-tune distilgpt2 on a text file, in half the memory that per-block `jax.checkpoint` needs.
+"""Fine-tune distilgpt2 on a text file, with half the temporaries that per-block `jax.checkpoint` needs.
 
     pip install ".[finetune]"
     python examples/finetune_gpt2.py book.txt
 
-The model is written plainly, without dropout, and `remat.auto` is called once. The run is made twice, with
-and without it, each in a process of its own so that the operating system's peak RSS shows the saving.
+The model is written plainly, without dropout. The run is made twice, under `jax.jit` and under `remat.fit`,
+each in a process of its own so that the operating system's peak RSS shows the saving.
 """
 
 import argparse
@@ -143,32 +143,35 @@ def load_batches(options):
     return ids[: len(ids) // size * size].reshape(-1, options.batch, options.tokens)
 
 
-def temp_bytes(loss, *args):
-    return jax.jit(jax.value_and_grad(loss)).lower(*args).compile().memory_analysis().temp_size_in_bytes
-
-
-def checkpointed_bytes(options, ids):
-    config, params = load_model(options.model)
-    if options.tokens > config["n_positions"]:
-        sys.exit(f"--tokens is {options.tokens}, but the model has {config['n_positions']} positions.")
-    return temp_bytes(make_loss(config, jax.checkpoint), params, ids)
-
-
-def train(options, batches, budget):
-    """The loss at each step, then on the first batch again; and this process's peak RSS."""
-    config, params = load_model(options.model)
-    params = jax.device_put(params)
-    loss = make_loss(config)
-    if budget:
-        loss = remat.auto(loss, budget=budget)
-        print(loss.plan_for(params, batches[0]))
-    optimizer = optax.adamw(options.learning_rate)
-
-    @functools.partial(jax.jit, donate_argnums=(0, 1))
+def training(loss, optimizer):
     def step(params, state, ids):
         value, grads = jax.value_and_grad(loss)(params, ids)
         updates, state = optimizer.update(grads, state, params)
         return optax.apply_updates(params, updates), state, value
+
+    return step
+
+
+def checkpointed_bytes(options, ids):
+    """The step's arguments and its temporaries, with a `jax.checkpoint` round each block."""
+    config, params = load_model(options.model)
+    if options.tokens > config["n_positions"]:
+        sys.exit(f"--tokens is {options.tokens}, but the model has {config['n_positions']} positions.")
+    optimizer = optax.adamw(options.learning_rate)
+    step = jax.jit(training(make_loss(config, jax.checkpoint), optimizer), donate_argnums=(0, 1))
+    found = step.lower(params, jax.eval_shape(optimizer.init, params), ids).compile().memory_analysis()
+    return found.argument_size_in_bytes, found.temp_size_in_bytes
+
+
+def train(options, batches, memory):
+    """The loss at each step, then on the first batch again; and this process's peak RSS."""
+    config, params = load_model(options.model)
+    params, loss, optimizer = jax.device_put(params), make_loss(config), optax.adamw(options.learning_rate)
+    if memory:
+        step = remat.fit(training(remat.auto(loss), optimizer), memory=memory, donate_argnums=(0, 1))
+        print(step.plan_for(params, jax.eval_shape(optimizer.init, params), batches[0]))
+    else:
+        step = jax.jit(training(loss, optimizer), donate_argnums=(0, 1))
 
     state, losses = optimizer.init(params), []
     for number in (*range(options.steps), 0):
@@ -202,23 +205,21 @@ def parse_options(argv):
 def main(argv=None):
     options = parse_options(argv)
     batches = load_batches(options)
-    checkpointed = in_new_process(checkpointed_bytes, options, batches[0])
-    budget = checkpointed // 2
-    print(
-        f"Per-block jax.checkpoint needs {checkpointed / MIB:.0f} MiB; the budget is {budget / MIB:.0f} MiB."
-    )
+    arguments, temporaries = in_new_process(checkpointed_bytes, options, batches[0])
+    memory = arguments + temporaries // 2
+    print(f"Per-block jax.checkpoint needs {(arguments + temporaries) / MIB:.0f} MiB in all.")
 
-    print("Unplanned:", flush=True)
+    print("Under jax.jit:", flush=True)
     plain, plain_rss = in_new_process(train, options, batches, None)
-    print("With remat.auto:", flush=True)
+    print(f"Under remat.fit, in {memory / MIB:.0f} MiB:", flush=True)
     try:
-        planned, planned_rss = in_new_process(train, options, batches, budget)
+        planned, planned_rss = in_new_process(train, options, batches, memory)
     except remat.BudgetError as error:
-        sys.exit(f"{error}\nHere the budget grows with --tokens and --batch, so raise those.")
+        sys.exit(f"{error}\nHere the memory grows with --tokens and --batch, so raise those.")
 
     print(f"The two runs' losses differ by at most {np.abs(np.subtract(planned, plain)).max():.1e}.")
     print(f"The loss on the first batch went from {planned[0]:.4f} to {planned[-1]:.4f}.")
-    print(f"Peak RSS: {plain_rss / MIB:.0f} MiB unplanned, {planned_rss / MIB:.0f} MiB with remat.auto.")
+    print(f"Peak RSS: {plain_rss / MIB:.0f} MiB under jax.jit, {planned_rss / MIB:.0f} MiB under remat.fit.")
     np.testing.assert_allclose(planned, plain, rtol=1e-3)
 
 

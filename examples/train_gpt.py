@@ -1,6 +1,6 @@
-"""Train a byte-level GPT on English, checkpointed and on a two-stage pipeline.
+"""Train a byte-level GPT on English, in less memory than `jax.jit` needs for its step.
 
-First it measures what each way of checkpointing costs and saves. Run it with `make demo`.
+First it measures what each way of saving memory costs. Run it with `make demo`.
 """
 
 import argparse
@@ -28,7 +28,7 @@ MOST_TEXT_BYTES = 2**26
 console = Console(highlight=False, markup=False)
 
 
-# The model: a list of two stages' parameters, and a function for each stage.
+# The model and its training step, with no mention of remat.
 
 
 def initial_params(layers, width, context):
@@ -43,10 +43,7 @@ def initial_params(layers, width, context):
 
     blocks = [block_params() for _ in range(layers)]
     embeddings = {"tokens": weights(VOCABULARY, width), "positions": weights(context, width)}
-    return [
-        {**embeddings, "blocks": blocks[: layers // 2]},
-        {"blocks": blocks[layers // 2 :], "head": weights(width, VOCABULARY)},
-    ]
+    return {**embeddings, "blocks": blocks, "head": weights(width, VOCABULARY)}
 
 
 def normalised(x):
@@ -60,58 +57,70 @@ def block(params, x):
     return x + jax.nn.gelu(normalised(x) @ params["up"]) @ params["down"]
 
 
-def first_stage(params, tokens, block):
+def loss(params, tokens, targets, block=block):
     x = params["tokens"][tokens] + params["positions"]
     for own in params["blocks"]:
         x = block(own, x)
-    return x
-
-
-def second_stage(params, x, block):
-    for own in params["blocks"]:
-        x = block(own, x)
-    return normalised(x) @ params["head"]
-
-
-def cross_entropy(logits, targets):
+    logits = normalised(x) @ params["head"]
     return optax.softmax_cross_entropy_with_integer_labels(logits, targets).mean()
 
 
-def loss(params, tokens, targets, block=block):
-    return cross_entropy(second_stage(params[1], first_stage(params[0], tokens, block), block), targets)
+def training(loss, tx):
+    def step(params, state, tokens, targets):
+        value, gradients = jax.value_and_grad(loss)(params, tokens, targets)
+        updates, state = tx.update(gradients, state, params)
+        return optax.apply_updates(params, updates), state, value
+
+    return step
 
 
-# What each way of checkpointing costs and saves.
+# What each way of saving memory costs.
 
 
-def compare(params, batch, budget):
-    losses = {
-        "unannotated": loss,
-        "jax.checkpoint": functools.partial(loss, block=jax.checkpoint(block)),
-        "remat.checkpoint": functools.partial(loss, block=remat.checkpoint(block)),
-        "remat.auto": remat.auto(loss, budget=budget),
-    }
-    steps = {
-        name: jax.jit(jax.value_and_grad(f)).lower(params, *batch).compile() for name, f in losses.items()
-    }
-    gradients = {name: step(params, *batch)[1] for name, step in steps.items()}
-    jax.block_until_ready(gradients)
-    rounds = [{name: seconds(step, params, *batch) for name, step in steps.items()} for _ in range(5)]
+def compared(tx, params, batch, memory):
+    """The step under `remat.fit`, after a table of it and the others."""
+    args = params, tx.init(params), *batch
 
+    def jitted(block):
+        return jax.jit(training(functools.partial(loss, block=block), tx), donate_argnums=(0, 1))
+
+    blocks = {"jax.jit": block, "jax.checkpoint": jax.checkpoint(block)}
+    steps = {name: jitted(each).lower(*args).compile() for name, each in blocks.items()}
+    if isinstance(memory, float) and 0 < memory <= 1:
+        memory = int(memory * total_bytes(steps["jax.jit"]))
+    # The two changes: mark the loss, and use fit for jit.
+    fitted = remat.fit(training(remat.auto(loss), tx), memory=memory, donate_argnums=(0, 1))
+    steps["remat.fit"] = fitted.lower(*args).compile()
+
+    # After one step, Adam's first moment is a tenth of the gradient.
+    gradients = {name: optax.tree.get(step(*remat.clone(args))[1], "mu") for name, step in steps.items()}
+    rounds = [{name: seconds(step, *remat.clone(args)) for name, step in steps.items()} for _ in range(5)]
     headings = ("Memory", "Step time", "Gradient difference")
-    table = Table("Loss", *(Column(heading, justify="right") for heading in headings))
+    table = Table("Step", *(Column(heading, justify="right") for heading in headings))
     for name, step in steps.items():
         table.add_row(
             name,
-            f"{step.memory_analysis().temp_size_in_bytes / 2**20:.2f} MiB",
+            f"{total_bytes(step) / 2**20:.2f} MiB",
             f"{1000 * statistics.median(times[name] for times in rounds):.1f} ms",
-            f"{largest_difference(gradients[name], gradients['unannotated']):.1e}",
+            f"{largest_difference(gradients[name], gradients['jax.jit']):.1e}",
         )
     console.print(table)
-    console.print(f"Memory is the compiled step's temporaries. remat.auto had budget={budget!r}.\n")
+    console.print("Memory is all that the compiled step holds: arguments, results and temporaries.\n")
+    spent = fitted.plan_for(*args).bytes_by_purpose
+    console.print(
+        "Under remat.fit:", ", ".join(f"{what} {size / 2**20:.2f} MiB" for what, size in spent.items())
+    )
+    return fitted
+
+
+def total_bytes(step):
+    found = step.memory_analysis()
+    results = found.output_size_in_bytes - found.alias_size_in_bytes
+    return found.argument_size_in_bytes + results + found.temp_size_in_bytes
 
 
 def seconds(step, *args):
+    jax.block_until_ready(args)
     start = time.perf_counter()
     jax.block_until_ready(step(*args))
     return time.perf_counter() - start
@@ -126,24 +135,12 @@ def largest_difference(tree, reference):
 # Training.
 
 
-def train(params, batches, steps, microbatches):
-    stages = [
-        functools.partial(stage, block=remat.checkpoint(block)) for stage in (first_stage, second_stage)
-    ]
-    pipe = remat.Pipeline(stages, cross_entropy, microbatches=microbatches, schedule="1f1b")
-    rate = optax.warmup_cosine_decay_schedule(0, 4e-3, warmup_steps=steps // 10, decay_steps=steps)
-    tx = pipe.optimizer(optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(rate)))
-    params = pipe.place(params)
-    state = tx.init(params)
-    console.print(f"Training on a 2-stage 1F1B pipeline:\n{pipe.schedule}\n")
-
+def train(step, params, state, batches, steps):
     losses = []
     with progress.Progress(*progress.Progress.get_default_columns(), console=console) as bar:
-        task = bar.add_task("compiling", total=steps)
+        task = bar.add_task("training", total=steps)
         for _ in range(steps):
-            value, gradients = pipe.value_and_grad(params, *next(batches))
-            updates, state = tx.update(gradients, state, params)
-            params = optax.apply_updates(params, updates)
+            params, state, value = step(params, state, *next(batches))
             losses.append(float(value))
             bar.update(task, advance=1, description=f"loss {losses[-1]:.3f}")
     console.print(f"The loss went from {losses[0]:.3f} to {losses[-1]:.3f} in {steps} steps.")
@@ -188,12 +185,12 @@ def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=text_file, metavar="FILE", help="default: Python's own manual")
     parser.add_argument(
-        "--budget",
+        "--memory",
         type=size_or_share,
-        default=0.5,
-        help="for remat.auto: a size such as 40MiB, or a share of the unannotated step (default: 0.5)",
+        default=0.3,
+        help="for remat.fit: a size such as 40MiB, or a share of what jax.jit needs (default: 0.3)",
     )
-    sizes = {"steps": 100, "layers": 4, "width": 128, "context": 128, "batch": 16, "microbatches": 4}
+    sizes = {"steps": 100, "layers": 4, "width": 128, "context": 128, "batch": 16}
     for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=positive, default=default, help=f"default: {default}")
     options = parser.parse_args(arguments)
@@ -203,7 +200,8 @@ def main(arguments=None):
     if options.width % HEAD_SIZE:
         parser.error(f"--width must be a multiple of {HEAD_SIZE}")
     try:
-        remat.auto(loss, budget=options.budget)
+        if not (isinstance(options.memory, float) and 0 < options.memory <= 1):
+            remat.fit(loss, memory=options.memory)
     except ValueError as error:
         parser.error(str(error))
 
@@ -211,13 +209,14 @@ def main(arguments=None):
     count = sum(leaf.size for leaf in jax.tree.leaves(params))
     console.print(f"{count:,} parameters, {len(text):,} bytes of text, on {jax.devices()[0].device_kind}.")
     batches = random_batches(text, options.batch, options.context)
+    rate = optax.warmup_cosine_decay_schedule(0, 4e-3, options.steps // 10, decay_steps=options.steps)
+    tx = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(rate))
     try:
-        compare(params, next(batches), options.budget)
+        step = compared(tx, params, next(batches), options.memory)
     except remat.BudgetError as error:
-        parser.exit(1, f"{error}\nTry --budget {error.minimum_bytes}\n")
-    train(params, batches, options.steps, options.microbatches)
+        parser.exit(1, f"{error}\nTry --memory {error.minimum_bytes}\n")
+    train(step, params, tx.init(params), batches, options.steps)
 
 
 if __name__ == "__main__":
-    jax.config.update("jax_num_cpu_devices", 2)
     main()

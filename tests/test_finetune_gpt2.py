@@ -87,10 +87,10 @@ def test_it_meets_the_budget_and_learns_as_the_unplanned_run_does(text, model, m
     plain, planned = np.array(re.findall(r"batch \d: loss ([\d.]+)", output), float).reshape(2, 4)
     np.testing.assert_allclose(planned, plain, atol=2e-4)
     assert planned[-1] < planned[0] - 0.1
-    sizes = re.search(r"([\d.]+) KiB of a ([\d.]+) KiB budget", output)
+    sizes = re.search(r"needs ([\d.]+) KiB of ([\d.]+) KiB per device", output)
     assert float(sizes[1]) <= float(sizes[2])
     assert f"float32[2,{POSITIONS},{VOCAB}] in" in output  # The logits are tiled.
-    assert re.search(r"Peak RSS: [1-9]\d+ MiB unplanned, [1-9]\d+ MiB with remat.auto", output)
+    assert re.search(r"Peak RSS: [1-9]\d+ MiB under jax.jit, [1-9]\d+ MiB under remat.fit", output)
 
 
 def saved(folder, arrays, **settings):

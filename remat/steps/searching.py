@@ -170,7 +170,7 @@ class StepSearch:
             return largest_value_bytes(step.graph, differentiated=True)
         largest = largest_value_bytes(step.graph, differentiated=False)
         is_allowed = all(loss.options.tile for loss in step.losses.values())
-        # An optimizer's values are no larger than its arguments, and the compiler fuses them.
+        # An optimizer's values are about as large as its arguments, so tiles would gain little.
         return largest if is_allowed and largest > 2 * max(map(aval_bytes, step.structs), default=0) else 0
 
 

@@ -17,6 +17,7 @@ from jax.extend.core import JaxprEqn
 from remat.compat.jaxprs import inner_eqns
 from remat.graph.digests import type_text
 from remat.graph.ir import Graph, Op, flatten
+from remat.graph.primitives import Kind
 from remat.graph.toolkit import bodies_of, free_values, makers, reached
 
 
@@ -53,7 +54,8 @@ def largest_value_bytes(graph: Graph, *, differentiated: bool) -> int:
     """Of all the values that it makes, with or without those of differentiated work."""
 
     def largest(op: Op) -> int:
-        if not differentiated and _is_in_a_pass(op.eqn, *op.callers):
+        # A mask that JAX hoists out of a differentiated loop has lost its name scope. It is cheap, though.
+        if not differentiated and (op.is_a(Kind.FUSIBLE) or _is_in_a_pass(op.eqn, *op.callers)):
             return 0
         inner = (largest_value_bytes(flatten(b.jaxpr), differentiated=differentiated) for b in bodies_of(op))
         return max((*map(graph.size_bytes, op.outputs), *inner), default=0)

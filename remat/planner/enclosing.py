@@ -76,7 +76,7 @@ class Enclosure:
     @contextmanager
     def entered(self) -> Iterator[None]:
         try:
-            with _current(self), jax.check_tracer_leaks(False):  # A loss's program outlives its tracers.
+            with _current(self):
                 yield
         finally:  # JAX's caches hold on to this object.
             self.losses, self.layouts = {}, {}

@@ -100,6 +100,12 @@ def refusal(step: WholeStep, least: Remedies, limits: Limits) -> BudgetError:
         f"{step.name} does not fit in {show_bytes(limits.memory_bytes)} per device: at the least it needs "
     )
     problem += f"{needs} ({held.total_bytes} bytes). {held.refusal}"
+    if limits.host_memory_bytes is not None and held.host_bytes > limits.host_memory_bytes:
+        problem = (
+            f"{step.name} is given {show_bytes(held.host_bytes)} of state on the host, but host_memory is "
+            f"{show_bytes(limits.host_memory_bytes)}. Raise that, or keep some on the device."
+        )
+        return BudgetError(problem, held.total_bytes, minimum_is_estimate=True)
     advice = [f"- {line}" for line in _advice(step, least, limits, _by_purpose(expenses))]
     table = _table("", expenses, ["What would help:", *advice])
     return BudgetError(f"{problem.strip()}\n{to_text(table)}", held.total_bytes, bool(held.refusal))

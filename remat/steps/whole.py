@@ -276,7 +276,7 @@ class WholeStep:
 
         structs, options = self._placed(remedies.on_host)
         jitted, (args, kwargs) = jax.jit(step, **options), self.arguments(structs)
-        with jax.disable_jit(False):
+        with jax.disable_jit(False), jax.check_tracer_leaks(False):  # A loss's program outlives its tracers.
             return Built(jitted, structs, jitted.trace(*args, **kwargs))
 
     def _rewritten(self, run: Function, leaves: Sequence[Array], remedies: Remedies) -> PyTree:
@@ -288,7 +288,7 @@ class WholeStep:
         graph = flatten(jaxpr)
         if limit := remedies.largest_value_bytes:
             graph = nested(graph, limit, dict(zip(graph.inputs, self.splits, strict=True)))
-        split = [n for n in on_host if any(self.splits[n][:1])]
+        split = [n for n, each in enumerate(self.splits) if any(each[:1])]
         results = streamed(graph, leaves, self.successors, on_host, split)
         if on_host:
             results = naming_devices(results, self._shardings(on_host)[1], self._mesh)

@@ -16,6 +16,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+from remat._units import parse_size
+
 SCRIPT = Path(__file__).parents[1] / "examples" / "finetune_gpt2.py"
 EXAMPLE = runpy.run_path(str(SCRIPT))
 WIDTH, VOCAB, POSITIONS = 8, 1024, 64
@@ -87,8 +89,8 @@ def test_it_meets_the_budget_and_learns_as_the_unplanned_run_does(text, model, m
     plain, planned = np.array(re.findall(r"batch \d: loss ([\d.]+)", output), float).reshape(2, 4)
     np.testing.assert_allclose(planned, plain, atol=2e-4)
     assert planned[-1] < planned[0] - 0.1
-    sizes = re.search(r"needs ([\d.]+) KiB of ([\d.]+) KiB per device", output)
-    assert float(sizes[1]) <= float(sizes[2])
+    needed, given = map(parse_size, re.search(r"step needs (.+?) of (.+?) per device", output).groups())
+    assert needed <= given
     assert f"float32[2,{POSITIONS},{VOCAB}] in" in output  # The logits are tiled.
     assert re.search(r"Peak RSS: [1-9]\d+ MiB under jax.jit, [1-9]\d+ MiB under remat.fit", output)
 

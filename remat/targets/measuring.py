@@ -73,7 +73,8 @@ def measure(
             guess, refusal=f"That is far beyond the {show_bytes(memory)} of the {target.kind}."
         )
 
-    lowered, options = _lowered(traced, target), dict(target.options)
+    is_placed = to_run and any(x.sharding is not None for x in args)  # Then `jit` will find this lowering.
+    lowered, options = traced.lower() if is_placed else _lowered(traced, target), dict(target.options)
     outcomes = [_compiled(lowered, target, options if to_run else _trial_options(target))]
     if not to_run and not target.is_cpu:
         # The user's own compilation does rematerialize, which may pack the buffers less well.

@@ -22,6 +22,7 @@ from remat.placement import ProcessMesh
 from remat.trees.marks import is_array, is_key
 
 Devices: TypeAlias = jax.Device | Mesh | ProcessMesh | Sequence[jax.Device | Mesh | ProcessMesh]
+_Sources: TypeAlias = dict[jax.Device, tuple[jax.Device, tuple[slice, ...]]]
 
 _SMALL_BUBBLE = 0.125
 
@@ -157,8 +158,56 @@ def put(array: Array | np.ndarray, sharding: Sharding) -> Array:
     elif is_key(array) and jax.process_count() > 1:
         data = put(jax.random.key_data(array), sharding)  # JAX moves only plain arrays between hosts.
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
+    elif (
+        jax.process_count() > 1
+        and getattr(array, "committed", False)
+        and _shares_hosts(array.sharding, sharding)
+    ):
+        return _copied_within_hosts(array, sharding)
     placed: Array = jax.device_put(array, sharding)
     return placed
+
+
+def _host(device: PyTree) -> int:
+    return int(device.process_index)
+
+
+def _shares_hosts(source: Sharding, target: Sharding) -> bool:
+    """Whether these are other devices of the same several hosts, as when each host has the whole pipeline."""
+    ours, theirs = ({_host(device) for device in each.device_set} for each in (source, target))
+    return len(ours) > 1 and theirs <= ours and source.device_set != target.device_set
+
+
+def _copied_within_hosts(array: Array, sharding: Sharding) -> Array:
+    """JAX does not reshard between such devices, so each shard is copied from one on its own host."""
+    if (sources := _local_sources(array.shape, array.sharding, sharding)) is None:
+        array = jax.device_put(array, replicated(array.sharding.mesh))  # type: ignore[attr-defined]
+        sources = _local_sources(array.shape, array.sharding, sharding) or {}
+    shards = {shard.device: shard.data for shard in array.addressable_shards}
+    parts = [
+        jax.device_put(shards[source][index] if index else shards[source], device)
+        for device, (source, index) in sources.items()
+        if _host(device) == jax.process_index()
+    ]
+    return jax.make_array_from_single_device_arrays(array.shape, sharding, parts, dtype=array.dtype)
+
+
+@functools.lru_cache(maxsize=2**12)
+def _local_sources(shape: Shape, source: Sharding, target: Sharding) -> _Sources | None:
+    """For each device of `target`, one on its host that has its part, and where. None if one has none."""
+    held = {
+        (_host(device), str(index)): device for device, index in source.devices_indices_map(shape).items()
+    }
+    whole = str((slice(None),) * len(shape))
+    found: _Sources = {}
+    for device, index in target.devices_indices_map(shape).items():
+        if same := held.get((_host(device), str(index))):
+            found[device] = same, ()
+        elif full := held.get((_host(device), whole)):
+            found[device] = full, index
+        else:
+            return None
+    return found
 
 
 def moved(tree: PyTree, mesh: Mesh) -> PyTree:

@@ -2,12 +2,20 @@
 
 JAX matches transfers between hosts by the order of the calls, and swaps data silently if that order
 differs. So nothing is transferred until every process is known to be about to do the same thing.
+
+A process that ends, as after an exception in the user's own code, would wait five minutes for the others in
+JAX's shutdown, while they wait for it here. So on its way out it joins one more exchange, and says why.
 """
 
 from __future__ import annotations
 
+import atexit
+import contextlib
+import functools
 import hashlib
 import itertools
+import socket
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import NoReturn, TypeAlias, TypeVar
 
@@ -33,6 +41,7 @@ _TOPICS = (
     "the shapes of the batch",
     "the shapes that the stages return",
 )
+_LEAVING = "leaving"
 _TEXT_BYTES = 320
 _DIGEST_CHARACTERS = 16
 
@@ -62,17 +71,35 @@ def agreed(work: Callable[[], T], describe: Callable[[T], Sequence[str]] = lambd
 
 def fail(error: Exception) -> NoReturn:
     """Raise `error`, in place of the next `agreed`, where the other processes then raise too."""
-    if several():
+    if several() and not _farewells():
         _exchange([], error)
     raise error
 
 
 def _exchange(texts: Sequence[str], error: BaseException | None) -> list[list[str]]:
     """Every process's texts and error. The message has one size, so this works whatever they disagree on."""
+    _raise_others(_farewells())
     padded = [*texts, *[""] * (len(_TOPICS) - len(texts))]
     signed = [hashlib.sha256(text.encode()).hexdigest()[:_DIGEST_CHARACTERS] + text for text in padded]
     rows = all_gathered(np.stack([*map(_encoded, signed), _encoded(_summary(error))]))
-    return [[_decoded(row) for row in report] for report in rows]
+    reports = [[_decoded(row) for row in report] for report in rows]
+    if any(report[0][_DIGEST_CHARACTERS:] == _LEAVING for report in reports):
+        _farewells().extend(report[-1] for report in reports)
+    return reports
+
+
+@functools.cache
+def _farewells() -> list[str]:
+    """What each process said in the exchange at which one left. There can be no more after that."""
+    atexit.register(_leave)  # Later than JAX's own handler, so it runs first.
+    return []
+
+
+def _leave() -> None:
+    if jax.distributed.is_initialized():
+        error = getattr(sys, "last_value", None) or SystemExit("It ended while this one had calls to make.")
+        with contextlib.suppress(RuntimeError, ValueError):  # Another has left already, or has died.
+            _exchange([_LEAVING], error)
 
 
 def conclude(values: Sequence[Array], source: int, error: BaseException | None) -> list[Array]:
@@ -155,7 +182,7 @@ def _raise_others(summaries: Sequence[str]) -> None:
 
 
 def _summary(error: BaseException | None) -> str:
-    return "" if error is None else f"{type(error).__name__}: {error}"
+    return "" if error is None else f"On {socket.gethostname()}: {type(error).__name__}: {error}"
 
 
 def _local_copy(array: Array) -> NDArray[np.generic]:

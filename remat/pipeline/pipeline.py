@@ -27,6 +27,8 @@ from remat.pipeline.devices import Devices, arrange, is_auto
 from remat.pipeline.memory.accounts import PipelinePlan
 from remat.pipeline.memory.budgets import Limit
 from remat.pipeline.nodes.nodes import ScheduleChunk, ScheduleNode
+from remat.pipeline.runtime import checkpoints
+from remat.pipeline.runtime.checkpoints import CheckpointPath
 from remat.pipeline.runtime.cotangents import Scaler
 from remat.pipeline.runtime.executor import Executor, StageArguments, StepResult, gather
 from remat.pipeline.runtime.gradients import added_over_ties
@@ -118,6 +120,18 @@ class Pipeline:
     def gather(self, tree: PyTree) -> PyTree:
         """Parameters, gradients or optimizer state as NumPy arrays, in every process."""
         return tied(gather(tree))
+
+    def save(self, path: CheckpointPath, tree: PyTree) -> None:
+        """Write the arrays and numbers of `tree` to the new folder `path`, with Orbax.
+
+        The tree may hold placed parameters, optimizer state and keys. Each process writes its own part, and
+        the folder appears once all have.
+        """
+        checkpoints.save(path, tree, TreeView())
+
+    def restore(self, path: CheckpointPath, like: PyTree) -> PyTree:
+        """The tree that `save` wrote, with each array placed as its counterpart in `like` is."""
+        return checkpoints.restore(path, like, TreeView())
 
     def optimizer(self, tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
         """The optax transformation `tx`, for parameters on different devices. Frozen ones do not move."""

@@ -11,7 +11,6 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Literal, TypeAlias, TypeVar
 
 import jax
-from jax import ShapeDtypeStruct
 from jax.sharding import Mesh
 
 from remat._errors import BudgetError
@@ -21,7 +20,7 @@ from remat.display.progress import progress
 from remat.graph.microbatches import tracing_for_proof
 from remat.pipeline import hosts
 from remat.pipeline.auto.parameters.abstract import AbstractTree, abstract, as_plain
-from remat.pipeline.auto.parameters.joining import OwnTree, concatenated
+from remat.pipeline.auto.parameters.joining import OwnTree, concatenated, joined_type
 from remat.pipeline.auto.parameters.ownership import Ownership
 from remat.pipeline.auto.partitioning import LossGraph, choose_cuts
 from remat.pipeline.auto.recomputing import Room
@@ -35,6 +34,8 @@ from remat.pipeline.compile.steps import StepSignature
 from remat.pipeline.devices import Devices, arrange, built, is_auto, meshes_of, moved, put, type_on
 from remat.pipeline.memory.accounts import bytes_per_device, most_held
 from remat.pipeline.memory.budgets import Limit
+from remat.pipeline.runtime import checkpoints
+from remat.pipeline.runtime.checkpoints import CheckpointPath
 from remat.pipeline.runtime.cotangents import Scaler
 from remat.pipeline.runtime.executor import Executor, StageArguments, StepResult, gather
 from remat.pipeline.runtime.gradients import added, as_gradients
@@ -139,6 +140,14 @@ class AutoPipeline:
         Within an optimizer's state, each list of stages becomes such a tree too.
         """
         return OwnTree(self._placed_layout().of_params).gathered(gather(tree))
+
+    def save(self, path: CheckpointPath, tree: PyTree) -> None:
+        """As `Pipeline.save`. Arrays are saved under the paths of your own tree, whatever the cuts."""
+        checkpoints.save(path, tree, OwnTree(self._placed_layout().of_params))
+
+    def restore(self, path: CheckpointPath, like: PyTree) -> PyTree:
+        """As `Pipeline.restore`, also from a pipeline with other cuts or another number of stages."""
+        return checkpoints.restore(path, like, OwnTree(self._placed_layout().of_params))
 
     def optimizer(self, tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
         """The optax transformation `tx`, for placed parameters. It sees them as the user's own tree."""
@@ -297,7 +306,7 @@ class AutoPipeline:
                 f"params must be what `place` returned: a list of {self.schedule.stages} trees, one per "
                 "stage, with the same arrays in each. Call place(params, batch) on your own tree."
             )
-        whole = WithState.of(layout.of_params.joined(params, _joined_type), state)
+        whole = WithState.of(layout.of_params.joined(params, joined_type), state)
         form = AbstractTree.of(whole, self._meshes[0], layout.form.orders)
         if len(form.avals) != len(layout.form.avals) or (state is not None and not layout.suits(form)):
             raise ValueError("Give `place` and each step a state= with the same arrays, or give neither one.")
@@ -359,10 +368,3 @@ class AutoPipeline:
 def _agreed(work: Callable[[], T]) -> T:
     """If the loss fails to trace in one process, the others must not go on to wait for it."""
     return hosts.agreed(work, lambda _: ["cutting the loss"])
-
-
-def _joined_type(parts: Sequence[Array], axis: int) -> Array | ShapeDtypeStruct:
-    if len(parts) == 1:
-        return parts[0]
-    shape = (*parts[0].shape[:axis], sum(part.shape[axis] for part in parts), *parts[0].shape[axis + 1 :])
-    return ShapeDtypeStruct(shape, parts[0].dtype, sharding=getattr(parts[0], "sharding", None))

@@ -21,13 +21,14 @@ from dataclasses import dataclass, field
 import jax
 import numpy as np
 from jax import ShapeDtypeStruct, lax
+from jax.tree_util import keystr
 
 from remat._types import Array, Function, PyTree, Shape
 from remat.graph.ir import Graph
 from remat.pipeline.auto.parameters.abstract import from_plain
 from remat.pipeline.auto.parameters.ownership import Join, Ownership
 from remat.pipeline.auto.parameters.stacks import in_parts
-from remat.pipeline.runtime.updates.mpmd import TreeView, owner_of
+from remat.pipeline.runtime.updates.mpmd import Origin, TreeView, owner_of
 from remat.trees.containers import reordered
 from remat.trees.marks import is_array, is_frozen, unmarked
 from remat.trees.partition import by_path, partition
@@ -72,10 +73,30 @@ class OwnTree(TreeView):
         layout = self.layout
         return tied(self._whole(tree, lambda placed: _own(layout, layout.joined(placed, concatenated))))
 
-    def _whole(self, tree: PyTree, joined: Function) -> PyTree:
+    def origins(self, tree: PyTree) -> list[Origin]:
+        arrays, static = partition(tree)
+        types = [ShapeDtypeStruct(array.shape, array.dtype) for array in arrays]  # Told apart by identity.
+        made: dict[int, RowParts] = {}
+
+        def noted(parts: Sequence[PyTree], axis: int) -> PyTree:
+            made[id(whole := joined_type(parts, axis))] = RowParts(tuple(parts), axis)
+            return whole
+
+        own, found = (
+            self._whole(static.fill(types), lambda placed: self.layout.joined(placed, noted), noted),
+            {},
+        )
+        for path, whole in by_path(own).items():
+            rows, start = made.get(id(whole), RowParts((whole,), 0)), 0
+            for part in rows.parts:
+                found[id(part)] = Origin(keystr(path), whole.shape, rows.axis, start)
+                start += part.shape[rows.axis] if part.shape else 0
+        return [found[id(each)] for each in types]
+
+    def _whole(self, tree: PyTree, joined: Function, join: Join | None = None) -> PyTree:
         def whole(node: PyTree) -> PyTree:
             if isinstance(node, RowParts):
-                return jax.tree.map(lambda *parts: concatenated(parts, node.axis), *node.parts)
+                return jax.tree.map(lambda *parts: (join or concatenated)(parts, node.axis), *node.parts)
             return joined(node) if self._is_placed(node) else node
 
         return jax.tree.map(
@@ -150,3 +171,10 @@ def concatenated(parts: Sequence[Array], axis: int) -> Array | np.ndarray:
     if len(parts) == 1:
         return parts[0]
     return np.concatenate(parts, axis) if isinstance(parts[0], np.ndarray) else lax.concatenate(parts, axis)
+
+
+def joined_type(parts: Sequence[PyTree], axis: int) -> PyTree:
+    if len(parts) == 1:
+        return parts[0]
+    shape = (*parts[0].shape[:axis], sum(part.shape[axis] for part in parts), *parts[0].shape[axis + 1 :])
+    return ShapeDtypeStruct(shape, parts[0].dtype, sharding=getattr(parts[0], "sharding", None))

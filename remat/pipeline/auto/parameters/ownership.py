@@ -102,8 +102,9 @@ class Ownership:
         """The pieces in placed `trees`, with their frozen marks. None if `trees` is something else."""
         if type(trees) not in (list, tuple) or len(trees) != len(self.owned):
             return None
-        stages = [_slots(tree)[0] for tree in trees]
-        if any(len(slots) != len(self._own_slots) for slots in stages):
+        stages, treedefs = zip(*map(_slots, trees), strict=True)
+        # With one stage, a tuple round the placed list has the right length and leaves too, but more nodes.
+        if any(_size(treedef) != _size(self._own[1]) for treedef in treedefs):
             return None
         homes = zip(self.pieces, self.owners, strict=True)
         found = [stages[stage][self._slot_of[piece.leaf]] for piece, stage in homes]
@@ -133,11 +134,11 @@ class Ownership:
 
     @cached_property
     def _slot_of(self) -> list[int]:
-        return [index for index, slot in enumerate(self._own_slots) if is_array(unmarked(slot))]
+        return [index for index, slot in enumerate(self._own[0]) if is_array(unmarked(slot))]
 
     @cached_property
-    def _own_slots(self) -> list[PyTree]:
-        return _slots(self.form.static.fill(self.form.avals))[0]
+    def _own(self) -> tuple[list[PyTree], PyTreeDef]:
+        return _slots(self.form.static.fill(self.form.avals))
 
 
 def pieces_of(form: AbstractTree, slicings: Mapping[int, Slicing]) -> Iterator[Holding]:
@@ -146,6 +147,10 @@ def pieces_of(form: AbstractTree, slicings: Mapping[int, Slicing]) -> Iterator[H
             yield from (Holding(leaf, slicing.axis, range(*span)) for span in slicing.spans())
         else:
             yield Holding(leaf)
+
+
+def _size(treedef: PyTreeDef) -> tuple[int, int]:
+    return treedef.num_leaves, treedef.num_nodes
 
 
 def _slots(tree: PyTree) -> tuple[list[PyTree], PyTreeDef]:

@@ -21,8 +21,9 @@ from typing import NamedTuple
 import jax
 from jax import ShapeDtypeStruct
 from jax.sharding import AxisType, Mesh
+from jax.tree_util import keystr
 
-from remat._types import Array, Aval, Function, PyTree
+from remat._types import Array, Aval, Function, PyTree, Shape
 from remat.graph.ir import Graph, Value, flatten
 from remat.pipeline.compile.executables import MeshProgram
 from remat.pipeline.compile.passes.cutting import program
@@ -40,6 +41,15 @@ class _Home(NamedTuple):
     mesh: Mesh
 
 
+class Origin(NamedTuple):
+    """One of the user's arrays, by its path, and the row along `axis` at which a stage's part starts."""
+
+    name: str
+    shape: Shape
+    axis: int = 0
+    start: int = 0
+
+
 @dataclass(frozen=True)
 class TreeView:
     """How a function sees the arrays of the stages. This one shows them as they are."""
@@ -54,6 +64,10 @@ class TreeView:
     def owners(self, first: PyTree) -> dict[KeyPath, ShapeDtypeStruct]:
         """The leaves of the first argument, under each path by which a result can belong to one."""
         return by_path(first)
+
+    def origins(self, tree: PyTree) -> list[Origin]:
+        """For each array of `tree`."""
+        return [Origin(keystr(path), array.shape) for path, array in by_path(tree).items()]
 
 
 class MpmdFunction:

@@ -38,14 +38,14 @@ def refusal(loss, *args, **options):
 
 def both_ways(w, x):
     scores = x @ w @ x.T
-    return (jax.nn.softmax(scores, 0) * jax.nn.softmax(scores, 1)).sum()
+    return jnp.sin(jnp.fft.fft2(scores).real).sum()
 
 
 def test_a_refusal_accounts_for_the_floor_and_says_why_it_is_not_tiled():
     text, share = refusal(both_ways, jnp.eye(4), jnp.ones((256, 4)))
     assert 0.8 <= share <= 1.01
-    assert re.search(r"test_explaining\.py:\d+ (\d x )?float32\[256,256\]", text)
-    assert "It is not tiled. No axis is provably independent" in text
+    assert re.search(r"test_explaining\.py:\d+ (\d x )?(float32|complex64)\[256,256\]", text)
+    assert re.search(r"It is not tiled. .* fft at \S+ mixes positions", text)
     assert "estimate" not in text
 
 

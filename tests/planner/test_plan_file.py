@@ -149,8 +149,8 @@ def test_a_file_saved_by_another_program_reads_the_same(plan, path, how):
         (lambda text: "[" * 100_000, "not a remat plan"),
         (lambda text: '{"format": "remat-schedule"}', "not a remat plan"),
         (lambda text: "[1]", "not a remat plan"),
-        (lambda text: text.replace('"version": 3', '"version": 4'), "version 4.*newer"),
-        (lambda text: text.replace('"version": 3', '"version": "3"'), "positive integer"),
+        (lambda text: text.replace('"version": 4', '"version": 5'), "version 5.*newer"),
+        (lambda text: text.replace('"version": 4', '"version": "4"'), "positive integer"),
         (lambda text: text.replace('"fence"', '"fenced"'), "hint.fence is missing"),
         (
             lambda text: text.replace('"offload": false', '"offload": []'),

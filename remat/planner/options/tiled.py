@@ -24,6 +24,7 @@ class TiledBlock(Block):
 
     tilings: Tilings | None = None
     lines: Sequence[TiledLine] = ()
+    limit_bytes: int = 0
     _bodies: dict[int, tuple[TiledBlock, ...]] = field(default_factory=dict)
 
     @cached_property
@@ -36,7 +37,9 @@ class TiledBlock(Block):
         if index not in self._bodies:
             op, tile = self.graph.ops[index], self.tilings is not None
             bodies = (tiled(self.inside(op, body), tile) for body in bodies_of(op))
-            self._bodies[index] = tuple(replace(body, lines=self.lines) for body in bodies)
+            self._bodies[index] = tuple(
+                replace(body, lines=self.lines, limit_bytes=self.limit_bytes) for body in bodies
+            )
         return self._bodies[index]
 
     def pieces(self, start: int, stop: int, tiles: Sequence[Tiles]) -> Iterator[tuple[int, Tiles | None]]:
@@ -71,7 +74,8 @@ class TiledBlock(Block):
     def why_whole(self, value: Value) -> str:
         """Why a plan that leaves `value` whole does not tile it."""
         if self.lines:
-            return why_whole(self.graph, value)
+            is_small = self.size_bytes(value) <= self.limit_bytes
+            return "It is no larger than a tile." if is_small else why_whole(self.graph, value)
         if self.tilings is None:
             return "Tiling is turned off."
         if any(value in way.sliced for group in self.groups.values() for way in group.ways):
@@ -98,4 +102,6 @@ def tiled(block: Block, tile: bool) -> TiledBlock:
 def in_nests(block: Block, limit_bytes: int) -> TiledBlock:
     boundary, nesting = block.boundary, Nesting(limit_bytes)
     graph = nesting.of(block.graph, Surroundings(boundary.varied, boundary.splits, block.musts))
-    return TiledBlock(graph, block.musts, boundary, block.known_residuals, lines=nesting.notes.lines)
+    return TiledBlock(
+        graph, block.musts, boundary, block.known_residuals, None, nesting.notes.lines, limit_bytes
+    )

@@ -92,7 +92,9 @@ def test_a_long_context_plan_runs_with_its_layer_inputs_on_the_host():
     step = GradientStep.of(Program(loss, args, None), 0)
     block, cheap = step.block(True, 2**14), dataclasses.replace(hardware_of("cpu"), flops_per_host_byte=1)
     assert any("and each in" in line.detail for line in block.lines)
-    evaluate = proved(step, Layout(lowest(ChainBuilder(cheap, offload=True).chain(block)).steps, False, True, 2**14))
+    evaluate = proved(
+        step, Layout(lowest(ChainBuilder(cheap, offload=True).chain(block)).steps, False, True, 2**14)
+    )
     ours = jax.jit(jax.value_and_grad(lambda *args: evaluate(*args)[0]))
     assert "f32<host>[3,512,8]" in str(ours.trace(*args).jaxpr)
     assert_trees_close(ours(*args), jax.jit(jax.value_and_grad(loss))(*args), 1e-4)

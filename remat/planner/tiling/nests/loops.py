@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from remat._types import Array, FlatFunction, PyTree
+from remat._types import Array, FlatFunction, PyTree, Shape
 from remat.graph.axes import Cut, Tile
 from remat.graph.ir import Env, Value
 from remat.graph.partitions import Partition
@@ -198,26 +198,24 @@ class Traversal:
     def _stacked(self, whole: Array, cut: Cut) -> Array:
         """The tiles, along a new first axis."""
         shape, axis, rows = np.shape(whole), cut.axis + 1, self.loop.rows
-        x = jnp.reshape(whole, (*shape[: cut.axis], cut.outer, -1, cut.inner, *shape[axis:]))
+        x = jnp.reshape(
+            whole, (*shape[: cut.axis], cut.outer, len(cut.rows(shape)), cut.inner, *shape[axis:])
+        )
         x = lax.slice_in_dim(x, rows.start - cut.offset, rows.stop - cut.offset, axis=axis)
         if spare := len(rows) % self.size:
             last = lax.slice_in_dim(x, -self.size, None, axis=axis)
             x = jnp.concatenate([lax.slice_in_dim(x, 0, -spare, axis=axis), last], axis)
         x = x.reshape(*x.shape[:axis], len(self._starts), self.size, *x.shape[axis + 1 :])
-        return jnp.moveaxis(x, axis, 0).reshape(-1, *cut.tile_shape(shape, Tile(0, self.size)))
+        return jnp.moveaxis(x, axis, 0).reshape(len(self._starts), *cut.tile_shape(shape, Tile(0, self.size)))
 
     def _joined(self, stacks: Env) -> Env:
         """The inverse of `_stacked`, for each result that has the rows."""
 
-        def joined(x: Array, cut: Cut, shape: tuple[int, ...]) -> Array:
-            before, after, axis = (
-                (*shape[: cut.axis], cut.outer),
-                (cut.inner, *shape[cut.axis + 1 :]),
-                cut.axis + 1,
-            )
-            x = jnp.moveaxis(x.reshape(len(x), *before, self.size, *after), 0, axis).reshape(
-                *before, -1, *after
-            )
+        def joined(x: Array, cut: Cut, shape: Shape) -> Array:
+            axis, count = cut.axis + 1, len(x)
+            before, after = (*shape[: cut.axis], cut.outer), (cut.inner, *shape[axis:])
+            x = jnp.moveaxis(x.reshape(count, *before, self.size, *after), 0, axis)
+            x = x.reshape(*before, count * self.size, *after)
             if spare := len(self.loop.rows) % self.size:
                 last = lax.slice_in_dim(x, -spare, None, axis=axis)
                 x = jnp.concatenate([lax.slice_in_dim(x, 0, -self.size, axis=axis), last], axis)

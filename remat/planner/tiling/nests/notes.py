@@ -87,4 +87,4 @@ def why_whole(graph: Graph, value: Value) -> str:
         if splits and op.name != "scan" and not any(split and not split.drawback for split in splits):
             drawback = next((split.drawback for split in splits if split), None)
             return f"Along every axis, {op.name} at {op.source} {drawback or why_not(op)}."
-    return "It is one tile already, or a loop over tiles makes or reads all of it."
+    return "Every tile needs all of it, or the ops that make and read it share no axis."

@@ -99,7 +99,7 @@ def _compactly(ops: Sequence[Op], env: Env, mask: Mask | None = None) -> Env:
             joint = jnp.broadcast_shapes(*shapes)
             return op.bind(*(jnp.broadcast_to(x, joint) if jnp.ndim(x) else x for x in operands))
         if op.name == "reduce_sum" and is_inexact(op.avals[0]):
-            copies = math.prod(op.shapes[0][axis] // shapes[0][axis] for axis in op.params["axes"])
+            copies = math.prod(op.shapes[0][axis] // max(shapes[0][axis], 1) for axis in op.params["axes"])
             return [copies * op.bind(*operands)[0]]
         if op.name == "dot_general" and all(map(is_inexact, op.avals)):
             return [_product(op, operands)]

@@ -88,15 +88,17 @@ class Extreme(Reduction):
     def finish(self, state: PyTree, aval: Aval) -> Array:
         extreme: Array = state[0]
         ties, slopes = state[1:]
-        is_float = jnp.issubdtype(aval.dtype, jnp.floating)
-        return extreme - (-slopes / ties).astype(aval.dtype) if is_float else extreme
+        if not jnp.issubdtype(aval.dtype, jnp.floating):
+            return extreme
+        # To JAX, a NaN has no ties.
+        return extreme + (slopes / jnp.where(jnp.isnan(extreme), 0, ties)).astype(aval.dtype)
 
     def _over(self, states: PyTree, axes: Sequence[int]) -> PyTree:
         x, *rest = states
         extreme = getattr(lax, self.name)(x, axes)
         # A NaN counts as a tie, so that it is not taken for the start.
         is_tie = (x == lax.expand_dims(extreme, axes)) | (x != x)
-        return extreme, *(jnp.where(is_tie, each, 0).sum(axes) for each in rest)
+        return extreme, *((is_tie * each).sum(axes) for each in rest)
 
 
 def _slope_type(dtype: DType) -> DType:

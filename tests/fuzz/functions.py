@@ -189,3 +189,7 @@ def by_descent(b, w):
         return jnp.where(b.any(), b * (1 + b @ b) / (1 + b @ a(b)), 1)
 
     return lax.custom_linear_solve(lambda v: v + v @ w @ w.T, b, solve, symmetric=True)
+
+
+def clipping_solve(b):
+    return lax.custom_linear_solve(lambda v: v, b, lambda a, b: b.clip(-1e-4, 1e-4), symmetric=True)

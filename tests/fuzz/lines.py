@@ -144,6 +144,7 @@ STEPS = Lines(
         "jax.vmap(by_root, (0, None))(h, w)",
         "jax.vmap(jax.vmap(by_descent, (0, None)), (0, None))(h, w)",
         "jax.nn.standardize(with_cotangent(h, lambda x, ct: jnp.tanh(ct * 999) / 999), {a}, epsilon=1)",
+        "with_tangent(h, lambda x, dx: jax.vmap(jax.vmap(clipping_solve))(dx * x))",
         "h @ with_cotangent(w, lambda x, ct: jnp.clip(ct, -1e-3, 1e-3))",
         "lax.fori_loop(0, 2, lambda i, h: with_cotangent(h @ w, lambda x, ct: ct.clip(-1e-4, 1e-4)), h)",
         "lax.fori_loop(0, 2, lambda i, h: h @ with_cotangent(w, lambda x, ct: ct.clip(-1e-3, 1e-3)), h)",

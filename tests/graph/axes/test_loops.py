@@ -70,6 +70,12 @@ def by_descent(x, w):
     )
 
 
+def with_descent_in_its_rule(x, w):
+    function = jax.custom_jvp(lambda x, w: x[:, 0])
+    function.defjvp(lambda xs, dots: (function(*xs), by_descent(dots[0], xs[1])))
+    return function(x, w)
+
+
 def layers(step, init=0.0):
     return lambda x, w: lax.scan(lambda c, w: step(*c, w), (x, jnp.float32(init)), jnp.stack([w, w.T]))
 
@@ -147,6 +153,7 @@ MIXING = {
     "a constant branch": lambda x, w: lax.cond(w[0, 0] < 9, x.sum, lambda: 1.0),
     "a sum that stops a loop": lambda x, w: lax.while_loop(lambda c: c < 9, lambda c: c + abs(x).sum(), 0.0),
     "a clipped weight": lambda x, w: lax.cond(w[0, 0] < 9, lambda: x @ clipped(w[None], w)[0], lambda: x),
+    "a solver that only the rule shows": with_descent_in_its_rule,
     "a stride across the rows": lambda x, w: x.reshape(-1, 3)[::2],
     "uneven padding": lambda x, w: lax.pad(x, 0.0, ((0, 0, 1), (0, 0, 0), (0, 0, 0))),
     "shifted padding": lambda x, w: lax.pad(x, 0.0, ((2, -1, 1), (0, 0, 0), (0, 0, 0))),

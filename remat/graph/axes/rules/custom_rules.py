@@ -50,7 +50,11 @@ def split_custom_rule(prover: AxisFollower, op: Op, cuts: Cuts) -> Split | None:
             return None
         if is_ahead and (split := _as_custom_vjp(prover, op, *tiled)):
             return split
-    return split_of(op, tiled, functools.partial(_as_custom_jvp, prover, op, tiled))
+    split = split_of(op, tiled, functools.partial(_as_custom_jvp, prover, op, tiled))
+    # Whoever differentiates the loop sees only the function, and so would not know to take care.
+    if split.nonlinear and not split_of(op, [function], split.apply).nonlinear:
+        return replace(split, drawback=f"has a derivative rule that {split.nonlinear}")
+    return split
 
 
 def _as_custom_jvp(

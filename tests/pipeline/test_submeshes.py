@@ -1,14 +1,26 @@
+import re
+from collections import Counter
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from jax.sharding import AxisType
+from jax.sharding import AxisType, Mesh, NamedSharding
 
 import remat
 from remat import Pipeline, ProcessMesh, Replicate, Shard, shard_tensor
+from remat.pipeline.compile.executables import JointProgram
 from tests.helpers import assert_trees_close
-from tests.pipeline.models import batch, normal, squared_error, whole_batch
+from tests.pipeline.models import (
+    assert_matches_whole_batch,
+    batch,
+    layer,
+    layer_params,
+    normal,
+    squared_error,
+    whole_batch,
+)
 
 PARAMS = [{"up": normal(i, 6, 12, scale=0.4), "down": normal(9 + i, 12, 6, scale=0.3)} for i in range(2)]
 
@@ -61,4 +73,25 @@ def test_stages_may_have_meshes_of_different_sizes():
     pipe = Pipeline([constrained, mlp], squared_error, microbatches=2, devices=devices)
     assert_trees_close(
         pipe.value_and_grad(PARAMS, *batch()), whole_batch([mlp] * 2, squared_error, PARAMS, *batch())
+    )
+
+
+@pytest.mark.slow
+def test_a_dualpipe_pair_is_one_program_with_the_work_and_the_collectives_of_both(monkeypatch):
+    def ops(program):
+        return Counter(re.findall(r" (dot|all-reduce|all-gather)\(", program.measurement.compiled.as_text()))
+
+    mesh = Mesh(np.reshape(jax.devices()[:4], (2, 2)), ("stage", "model"))
+    by_rows = {"w": NamedSharding(mesh, jax.P("model")), "b": NamedSharding(mesh, jax.P())}
+    params, ran, run = [jax.device_put(own, by_rows) for own in layer_params(4)], [], JointProgram.__call__
+    monkeypatch.setattr(JointProgram, "__call__", lambda self, calls: ran.append(self) or run(self, calls))
+    pipe = remat.Pipeline([layer] * 4, squared_error, microbatches=4, schedule="dualpipe-v", devices=mesh)
+    assert_matches_whole_batch(pipe, squared_error, params, *batch())
+    assert len(ran) == 7
+    for joint in set(ran):
+        both, (forward, backward) = ops(joint), map(ops, joint.parts)
+        assert both["dot"] == forward["dot"] + backward["dot"]
+        assert both["all-reduce"] >= forward["all-reduce"] > 0
+    assert min(pipe.plan_for(params, *batch()).peak_bytes) > max(
+        joint.measurement.temp_bytes for joint in ran
     )

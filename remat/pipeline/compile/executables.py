@@ -67,24 +67,52 @@ class MeshProgram:
         shardings = jax.tree.map(lambda _: whole, shapes)
         self.measurement = Measurement(0)
         if (program.ops or writes or sends or gradients) and (is_local(mesh) or mesh.size > 1):
-            self.measurement = measure(traced, [*read, *totals], Target.of([*mesh.devices.flat]), to_run=True)
+            args = jax.tree.leaves([read, totals])  # What links the halves of a loop is a tree.
+            self.measurement = measure(traced, args, Target.of([*mesh.devices.flat]), to_run=True)
         self.compiled = self.measurement.compiled
         if self.compiled is not None:
             shardings = self.compiled.output_shardings[0]
         elif mesh.size > 1:
-            shardings = _likely_shardings(traced.jaxpr, [*read, *totals], mesh)[: len(writes)]
+            shardings = _likely_shardings(traced.jaxpr, jax.tree.leaves([read, totals]), mesh)[: len(writes)]
         placed = jax.tree.map(lambda shape, sharding: shape.update(sharding=sharding), shapes, shardings)
         types.update(zip(writes, placed, strict=True))
+        self._apply, self._types, self._shardings = apply, (read, totals), (shardings, *pinned)
 
     def __call__(self, env: Env, totals: Env) -> Issued:
         """Update `env` and `totals`."""
         if self.compiled is None:
             return [], None
-        reads = [env[value] for value in self.reads]
-        results, sent, sums, done = self.compiled(reads, [totals[source] for source in self._sources])
+        return self._store(env, totals, self.compiled(*self._load(env, totals)))
+
+    def _load(self, env: Env, totals: Env) -> tuple[list[Array], list[Array]]:
+        return [env[value] for value in self.reads], [totals[source] for source in self._sources]
+
+    def _store(self, env: Env, totals: Env, outputs: PyTree) -> Issued:
+        results, sent, sums, done = outputs
         env.update(zip(self.writes, results, strict=True))
         totals.update(zip(self._sources, sums, strict=True))
         return sent, done
+
+
+class JointProgram:
+    """Independent programs as one executable, in which one's collectives can overlap another's work."""
+
+    def __init__(self, parts: Sequence[MeshProgram], mesh: Mesh) -> None:
+        def apply(reads: Sequence[list[Array]], totals: Sequence[list[Array]]) -> PyTree:
+            return [part._apply(*args) for part, *args in zip(parts, reads, totals, strict=True)]
+
+        self.parts, types = parts, tuple(zip(*(part._types for part in parts), strict=True))
+        jitted = jax.jit(apply, donate_argnums=1, out_shardings=[part._shardings for part in parts])
+        with jax.set_mesh(mesh):
+            target = Target.of([*mesh.devices.flat])
+            self.measurement = measure(jitted.trace(*types), jax.tree.leaves(types), target, to_run=True)
+
+    def __call__(self, calls: Sequence[tuple[Env, Env]]) -> list[Issued]:
+        """With an `env` and `totals` for each part."""
+        assert self.measurement.compiled is not None
+        args = (part._load(*call) for part, call in zip(self.parts, calls, strict=True))
+        outputs = self.measurement.compiled(*zip(*args, strict=True))
+        return [part._store(*call, own) for part, call, own in zip(self.parts, calls, outputs, strict=True)]
 
 
 def _likely_shardings(jaxpr: Jaxpr, args: Sequence[ShapeDtypeStruct], mesh: Mesh) -> list[NamedSharding]:

@@ -20,11 +20,12 @@ from numpy.typing import NDArray
 
 from remat._types import Array
 from remat.pipeline import hosts
-from remat.pipeline.compile.executables import total_type
+from remat.pipeline.compile.executables import JointProgram, total_type
 from remat.pipeline.compile.objectives import Objective
 from remat.pipeline.compile.stages import CompiledStage, Inputs, Job, Stage, StageFunction, Tree, blamed
 from remat.pipeline.devices import is_local, replicated, type_on
 from remat.pipeline.schedules import Action, Schedule
+from remat.pipeline.schedules.pairs import Turn, has_pairs, paired
 from remat.pipeline.schedules.simulation import Simulation
 from remat.trees.partition import partition
 
@@ -80,6 +81,8 @@ class CompiledStep:
         self._functions, self._carried, self.objective = divide(layout, signature)
         sizes = signature.sizes
         self.order = _order(layout.schedule, len(sizes), signature.trains)
+        self.turns: list[Turn] = [(action,) for action in self.order]
+        self.joints: dict[Turn, JointProgram] = {}
         self._check_order_of_state()
         chains = {rows: self._chain(rows) for rows in dict.fromkeys(sizes)}
         self.stages = [chains[rows] for rows in sizes]
@@ -108,6 +111,25 @@ class CompiledStep:
             f"RESOURCE_EXHAUSTED: {self.layout.stages[index].label(index)} does not fit its device. "
             f"{way_out} more microbatches or stages. {refusals[index]}"
         ).rstrip()
+
+    def join_pairs(self) -> None:
+        """Compile each of DualPipeV's pairs as one program, if there can be collectives to overlap."""
+        layout, stages = self.layout, list(itertools.chain(*self.variants))
+        if not self.signature.trains or any(mesh.size == 1 for mesh in layout.meshes):
+            return
+        # A callback's failure is blamed on one action.
+        if not has_pairs(layout.schedule) or any(stage.calls_back or stage.refusal for stage in stages):
+            return
+        turns, joint = paired(self.order, layout.schedule.placement), functools.cache(JointProgram)
+        joints = {
+            turn: joint(
+                tuple(self.stages[m][s].actions[kind] for s, kind, m in turn), layout.meshes[turn[0].stage]
+            )
+            for turn in turns
+            if len(turn) > 1
+        }
+        if not hosts.maximum([any(each.measurement.refusal for each in joints.values())])[0]:
+            self.turns, self.joints, self.order = turns, joints, list(itertools.chain(*turns))
 
     def simulated(self) -> Simulation:
         """The step, with time in proportion to FLOPs. Every process must make this call."""

@@ -22,8 +22,10 @@ from remat._types import PyTree
 from remat._units import show_bytes, show_flops
 from remat.display.tables import Column, Displayed, Table
 from remat.graph.ir import Value
+from remat.pipeline.compile.executables import JointProgram
 from remat.pipeline.compile.stages import CompiledStage
 from remat.pipeline.schedules import Action
+from remat.pipeline.schedules.pairs import Turn
 from remat.targets.measuring import device_bytes
 
 
@@ -74,15 +76,23 @@ def peak_bytes(
     order: Sequence[Action],
     stages: Sequence[Sequence[CompiledStage]],
     footprints: Mapping[CompiledStage, Footprint],
+    joints: Mapping[Turn, JointProgram],
 ) -> int:
     """The most that a device of `mesh` holds beside parameters, gradients and the batch.
 
     `stages[microbatch][stage]` runs each action, and `footprints` has those of them that are on `mesh`.
     """
     live = peak = sum(footprint.prepared for footprint in footprints.values())
-    for index, kind, microbatch in order:
+    pairs = {turn[0]: (turn, joint) for turn, joint in joints.items()}
+    for action in order:
+        index, kind, microbatch = action
         chain = stages[microbatch]
         if chain[index].job.mesh == mesh:
+            if action in pairs:  # Both actions' results, with their joint temporaries in place of their own.
+                turn, joint = pairs[action]
+                both = sum(footprints[stages[m][s]].working[k] for s, k, m in turn)
+                apart = sum(part.measurement.temp_bytes for part in joint.parts)
+                peak = max(peak, live + both - apart + joint.measurement.temp_bytes)
             own = footprints[chain[index]]
             peak = max(peak, live + own.working[kind])
             live += own.held[kind] - own.held[_BEFORE[kind]] - own.received[kind]

@@ -251,7 +251,7 @@ class _Device:
     def _measure(self, levels: Sequence[int]) -> Measurement:
         compiled = {stage.plain: stage.at(level) for stage, level in zip(self.stages, levels, strict=True)}
         footprints = {plain: Footprint.of(stage) for plain, stage in compiled.items()}
-        peak = peak_bytes(self._mesh, self._step.order, self._step.stages, footprints)
+        peak = peak_bytes(self._mesh, self._step.order, self._step.stages, footprints, self._step.joints)
         return Measurement(
             self._residents.total(peak), refusal=max(stage.refusal for stage in compiled.values())
         )

@@ -239,7 +239,10 @@ def _compile(
 ) -> tuple[CompiledStep, Limit | None]:
     """The step, and the bytes that it was fitted to."""
     step = hosts.agreed(lambda: CompiledStep(spec, signature, divide), _describe_step)
-    return step, budgets.fit(step, limit, optimizer(signature) if optimizer else None) if limit else None
+    if limit:  # The budget search measures one stage's programs at a time, so they stay apart.
+        return step, budgets.fit(step, limit, optimizer(signature) if optimizer else None)
+    step.join_pairs()
+    return step, None
 
 
 def _fixed(step: CompiledStep, arguments: StageArguments) -> list[list[Array]]:

@@ -17,16 +17,16 @@ import jax
 from jax import ShapeDtypeStruct
 from jax.sharding import Mesh
 
-from remat._types import Array
+from remat._types import Array, PyTree
 from remat.graph.ir import Env
 from remat.pipeline import hosts
-from remat.pipeline.compile.executables import Issued
 from remat.pipeline.compile.stages import CompiledStage, located
 from remat.pipeline.compile.state import StateChanges
 from remat.pipeline.compile.steps import CompiledStep
 from remat.pipeline.devices import is_local, moved, processes_of, put, stand_in
 from remat.pipeline.runtime.recording import Recorder, TracePath
 from remat.pipeline.schedules import Action
+from remat.pipeline.schedules.pairs import Turn
 from remat.placement.hosts import several
 
 
@@ -91,24 +91,34 @@ class StepRun:
         ]
 
     def _issue_all(self) -> None:
-        for action in self._step.order:
-            index, kind, microbatch = action
-            stage = self._step.stages[microbatch][index]
-            received = self._inbox.pop((index, kind == "F", microbatch), ())
+        for turn in self._step.turns:
+            received = [
+                self._inbox.pop((index, kind == "F", microbatch), ()) for index, kind, microbatch in turn
+            ]
             results = None
-            if self._local[index] and self._error is None:
-                results = self._attempt(stage, action, received)
-            if kind != "W":
-                self._send(stage, action, results)
+            if self._local[turn[0].stage] and self._error is None:
+                results = self._attempt(turn, received)
+            for position, action in enumerate(turn):
+                if action.kind != "W":
+                    self._send(self._stage_of(action), action, results[position] if results else None)
         self._raise_first_failure()
 
-    def _attempt(self, stage: CompiledStage, action: Action, received: Sequence[Array]) -> list[Array] | None:
+    def _stage_of(self, action: Action) -> CompiledStage:
+        return self._step.stages[action.microbatch][action.stage]
+
+    def _attempt(self, turn: Turn, received: Sequence[Sequence[Array]]) -> list[list[Array]] | None:
+        action = turn[0]
         try:
-            if self._recorder:
-                self._recorder.watch(action, received, is_end=False)
-            results, done = (self._forward if action.kind == "F" else self._backward)(stage, action, received)
-            if self._recorder:
-                self._recorder.watch(action, done, is_end=True)
+            self._watch(turn, received, is_end=False)
+            calls = list(map(self._call, turn, received))
+            if len(turn) > 1:
+                issued = self._step.joints[turn](calls)
+            else:
+                issued = [self._stage_of(action).actions[action.kind](*calls[0])]
+            results = [
+                self._finish(a, *call, sent) for a, call, (sent, _) in zip(turn, calls, issued, strict=True)
+            ]
+            self._watch(turn, done := issued[0][1], is_end=True)
             if self._watches:
                 self._issued.append((action, done))
                 if self._several:  # A failed array must not be sent: its receiver would wait for ever.
@@ -121,31 +131,36 @@ class StepRun:
             return None
         return results
 
-    def _forward(self, stage: CompiledStage, action: Action, x: Sequence[Array]) -> Issued:
-        passes, index = stage.passes, action.stage
-        ticket = self._step.tickets[stage.job.mesh][action.microbatch]
-        env = self._shared_by(stage) | dict(
-            zip(passes.varying, (*x, *self._state[index], ticket), strict=True)
-        )
-        _, done = stage.actions["F"](env, {})
-        pairs = zip(stage.new_state, stage.job.state, strict=True)
-        self._state[index] = [put(env[value], shape.sharding) for value, shape in pairs]
-        self._held[index, action.microbatch] = {value: env[value] for value in passes.kept}
-        return [env[value] for value in stage.outputs], done
+    def _watch(self, turn: Turn, awaited: PyTree, *, is_end: bool) -> None:
+        if self._recorder:
+            for action in turn:
+                self._recorder.watch(action, awaited, is_end=is_end)
 
-    def _backward(self, stage: CompiledStage, action: Action, seeds: Sequence[Array]) -> Issued:
-        index, kind, microbatch = action
+    def _call(self, action: Action, received: Sequence[Array]) -> tuple[Env, Env]:
+        """What an action's program reads, and the totals that it adds to."""
+        stage, (index, kind, microbatch) = self._stage_of(action), action
+        if kind == "F":
+            varying = (*received, *self._state[index], self._step.tickets[stage.job.mesh][microbatch])
+            return self._shared_by(stage) | dict(zip(stage.passes.varying, varying, strict=True)), {}
         env = self._shared[stage] | self._held.pop((index, microbatch))
         if kind != "W":
-            env.update(zip(stage.seeds, self._seeds if stage.job.is_last else seeds, strict=True))
+            env.update(zip(stage.seeds, self._seeds if stage.job.is_last else received, strict=True))
         if index not in self._totals:
             self._totals[index] = self._step.totals[index].zeros()
-        totals = dict(zip(stage.trained, self._totals[index], strict=True))
-        sent, done = stage.actions[kind](env, totals)
+        return env, dict(zip(stage.trained, self._totals[index], strict=True))
+
+    def _finish(self, action: Action, env: Env, totals: Env, sent: list[Array]) -> list[Array]:
+        """Keep what later actions need of this one. Returns what goes to the neighbour."""
+        stage, (index, kind, microbatch) = self._stage_of(action), action
+        if kind == "F":
+            pairs = zip(stage.new_state, stage.job.state, strict=True)
+            self._state[index] = [put(env[value], shape.sharding) for value, shape in pairs]
+            self._held[index, microbatch] = {value: env[value] for value in stage.passes.kept}
+            return [env[value] for value in stage.outputs]
         self._totals[index] = list(totals.values())
         if kind == "I":
             self._held[index, microbatch] = {value: env[value] for value in stage.actions["W"].reads}
-        return sent, done
+        return sent
 
     def _shared_by(self, stage: CompiledStage) -> Env:
         """What all of a stage's microbatches read: its inputs, and what is prepared from them."""

@@ -4,6 +4,7 @@ import pytest
 
 from remat import Schedule
 from remat.pipeline.schedules.kinds import KINDS, ScheduleSize
+from remat.pipeline.schedules.pairs import paired
 
 RANKS = (1, 2, 3, 4, 7)
 
@@ -106,3 +107,16 @@ def test_placements():
 def test_bad_arguments_are_named(kind, options, error, message):
     with pytest.raises(error, match=message):
         Schedule.build(kind, **{"ranks": 2, "microbatches": 4} | options)
+
+
+@pytest.mark.parametrize("p", RANKS)
+def test_dualpipe_pairs_keep_each_row_and_wait_for_nothing_later(p):
+    for m in range(1, 2 * p + 3):
+        schedule = Schedule.build("dualpipe-v", ranks=p, microbatches=m)
+        turns = paired(schedule.order(), schedule.placement)
+        when = {(s, k.replace("I", "B"), i): time for time, turn in enumerate(turns) for s, k, i in turn}
+        for (stage, kind, index), time in when.items():
+            assert kind == "W" or when.get((stage + (-1 if kind == "F" else 1), kind, index), -1) < time
+        for rank, row in enumerate(schedule.rows):
+            assert tuple(a for turn in turns for a in turn if schedule.rank_of(a.stage) == rank) == row
+    assert sum(len(turn) == 2 for turn in turns) > p * (2 * m - 3 * p)

@@ -20,6 +20,7 @@ plugins:
         python:
           options:
             docstring_options: { warnings: false }
+            filters: ["!^_"]
             heading_level: 2
             separate_signature: true
             show_bases: false

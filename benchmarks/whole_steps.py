@@ -31,10 +31,10 @@ def inference() -> None:
     found = plain.memory_analysis()
     held = found.argument_size_in_bytes + found.output_size_in_bytes
     steps = {"`jax.jit`": plain}
-    for name, parts in {"a fifth": 5, "a twentieth": 20}.items():
+    for name, parts in {"a fifth": 5, "a tenth": 10}.items():
         fitted = remat.fit(logits, memory=held + temp_bytes(plain) // parts)
         steps[f"`remat.fit`, {name} of the temporaries"] = fitted.lower(*args).compile()
-    ratios, want = time_ratios(steps, "`jax.jit`", args), plain(*args)
+    ratios, want = time_ratios(steps, "`jax.jit`", args, rounds=5), plain(*args)
     print("| Method | Temporaries, MiB | Time | Largest difference |\n|---|--:|--:|--:|")
     for name, step in steps.items():
         difference = jnp.abs(step(*args) - want).max() / jnp.abs(want).max()

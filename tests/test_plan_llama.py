@@ -42,3 +42,14 @@ def test_the_pipeline_example_has_the_size_of_llama_3_70b_and_plans_its_small_mo
     example["main"](["--small"])
     totals = re.findall(r"^cpu:.* ([\d.]+) MiB$", capsys.readouterr().out, re.MULTILINE)
     assert [float(total) < 8 for total in totals] == [True, True]
+
+
+@pytest.mark.slow
+def test_the_whole_step_trains_every_weight(monkeypatch):
+    folder = Path(__file__).parents[1] / "examples"
+    monkeypatch.syspath_prepend(folder)
+    example = runpy.run_path(str(folder / "fit_llama.py"))
+    model = example["Llama"](layers=1, width=16, mlp_width=32, query_heads=2, key_heads=1, vocabulary=64)
+    step, shapes = example["fitted"](model, 16, memory="1GiB")
+    spent = step.plan_for(*shapes).bytes_by_purpose
+    assert spent["optimizer state"] == 4 * spent["parameters"] + 4  # two float32 moments, and a count

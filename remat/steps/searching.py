@@ -74,7 +74,7 @@ class StepSearch:
         start = self._starts[-1]
         count = max(map(len, self._last_layouts.values()), default=0)
         found = [start, *(self._at_least(start, n) for n in range(count))]
-        limits = (self._least_value_bytes * times for times in (64, 8, 1))
+        limits = (self._least_value_bytes * times for times in (64, 16, 4, 1))
         return found + [replace(found[-1], largest_value_bytes=n) for n in limits if n < self._tileable_bytes]
 
     @cached_property

@@ -91,7 +91,7 @@ class Extreme(Reduction):
         if not jnp.issubdtype(aval.dtype, jnp.floating):
             return extreme
         # To JAX, a NaN has no ties.
-        return extreme + (slopes / jnp.where(jnp.isnan(extreme), 0, ties)).astype(aval.dtype)
+        return extreme + jnp.divide(slopes, jnp.where(jnp.isnan(extreme), 0, ties)).astype(aval.dtype)
 
     def _over(self, states: PyTree, axes: Sequence[int]) -> PyTree:
         x, *rest = states

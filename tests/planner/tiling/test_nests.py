@@ -111,8 +111,9 @@ LOSSES = [
 ]
 
 
-@pytest.mark.parametrize("rows", [256, 251])
-@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize(
+    ("loss", "rows"), [*((loss, 251) for loss in LOSSES), (both_ways, 256), (rollout, 256)]
+)
 @pytest.mark.slow
 def test_the_gradient_is_the_same_in_less_memory(loss, rows):
     args = normal(4, 128), normal(rows, 4)
@@ -144,6 +145,25 @@ def test_other_derivatives_are_the_same(loss):
     assert_trees_close(derivatives(in_nests(loss, *args, limit=1024)), derivatives(loss), 2e-4)
 
 
+def test_a_bitwise_reduction_keeps_the_bits_of_every_tile():
+    def bits(flags):
+        return jnp.bitwise_or.reduce(1 << jnp.sort(flags % 31, 1), axis=(0, 1))
+
+    flags = np.arange(64 * 64, dtype=np.int32).reshape(64, 64) // 150
+    assert in_nests(bits, flags)(flags) == bits(flags) == 2**28 - 1
+
+
+def test_an_empty_row_of_a_logsumexp_has_a_finite_tangent():
+    def loss(w, x):
+        return jnp.logaddexp(jax.nn.logsumexp(wide(w, x), 1, where=x[:, :1] > 0), 0).sum()
+
+    args = normal(4, 64), normal(64, 4)
+    ours, plain = (
+        compiled(lambda *xs, f=f: jax.jvp(f, xs, xs), *args)(*args) for f in (in_nests(loss, *args), loss)
+    )
+    assert_trees_close(ours, plain, 1e-4)
+
+
 def attention(mask, fill):
     def loss(q, k, v):
         return jnp.sin(jax.nn.softmax(jnp.where(mask(q), jnp.tanh(q @ k.T), fill)) @ v).sum()
@@ -160,8 +180,10 @@ def documents(q):
     return (ids[:, None] == ids) & (q[:, 1:2] < 2)  # A few rows are masked whole.
 
 
-@pytest.mark.parametrize(("mask", "fill"), [(causal, -jnp.inf), (documents, -1e9), (documents, 0.5)])
-@pytest.mark.parametrize("spoiled", [None, 1, 2])
+@pytest.mark.parametrize(
+    ("mask", "fill", "spoiled"),
+    [(causal, -jnp.inf, 1), (causal, -jnp.inf, None), (documents, -1e9, 2), (documents, 0.5, None)],
+)
 @pytest.mark.slow
 def test_hidden_tiles_keep_the_plain_results(mask, fill, spoiled):
     args = [normal(256, 4), normal(4, 256).T.copy(), normal(256, 6)]

@@ -21,6 +21,7 @@ from remat.graph.toolkit import Replacement, bodies_of, free_values, makers, pru
 from remat.planner.tiling.nests.survey import Survey
 
 _MOST_SUNK_OPS = 64
+_OPENED = {("_softmax", 1), ("_softmax", 2), ("_logsumexp_impl", 1)}  # with their numbers of operands
 
 
 def opened(survey: Survey) -> Graph:
@@ -29,7 +30,8 @@ def opened(survey: Survey) -> Graph:
             return None
         origin = open_jaxpr(body_of(op.eqn))[0].debug_info
         is_jaxs = Path(origin.func_filename or "").is_relative_to(Path(jax.__file__).parent)
-        if not is_jaxs or origin.func_name not in ("_softmax", "_logsumexp_impl"):
+        # Given `where`, logsumexp's rule has a finite derivative for an empty row, and its body has none.
+        if not is_jaxs or (origin.func_name, len(op.inputs)) not in _OPENED:
             return None
         return Replacement(functools.partial(flatten(body_of(op.eqn)), apply=_with_fixed_shift), op.inputs)
 

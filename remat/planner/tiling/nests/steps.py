@@ -96,8 +96,10 @@ class Extreme(Reduction):
     def _over(self, states: PyTree, axes: Sequence[int]) -> PyTree:
         x, *rest = states
         extreme = getattr(lax, self.name)(x, axes)
-        # A NaN counts as a tie, so that it is not taken for the start.
-        is_tie = (x == lax.expand_dims(extreme, axes)) | (x != x)
+        # A state with no ties is taken for the start, but neither a NaN nor a bitwise `or` equals an entry.
+        is_tie = (
+            (x == lax.expand_dims(extreme, axes)) | (x != x) | (not jnp.issubdtype(x.dtype, jnp.floating))
+        )
         return extreme, *((is_tie * each).sum(axes) for each in rest)
 
 

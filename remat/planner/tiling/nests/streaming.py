@@ -15,7 +15,6 @@ import numpy as np
 from jax import lax
 
 from remat._types import Array, Aval, PyTree, Shape
-from remat.compat.traces import zeros_like
 from remat.graph.axes import Cut, Split, Tile
 from remat.graph.ir import Graph, Op, Value
 from remat.graph.primitives.axis_maps import SUMMED
@@ -31,7 +30,7 @@ class Rescaled(Reduction):
 
     def start(self, aval: Aval) -> PyTree:
         product = super().start(aval)
-        zeros = lax.slice(zeros_like(jax.typeof(product)), (0,) * len(self.shape), self.shape)
+        zeros = product.sum([axis for axis, length in enumerate(self.shape) if length == 1], keepdims=True)
         return zeros - jnp.inf, zeros, product
 
     def add(self, state: PyTree, part: PyTree) -> PyTree:

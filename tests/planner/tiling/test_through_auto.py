@@ -59,4 +59,4 @@ def test_a_proof_from_a_derivative_rule_does_not_outlive_it():
 
     plan = remat.plan(with_backward(jnp.negative), PARAMS, budget=TOKENS * VOCAB * 2)
     with pytest.raises(remat.BudgetError, match="derivative rule"):
-        jax.grad(plan.apply(with_backward(jnp.tanh)))(PARAMS)
+        jax.grad(plan.apply(with_backward(lambda g: g / jnp.linalg.norm(g))))(PARAMS)

@@ -127,7 +127,8 @@ class Traversal:
 
         operands = [spread(value, cut) for value, cut in self._reads]
         starts = shards.stacked(jnp.asarray(self._starts))
-        results = jax.vmap(shard)(starts, {n: x for n, x in enumerate(operands) if is_mapped[n]})
+        with shards.entered():
+            results = jax.vmap(shard)(starts, {n: x for n, x in enumerate(operands) if is_mapped[n]})
         states = {value: each.merge(results[value]) for value, each in self._reductions.items()}
         return {
             v: placed(x, avals[v].sharding) for v, x in (self._joined(results) | self._finish(states)).items()

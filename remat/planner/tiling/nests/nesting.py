@@ -59,6 +59,17 @@ class Nesting:
 
     def of(self, graph: Graph, around: Surroundings) -> Graph:
         """Values that are still made keep their numbers."""
+        noted = len(self.notes.lines)
+        try:
+            return self._rewritten(graph, around)
+        except Exception:
+            # Under Explicit axes JAX types only some reshapes and maps, and its error has no public class.
+            if not any(aval.sharding.mesh.explicit_axes for aval in graph.avals if hasattr(aval, "sharding")):
+                raise
+            del self.notes.lines[noted:]
+            return graph
+
+    def _rewritten(self, graph: Graph, around: Surroundings) -> Graph:
         survey = Survey(pruned(separable_form(graph, self.limit_bytes)), self.limit_bytes, around)
         if len(self.notes.loops) > _DEEPEST or not any(map(survey.is_large, survey.graph.ops)):
             return graph
@@ -140,5 +151,6 @@ class Nesting:
 def _at(op: Op) -> Iterator[None]:
     """The op's source line and settings, but not its name scope, which each op within brings along."""
     traceback = origin((*op.callers, op.eqn)).source_info.traceback
-    with source_info_util.user_context(traceback), op.eqn.ctx.manager:
+    mesh = jax.sharding.get_abstract_mesh() if op.mesh.empty else op.mesh
+    with source_info_util.user_context(traceback), op.eqn.ctx.manager, jax.sharding.use_abstract_mesh(mesh):
         yield

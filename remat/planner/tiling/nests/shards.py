@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Collection
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 from jax.sharding import AbstractMesh
@@ -41,8 +41,16 @@ class Shards:
     names: tuple[str, ...]
     count: int
 
+    def entered(self) -> AbstractContextManager[object]:
+        """JAX cannot map a loop over Explicit axes if one of its carries was made on no mesh."""
+        return jax.sharding.use_abstract_mesh(self.mesh) if self.names else nullcontext()
+
     def whole(self, x: Array) -> Array:
-        return placed(x, jax.NamedSharding(self.mesh, self._others(x))) if self.names and np.ndim(x) else x
+        return (
+            placed(x, jax.NamedSharding(self.mesh, self._others(x)))
+            if self.names and isinstance(x, jax.core.Tracer)
+            else x
+        )
 
     def stacked(self, x: Array) -> Array:
         """`x`, whose first axis runs over the shards."""

@@ -23,6 +23,13 @@ from remat.graph.primitives.axis_maps import SUMMED, Summed
 from remat.graph.toolkit import bodies_of
 from remat.planner.tiling.loop import wide_type
 
+_PAIRWISE = {
+    "reduce_and": jnp.bitwise_and,
+    "reduce_max": jnp.maximum,
+    "reduce_min": jnp.minimum,
+    "reduce_or": jnp.bitwise_or,
+}
+
 
 class Reduction:
     """A sum in at least float32. A *state* stands for some of the tiles."""
@@ -79,8 +86,10 @@ class Extreme(Reduction):
 
     def add(self, state: PyTree, part: PyTree) -> PyTree:
         # Before the first tile there are no ties, and the extreme means nothing.
-        state = jnp.where(state[1] == 0, part[0], state[0]), *state[1:]
-        return self.merge(jax.tree.map(lambda *both: jnp.stack(both), state, part))
+        old = jnp.where(state[1] == 0, part[0], state[0])
+        extreme = _PAIRWISE[self.name](old, part[0])
+        ours, theirs = _ties(old, extreme), _ties(part[0], extreme)
+        return extreme, *(ours * a + theirs * b for a, b in zip(state[1:], part[1:], strict=True))
 
     def merge(self, states: PyTree) -> PyTree:
         return self._over(states, (0,))
@@ -96,11 +105,13 @@ class Extreme(Reduction):
     def _over(self, states: PyTree, axes: Sequence[int]) -> PyTree:
         x, *rest = states
         extreme = getattr(lax, self.name)(x, axes)
-        # A state with no ties is taken for the start, but neither a NaN nor a bitwise `or` equals an entry.
-        is_tie = (
-            (x == lax.expand_dims(extreme, axes)) | (x != x) | (not jnp.issubdtype(x.dtype, jnp.floating))
-        )
+        is_tie = _ties(x, lax.expand_dims(extreme, axes))
         return extreme, *((is_tie * each).sum(axes) for each in rest)
+
+
+def _ties(x: Array, extreme: Array) -> Array:
+    """A state with no ties is taken for the start, but neither a NaN nor a bitwise `or` equals an entry."""
+    return (x == extreme) | (x != x) | (not jnp.issubdtype(x.dtype, jnp.floating))
 
 
 def _slope_type(dtype: DType) -> DType:
@@ -110,7 +121,7 @@ def _slope_type(dtype: DType) -> DType:
 @jax.custom_jvp
 def _slope(x: Array) -> Array:
     """Zeros with the derivative of `x`. Unlike `x - stop_gradient(x)`, it holds for infinities."""
-    return jnp.zeros_like(x)
+    return jnp.where(x == x, 0, 0).astype(x.dtype)  # made from `x`, so that it is tiled as `x` is
 
 
 _slope.defjvp(lambda primals, tangents: (_slope(*primals), tangents[0]))
@@ -152,7 +163,7 @@ def whole_step(op: Op) -> Step:
 
 def extreme_step(op: Op, port: int, cut: Cut) -> Step | None:
     """A maximum, minimum, `any` or `all` along the rows."""
-    if op.traits.merge not in ("and", "max", "min", "or") or not op.name.startswith("reduce_") or port:
+    if op.name not in _PAIRWISE or port:
         return None
     if cut.axis not in op.params["axes"] or op.avals[0].dtype.kind == "c":
         return None

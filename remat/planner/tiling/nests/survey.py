@@ -21,7 +21,7 @@ from remat.planner.tiling.nests.streaming import streamed_step
 from remat.planner.trace.normalise import inner_musts
 
 # A value that several loops read is stored up to this many times the limit, and made again beyond that.
-_STORED = 16
+_STORED = 4
 # Unless that takes more than this many matmuls in a row. Other ops count for less.
 _DEEPEST_REMAKE, _OPS_PER_MATMUL = 8, 16
 _LEAST_GROWTH = 8
@@ -47,6 +47,7 @@ class Survey:
         self.hidden = functools.cache(self._hidden)
         self.step = functools.cache(self._step)
         self._prover = Prover(graph)
+        self._axis_types = next((op.mesh.axis_types for op in reversed(graph.ops) if not op.mesh.empty), ())
 
     def size(self, value: Value) -> int:
         return self.graph.size_bytes(value) // shard_count(self.splits[value])
@@ -77,7 +78,7 @@ class Survey:
         """How `op` runs in a loop that has this cut of its `port`, or all of it."""
         if op.has_side_effects or inner_musts(op) or any(value in self._fixed for value in op.ports):
             return None
-        if op.mesh != self.graph.ops[-1].mesh:
+        if op.mesh.axis_types not in ((), self._axis_types):  # as within `auto_axes`
             return None
         if cut is None:
             return whole_step(op)

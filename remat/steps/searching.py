@@ -18,7 +18,6 @@ from dataclasses import replace
 from functools import cached_property
 
 from remat.display.progress import Show
-from remat.graph.ir import aval_bytes
 from remat.planner.planning import Planner
 from remat.planner.solver.steps import Layout
 from remat.steps.state import largest_value_bytes
@@ -171,7 +170,8 @@ class StepSearch:
         largest = largest_value_bytes(step.graph, differentiated=False)
         is_allowed = all(loss.options.tile for loss in step.losses.values())
         # An optimizer's values are about as large as its arguments, so tiles would gain little.
-        return largest if is_allowed and largest > 2 * max(map(aval_bytes, step.structs), default=0) else 0
+        argument_bytes = max(map(step.graph.size_bytes, step.graph.inputs), default=0)
+        return largest if is_allowed and largest > 2 * argument_bytes else 0
 
 
 def _power_of_two(most: float) -> int:

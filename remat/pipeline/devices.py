@@ -100,6 +100,8 @@ def _ranks(kind: str, stages: int, meshes: int) -> int:
 
 @functools.lru_cache(maxsize=1024)
 def processes_of(mesh: Mesh) -> tuple[int, ...]:
+    if jax.process_count() == 1:  # Compile-only devices are numbered by host too, but one process plans all.
+        return (0,)
     return tuple(sorted({device.process_index for device in mesh.devices.flat}))
 
 

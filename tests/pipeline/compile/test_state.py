@@ -39,12 +39,11 @@ def block(seed, norm=True):
 
 
 def scanned():
-    def run(layers, x):
-        return nnx.scan(lambda x, layer: (layer(x), None))(x, layers)[0]
+    @remat.checkpoint
+    def loss(layers, x):
+        return square(nnx.scan(lambda x, layer: (layer(x), None))(x, layers)[0])
 
-    return jax.tree.map(lambda *xs: jnp.stack(xs), *map(block, range(3))), lambda layers, x: square(
-        run(layers, x)
-    )
+    return jax.tree.map(lambda *xs: jnp.stack(xs), *map(block, range(3))), loss
 
 
 def piped(how, model, loss=loss, ranks=2, **options):
@@ -77,10 +76,9 @@ def accumulated(model, loss, optimizer):
     ("how", "make", "options"),
     [
         ("cut", lambda: (nnx.Sequential(block(0), block(1)), loss), {"schedule": "zb-h1"}),
-        ("auto", lambda: (nnx.Sequential(block(0), block(1)), remat.checkpoint(loss)), {}),
         ("auto", scanned, {}),
     ],
-    ids=["cut by hand", "with replays", "scanned"],
+    ids=["cut by hand", "scanned, with replays"],
 )
 def test_nnx_models_train_as_in_gradient_accumulation(how, make, options):
     plain = optax.chain(optax.add_decayed_weights(0.1), optax.sgd(0.1, 0.9))

@@ -11,6 +11,7 @@ can be tried. The folders follow the data, and each imports only those before it
     options    Block, Groups    ->  Chain        segments, each with its ways to trade bytes for time
     emit       Steps            ->  a function   ordinary JAX, and rows that explain it
     verify     that function    ->  Measurement  by compiling its gradient
+    search     a budget         ->  a Layout     the cheapest that is measured to fit
     storage    all of that     <->  a file
 
 The modules beside them put those to use, in the same way:

@@ -14,12 +14,12 @@ from remat._errors import BudgetError
 from remat._units import FLOOR, Share
 from remat.display.progress import progress
 from remat.planner.explaining import explained, refusal
+from remat.planner.search.levels import HOPELESS, Found, Level, Levels
 from remat.planner.solver.steps import Layout
 from remat.planner.solver.sweeps import solutions
 from remat.planner.storage.records import Options, Record
 from remat.planner.trace.identity import Identity
 from remat.planner.verify.hints import proved
-from remat.planner.verify.levels import HOPELESS, Found, Level, Levels
 from remat.planner.verify.measuring import GradientStep
 from remat.planner.verify.setting import Setting
 from remat.targets.measuring import Measurement

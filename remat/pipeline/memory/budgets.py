@@ -31,7 +31,7 @@ from remat.pipeline.devices import is_local
 from remat.pipeline.memory.accounts import Footprint, PipelinePlan, most_held, peak_bytes
 from remat.pipeline.memory.options import StageOptions
 from remat.pipeline.memory.residents import Residents
-from remat.planner.verify.search import Proposals, Search
+from remat.planner.search.budgets import Proposals, Search
 from remat.targets.breakdowns import breakdown
 from remat.targets.buffers import HeldArray, Role, compiled_arrays
 from remat.targets.measuring import Measurement, device_bytes

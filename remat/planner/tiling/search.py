@@ -23,7 +23,7 @@ from remat.planner.tiling.ways import LoopOps, find_ways, has_custom_vjp
 _NO_BOUNDARY = "The values around it are about as large, so a loop over tiles would save little."
 _INTERLEAVED = "Its ops are interleaved with side effects, or with those of another tiled part."
 _TWO_MESHES = "A loop round it would begin and end on different meshes, as at the edge of auto_axes."
-_RANDOM = "Random bits are made whole, so that they are the same as without tiling."
+_RANDOM = "It is made of random bits, which only nests of loops draw a tile at a time."
 _PASSIVE = "It is made from integers or constants alone, and no tiled part can make it piece by piece."
 _VIEW = "It is an argument of the function, rearranged or cast."
 _RECOMPUTED_VJP = "A function with a custom_vjp rule is tiled only in a part that ends in the loss."

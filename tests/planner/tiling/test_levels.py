@@ -11,11 +11,11 @@ from jax.sharding import AxisType
 
 import remat
 from remat.planner.options.chains import ChainBuilder
+from remat.planner.search.proposals import lowest
 from remat.planner.solver.steps import Layout, spans_of
 from remat.planner.trace.program import Program
 from remat.planner.verify.hints import proved
 from remat.planner.verify.measuring import GradientStep
-from remat.planner.verify.proposals import lowest
 from remat.targets.chips import hardware_of
 from tests.helpers import assert_trees_close, compiled_gradient, temp_bytes
 from tests.planner.tiling.harness import compiled, normal

@@ -6,12 +6,12 @@ The loops are plain scans, which the planner then plans like any other. With the
                                       for columns of k:    the maximum of each row
                                       for columns of k:    the sum of each row, and its product with v
 
-`survey` sizes the values, `directions` picks an axis, `passes` puts each op in the loops that need it,
-`loops` emits those, and `nesting` does it all again within each tile.
+`tiles` knows what each op does on one tile, `choosing` picks the axes and puts each op in the loops that need
+it, `loops` emits those, and `nesting` does it all again within each tile.
 """
 
+from remat.planner.tiling.nests.choosing.survey import Surroundings
 from remat.planner.tiling.nests.nesting import Nesting, nested
 from remat.planner.tiling.nests.notes import TiledLine, why_whole
-from remat.planner.tiling.nests.survey import Surroundings
 
 __all__ = ["Nesting", "Surroundings", "TiledLine", "nested", "why_whole"]

@@ -22,10 +22,10 @@ from remat.graph.axes import Cut, Tile
 from remat.graph.ir import Env, Value
 from remat.graph.partitions import Partition
 from remat.planner.tiling.loop import wide_type
-from remat.planner.tiling.nests.passes import Pass
-from remat.planner.tiling.nests.shards import Shards, placed
-from remat.planner.tiling.nests.steps import Latest, Reduction
-from remat.planner.tiling.nests.survey import Survey
+from remat.planner.tiling.nests.choosing.passes import Pass
+from remat.planner.tiling.nests.choosing.survey import Survey
+from remat.planner.tiling.nests.tiles.shards import Shards, placed
+from remat.planner.tiling.nests.tiles.steps import Fold, Last
 
 # Calls a function of arrays, given which have derivatives and how each is sharded, with loops of its own.
 Refine: TypeAlias = Callable[
@@ -59,9 +59,9 @@ class Traversal:
         return {value: state for value, state in states.items() if isinstance(state, Cut)}
 
     @functools.cached_property
-    def _reductions(self) -> dict[Value, Reduction]:
+    def _folds(self) -> dict[Value, Fold]:
         steps = ((value, step) for value, step in self.loop.results.items() if value not in self._cuts)
-        return {value: step.reduction if dict(step.makes())[value] else Latest() for value, step in steps}
+        return {value: step.fold if dict(step.makes())[value] else Last() for value, step in steps}
 
     def at_once(self, env: Env) -> Env:
         tile = Tile(self.loop.rows.start, self.size)
@@ -91,16 +91,14 @@ class Traversal:
                     part = self._take(env[value], cut, tile)
                     parts.append(_borrowing(part, lenders[number]) if number in lenders else part)
             results, carries = self._on_tile(tile, parts, carries)
-            states = {
-                value: each.add(states[value], results[value]) for value, each in self._reductions.items()
-            }
+            states = {value: each.add(states[value], results[value]) for value, each in self._folds.items()}
             return (states, carries), {value: results[value] for value in self._cuts}
 
         rows, starts = self.loop.rows, self._starts
         repeated = np.arange(rows.start, rows.stop, self.size, dtype=np.int32) - starts
         (states, _), parts = lax.scan(
             jax.checkpoint(trip, prevent_cse=False),
-            ({v: each.start(avals[v]) for v, each in self._reductions.items()}, self._first_carries(env)),
+            ({v: each.start(avals[v]) for v, each in self._folds.items()}, self._first_carries(env)),
             (starts, repeated if repeated.any() else None, stacks),
             reverse=bool(self.loop.reverse),
         )
@@ -129,7 +127,7 @@ class Traversal:
         starts = shards.stacked(jnp.asarray(self._starts))
         with shards.entered():
             results = jax.vmap(shard)(starts, {n: x for n, x in enumerate(operands) if is_mapped[n]})
-        states = {value: each.merge(results[value]) for value, each in self._reductions.items()}
+        states = {value: each.merge(results[value]) for value, each in self._folds.items()}
         return {
             v: placed(x, avals[v].sharding) for v, x in (self._joined(results) | self._finish(states)).items()
         }
@@ -185,7 +183,7 @@ class Traversal:
 
     def _finish(self, states: Env) -> Env:
         avals = self.survey.graph.avals
-        return {value: each.finish(states[value], avals[value]) for value, each in self._reductions.items()}
+        return {value: each.finish(states[value], avals[value]) for value, each in self._folds.items()}
 
     def _take(self, whole: Array, cut: Cut | None, tile: Tile) -> Array:
         return cut.take(whole, tile) if cut and len(cut.rows(np.shape(whole))) > tile.size else whole

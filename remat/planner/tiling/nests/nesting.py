@@ -19,12 +19,12 @@ from remat.graph.replays import edited_graph, loops_keeping_jvp_rules
 from remat.graph.sources import origin
 from remat.graph.toolkit import REBUILDABLE, Builder, Replacement, bodies_of, links, pruned, with_bodies
 from remat.planner.tiling.nests import respelling
+from remat.planner.tiling.nests.choosing.passes import Pass, arranged
+from remat.planner.tiling.nests.choosing.sizes import tile_size
+from remat.planner.tiling.nests.choosing.survey import Surroundings, Survey
 from remat.planner.tiling.nests.loops import Traversal
 from remat.planner.tiling.nests.notes import Notes
-from remat.planner.tiling.nests.passes import Pass, arranged
-from remat.planner.tiling.nests.sizes import tile_size
-from remat.planner.tiling.nests.skipping import skipping
-from remat.planner.tiling.nests.survey import Surroundings, Survey
+from remat.planner.tiling.nests.tiles.skipping import skipping
 from remat.planner.trace.normalise import inner_musts, opened
 
 _DEEPEST = 5  # loops, each of which replays what it holds

@@ -13,9 +13,9 @@ from remat.graph.digests import type_text
 from remat.graph.ir import Graph, Op, Value
 from remat.graph.partitions import op_shards
 from remat.graph.primitives import Kind
-from remat.planner.tiling.nests.passes import Pass
-from remat.planner.tiling.nests.sizes import avoided_bytes
-from remat.planner.tiling.nests.survey import Survey
+from remat.planner.tiling.nests.choosing.passes import Pass
+from remat.planner.tiling.nests.choosing.sizes import avoided_bytes
+from remat.planner.tiling.nests.choosing.survey import Survey
 from remat.planner.tiling.ways import describe
 
 

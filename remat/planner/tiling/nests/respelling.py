@@ -18,7 +18,7 @@ from remat.compat.bodies import body_of, scan_arity
 from remat.compat.jaxprs import open_jaxpr
 from remat.graph.ir import Graph, Op, Value, flatten, run
 from remat.graph.toolkit import Replacement, bodies_of, free_values, makers, pruned, rewritten
-from remat.planner.tiling.nests.survey import Survey
+from remat.planner.tiling.nests.choosing.survey import Survey
 
 _MOST_SUNK_OPS = 64
 _OPENED = {("_softmax", 1), ("_softmax", 2), ("_logsumexp_impl", 1)}  # with their numbers of operands

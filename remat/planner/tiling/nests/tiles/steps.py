@@ -31,7 +31,7 @@ _PAIRWISE = {
 }
 
 
-class Reduction:
+class Fold:
     """A sum in at least float32. A *state* stands for some of the tiles."""
 
     def start(self, aval: Aval) -> PyTree:
@@ -48,7 +48,7 @@ class Reduction:
         return lax.convert_element_type(state, aval.dtype)
 
 
-class Latest(Reduction):
+class Last(Fold):
     """A result that is the same for every tile, or a carry that each tile hands to the next."""
 
     def start(self, aval: Aval) -> PyTree:
@@ -66,7 +66,7 @@ class Latest(Reduction):
 
 
 @dataclass(frozen=True)
-class Extreme(Reduction):
+class Extreme(Fold):
     """JAX shares an extreme's derivative equally among its ties.
 
     So a state is the extreme, the number of its ties, and a zero that has the sum of their derivatives.
@@ -129,11 +129,11 @@ _slope.defjvp(lambda primals, tangents: (_slope(*primals), tangents[0]))
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """`reduction` joins what `split` calls sums. `carries` are the operands that its results replace."""
+    """`fold` joins what `split` calls sums. `carries` are the operands that its results replace."""
 
     op: Op
     split: Split
-    reduction: Reduction = field(default_factory=Reduction)
+    fold: Fold = field(default_factory=Fold)
     carries: range = range(0)
 
     @property

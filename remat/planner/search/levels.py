@@ -13,11 +13,11 @@ from dataclasses import dataclass
 
 from remat.planner.options.chains import ChainBuilder
 from remat.planner.options.tiled import TiledBlock
+from remat.planner.search.budgets import Proposals, Search, Trial
+from remat.planner.search.proposals import chain_search, lowest, proposals_of
 from remat.planner.solver.chain import Chain, Solution
 from remat.planner.solver.steps import Layout
 from remat.planner.verify.measuring import GradientStep
-from remat.planner.verify.proposals import chain_search, lowest, proposals_of
-from remat.planner.verify.search import Proposals, Search, Trial
 from remat.targets.measuring import Measurement
 
 HOPELESS = 2  # times the budget, for the least that the model gives

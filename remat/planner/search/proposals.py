@@ -9,11 +9,11 @@ from collections.abc import Callable
 from remat.graph.toolkit import REBUILDABLE
 from remat.planner.options.cuts import segment_bounds, stands_alone
 from remat.planner.options.tiled import TiledBlock
+from remat.planner.search.budgets import Proposals, Search
 from remat.planner.solver.chain import Chain, Solution, Solver
 from remat.planner.solver.steps import Choice, Nest, Span, Steps, spans_of
 from remat.planner.trace.normalise import inner_musts
 from remat.planner.verify.hints import is_sound
-from remat.planner.verify.search import Proposals, Search
 from remat.targets.measuring import Measurement
 
 _NEGLIGIBLE = 0.004  # of the forward pass

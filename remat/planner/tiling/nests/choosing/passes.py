@@ -17,9 +17,9 @@ from dataclasses import dataclass, field
 
 from remat.graph.axes import Cut
 from remat.graph.ir import Op, Value
-from remat.planner.tiling.nests.directions import best_step, outlook
-from remat.planner.tiling.nests.steps import Step
-from remat.planner.tiling.nests.survey import Survey
+from remat.planner.tiling.nests.choosing.directions import best_step, outlook
+from remat.planner.tiling.nests.choosing.survey import Survey
+from remat.planner.tiling.nests.tiles.steps import Step
 
 
 @dataclass(eq=False)

@@ -6,10 +6,10 @@ import math
 
 from remat.graph.axes import Cut
 from remat.graph.ir import Value
-from remat.planner.tiling.nests.passes import Pass
-from remat.planner.tiling.nests.skipping import masks_in
-from remat.planner.tiling.nests.steps import Step
-from remat.planner.tiling.nests.survey import Survey
+from remat.planner.tiling.nests.choosing.passes import Pass
+from remat.planner.tiling.nests.choosing.survey import Survey
+from remat.planner.tiling.nests.tiles.skipping import masks_in
+from remat.planner.tiling.nests.tiles.steps import Step
 
 _LEAST_SQUARE_TILES = 8
 

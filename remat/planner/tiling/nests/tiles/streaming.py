@@ -19,11 +19,11 @@ from remat.graph.axes import Cut, Split, Tile
 from remat.graph.ir import Graph, Op, Value
 from remat.graph.primitives.axis_maps import SUMMED
 from remat.planner.tiling.loop import wide_type
-from remat.planner.tiling.nests.steps import Reduction, Step
+from remat.planner.tiling.nests.tiles.steps import Fold, Step
 
 
 @dataclass(frozen=True)
-class Rescaled(Reduction):
+class Rescaled(Fold):
     """A state is the maximum and the sum of each row, which have this `shape`, and the product."""
 
     shape: Shape

@@ -91,6 +91,7 @@ def _compactly(ops: Sequence[Op], env: Env, mask: Mask | None = None) -> Env:
         if shapes == op.shapes[: len(shapes)] or op.name in (
             "transpose",
             "squeeze",
+            "stop_gradient",
             "reduce_max",
             "reduce_min",
         ):

@@ -15,9 +15,9 @@ from remat.graph.derivatives import varied_values
 from remat.graph.ir import Graph, Op, Value, aval_bytes
 from remat.graph.partitions import Partition, op_shards, shard_count, splits
 from remat.graph.primitives import Kind
-from remat.planner.tiling.nests.shards import in_one_shard
-from remat.planner.tiling.nests.steps import Step, extreme_step, time_step, whole_step
-from remat.planner.tiling.nests.streaming import streamed_step
+from remat.planner.tiling.nests.tiles.shards import in_one_shard
+from remat.planner.tiling.nests.tiles.steps import Step, extreme_step, time_step, whole_step
+from remat.planner.tiling.nests.tiles.streaming import streamed_step
 from remat.planner.trace.normalise import inner_musts
 
 # A value that several loops read is stored up to this many times the limit, and made again beyond that.

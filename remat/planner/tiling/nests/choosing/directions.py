@@ -14,9 +14,9 @@ from typing import NamedTuple
 from remat.graph.axes import Cut
 from remat.graph.ir import Op, Value
 from remat.graph.primitives import Kind
-from remat.planner.tiling.nests.steps import Step
-from remat.planner.tiling.nests.streaming import Rescaled
-from remat.planner.tiling.nests.survey import Survey
+from remat.planner.tiling.nests.choosing.survey import Survey
+from remat.planner.tiling.nests.tiles.steps import Step
+from remat.planner.tiling.nests.tiles.streaming import Rescaled
 
 _HORIZON = 256  # ops
 
@@ -71,7 +71,7 @@ def outlook(survey: Survey, last: Step, rows: range) -> Outlook:
     passes = sum(_is_reduced(survey, value, avoided) for value in shared if value not in last.op.outputs)
     moved = 3 * min(wanted, len(rows)) * sum(map(size, shared)) + 4 * passes * avoided
     # Rescaling costs time too, and the loop cannot go on to what reads the product.
-    moved *= 1 + isinstance(last.reduction, Rescaled)
+    moved *= 1 + isinstance(last.fold, Rescaled)
     is_sharded = any(map(any, (survey.splits[value] for value in last.op.ports)))
     return Outlook(whole, is_sharded and not survey.sharding(last), wanted > len(rows), moved, avoided)
 

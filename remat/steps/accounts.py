@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -177,11 +178,13 @@ def _expenses(step: WholeStep, remedies: Remedies) -> Iterator[Expense]:
 
 def _argument_sizes(step: WholeStep, compiled: jax.stages.Compiled | None) -> list[int]:
     """The compiler places the arguments that have no sharding, and drops those that are never read."""
-    if compiled is None:
+    shardings = None
+    if compiled is not None:
+        with contextlib.suppress(ValueError):  # JAX cannot list them if the function closes over a `Ref`.
+            shardings = cast(Any, compiled.in_tree).flatten_up_to(compiled.input_shardings)
+    if shardings is None:
         return list(map(device_bytes, step.structs))
-    placed = zip(
-        step.structs, cast(Any, compiled.in_tree).flatten_up_to(compiled.input_shardings), strict=True
-    )
+    placed = zip(step.structs, shardings, strict=True)
     return [0 if sharding is None else device_bytes(as_asked(x, sharding)) for x, sharding in placed]
 
 

@@ -16,6 +16,7 @@ from types import MethodType
 from typing import Any, overload
 
 import jax
+from jax.extend.backend import register_backend_cache
 
 from remat._types import Function, PyTree
 from remat._units import Size, parse_size
@@ -103,6 +104,8 @@ class Fitted:
         self._plain: Any = jax.jit(fun, **options)  # which also checks the options
         self._static = StaticArguments.of(fun, options.get("static_argnums"), options.get("static_argnames"))
         self._slot = functools.lru_cache(_MOST_SIGNATURES)(lambda *signature: list[_Fit]())
+        # After `jax.clear_caches()` the function is traced again, and may be another than was measured.
+        register_backend_cache(self._slot, "remat.fit")
         self._hints, self._streak, self._lock = Hints(request.folder), Streak(), threading.RLock()
 
     def __call__(self, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
@@ -149,7 +152,8 @@ class Fitted:
         """The largest multiple `n` for which a call with the arguments `make_args(n)` fits.
 
         Nothing runs, so let `make_args` give `ShapeDtypeStruct`s for whatever grows. The next multiple is
-        refused. Sizes that do not divide well can tile badly, so a `multiple_of` of 8 or more is safest.
+        refused, or one at most 1% larger. Sizes that do not divide well can tile badly, so a `multiple_of` of
+        8 or more is safest.
 
         Raises:
             BudgetError: If not even `multiple_of` fits.

@@ -16,6 +16,7 @@ import jax
 from jax.sharding import Mesh, NamedSharding
 
 from remat._types import Array, Function, PyTree
+from remat.compat.dispatch import is_top_level
 from remat.compat.jaxprs import all_eqns, aval_of
 from remat.compat.traces import is_in_host_memory
 from remat.compat.versions import FATAL_ELEMENTS_ON_CPU
@@ -39,7 +40,7 @@ from remat.steps.shardings import (
 )
 from remat.steps.state import read_early, successors
 from remat.steps.streaming import streamed
-from remat.targets.measuring import device_bytes, measure
+from remat.targets.measuring import Measurement, device_bytes, measure
 from remat.targets.target import Target
 from remat.trees.calls import parameters_of
 
@@ -133,6 +134,7 @@ class WholeStep:
         self._first = self._built(Remedies(), lambda: Enclosure(self._losses), self._arriving_on_host)
         self._built_for: dict[Remedies, Built] = {} if self._arriving_on_host else {Remedies(): self._first}
         self._measured: dict[Remedies, tuple[Holdings, jax.stages.Compiled | None]] = {}
+        self._estimates: dict[Remedies, int] = {}
 
     @cached_property
     def graph(self) -> Graph:
@@ -203,6 +205,13 @@ class WholeStep:
             self._measured[remedies] = self._measure(remedies)
         return self._measured[remedies][0]
 
+    def estimated_bytes(self, remedies: Remedies) -> int:
+        """What its holdings may come to, from its trace alone."""
+        if remedies not in self._estimates:
+            temp_bytes = estimated_temp_bytes(self.built(remedies).traced.jaxpr, self.splits)
+            self._estimates[remedies] = self.estimated_holdings(remedies.on_host).total_bytes + temp_bytes
+        return self._estimates[remedies]
+
     def is_measured(self, remedies: Remedies) -> bool:
         return remedies in self._measured
 
@@ -249,11 +258,23 @@ class WholeStep:
         traced = self.built(remedies).traced
         if self.target.is_cpu and _would_crash_cpu(traced):
             temp, refusal = estimated_temp_bytes(traced.jaxpr, self.splits), _CRASH
-        elif (found := measure(traced, self.structs, self.target, to_run=True)).compiled is None:
+        elif (found := self._measured_alone(traced)).compiled is None:
             temp, refusal = found.temp_bytes, found.refusal
         else:
             return _holdings_of(found.compiled), found.compiled
         return replace(self.estimated_holdings(remedies.on_host), temp_bytes=temp, refusal=refusal), None
+
+    def _measured_alone(self, traced: jax.stages.Traced) -> Measurement:
+        try:
+            return measure(traced, self.structs, self.target, to_run=True)
+        except (AssertionError, ValueError) as error:  # JAX only asserts that a collective's axis is bound.
+            if is_top_level():
+                raise
+            raise ValueError(
+                f"remat.fit({self.name}) cannot be compiled apart from the transformation round it, so its "
+                "memory cannot be measured. A collective over an outer axis, or a checkify.check, does that. "
+                "Put fit outermost, as in remat.fit(jax.shard_map(step, ...))."
+            ) from error
 
     def _built(
         self, remedies: Remedies, enclosure: Callable[[], Enclosure], fetch: Sequence[int] = ()

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import remat
-from remat.steps.sizes import largest_fitting
+from remat.steps.sizes import edge
 from remat.testing import assert_compiles, assert_fits
 from tests.steps.models import WS, X, assert_close, loss, total_bytes
 
@@ -67,6 +67,33 @@ def test_under_other_transformations_and_without_jit():
     assert fitted.eval_shape(x).shape == (3,)
     with jax.disable_jit():
         assert_close(fitted(x), 3 * x**2)
+
+
+def test_a_function_that_needs_the_transformation_round_it_is_refused():
+    fitted = remat.fit(lambda x: jax.lax.psum(x, "rows"), memory="1MiB")
+    with pytest.raises(ValueError, match="Put fit outermost"):
+        jax.vmap(fitted, axis_name="rows")(np.ones(3))
+
+
+def test_a_closed_over_ref_is_written_once_and_the_bytes_add_up():
+    count = jax.new_ref(np.zeros(4, "f"))
+    fitted = remat.fit(lambda x: jax.ref.addupdate(count, ..., x), memory="1MiB")
+    plan = fitted.plan_for(np.ones(4, "f"))
+    fitted(np.ones(4, "f"))
+    assert sum(plan.bytes_by_purpose.values()) == plan.total_bytes
+    np.testing.assert_array_equal(count[...], 1)
+
+
+@pytest.mark.slow
+def test_a_closure_that_has_grown_is_measured_again_once_jax_forgets_it():
+    sizes = [8]
+    fitted = remat.fit(lambda x: jnp.full(sizes[-1], x), memory="1KiB")
+    for _ in range(12):
+        fitted(1.0)
+    sizes.append(1000)
+    jax.clear_caches()
+    with pytest.raises(remat.BudgetError):
+        fitted(1.0)
 
 
 def test_as_a_decorator_on_a_method_and_pickled():
@@ -145,9 +172,17 @@ def test_the_largest_size_in_a_few_compilations():
 def test_the_search_for_a_size_ends_on_the_edge(size_of):
     for limit in (1, 1000, 123_456):
         asked = []
-        n = largest_fitting(
+        n, beyond = edge(
             lambda n, asked=asked: asked.append(n) or size_of(min(n, 1000) if size_of is np.exp2 else n),
             limit,
         )
-        assert (size_of(n) if n else 0) <= limit < size_of(n + 1)
+        assert (size_of(n) if n else 0) <= limit < size_of(beyond)
+        assert n < beyond <= max(n + 1, 1.01 * n)
         assert len(asked) <= 30
+
+
+def test_the_search_for_a_size_does_not_chase_noise():
+    for limit in range(100_000, 1_000_000, 7919):
+        asked = []
+        edge(lambda n, asked=asked: asked.append(n) or 5000 + n * (200 + hash((n, 1)) % 5), limit)
+        assert len(asked) <= 9

@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import optax
 import pytest
 from jax import lax
 
@@ -63,6 +64,30 @@ def test_second_derivatives_in_a_mapped_loop():
         return jax.vmap(lambda ws, xs: lax.scan(descend, ws, xs)[0], (0, None))
 
     check(around, [np.stack([w, -w]) for w in WS[:2]], X.reshape(2, -1, 8))
+
+
+def test_per_example_gradients_of_a_marked_loss():
+    def around(mark):
+        def clipped(ws, x):
+            grads = jax.vmap(jax.grad(mark(loss)), (None, 0))(ws, x)
+            return optax.per_example_global_norm_clip(grads, 0.5)[0]
+
+        return clipped
+
+    with assert_compiles(at_most=4):
+        check(around, WS[:1], X, share=0.3)
+
+
+def test_the_largest_batch_in_a_few_compilations():
+    def shapes(rows):
+        return WS[:1], jax.ShapeDtypeStruct((rows, 8), "float32")
+
+    fitted = remat.fit(jax.grad(remat.auto(loss)), memory="600KiB")
+    with assert_compiles(at_most=7):
+        rows = fitted.largest(shapes, multiple_of=2048)
+    assert total_bytes(fitted, *shapes(rows)) <= 600 * 1024
+    with pytest.raises(remat.BudgetError):
+        fitted.plan_for(*shapes(rows + 2048))
 
 
 @pytest.mark.parametrize("inside", ["jit", "shard_map", "shard_map with pmean"])

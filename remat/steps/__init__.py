@@ -11,6 +11,7 @@ Each module imports only those before it:
     searching    from a limit to the remedies that meet it
     sizes        the largest size that fits
     modules      calls that `jax.jit` would not take, as flat ones that it does
+    shortcuts    finding what served an earlier call, quickly
     fitting      `fit`, and the cache of its calls
 """
 

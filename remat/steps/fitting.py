@@ -27,16 +27,15 @@ from remat.placement.signature import Arguments, Leaves, StaticArguments, Streak
 from remat.planner.enclosing import is_enclosed, without_plans
 from remat.steps.accounts import StepPlan, refusal
 from remat.steps.hints import Hints
-from remat.steps.modules import Flattened, lifted, needs_lifting
+from remat.steps.modules import Flattened, as_lifted, is_function_of, lifted, needs_lifting
 from remat.steps.searching import StepSearch
 from remat.steps.shardings import type_of
+from remat.steps.shortcuts import MOST_SIGNATURES, Shortcuts
 from remat.steps.sizes import largest_count
 from remat.steps.whole import Limits, Remedies, WholeStep
 from remat.targets.target import parse_device
 from remat.trees.callables import is_importable
 from remat.trees.calls import Call
-
-_MOST_SIGNATURES = 256
 
 
 @dataclass(frozen=True)
@@ -103,10 +102,11 @@ class Fitted:
         self._fun, self._request, options = fun, request, request.jit_options
         self._plain: Any = jax.jit(fun, **options)  # which also checks the options
         self._static = StaticArguments.of(fun, options.get("static_argnums"), options.get("static_argnames"))
-        self._slot = functools.lru_cache(_MOST_SIGNATURES)(lambda *signature: list[_Fit]())
+        self._slot = functools.lru_cache(MOST_SIGNATURES)(lambda *signature: list[_Fit]())
         # After `jax.clear_caches()` the function is traced again, and may be another than was measured.
         register_backend_cache(self._slot, "remat.fit")
         self._hints, self._streak, self._lock = Hints(request.folder), Streak(), threading.RLock()
+        self._shortcuts: Shortcuts[_Fit] | None = Shortcuts(self._static)
 
     def __call__(self, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
         runs = runs_executables()
@@ -119,13 +119,22 @@ class Fitted:
                 f"device={name!r} is only compiled for, so nothing can run on it. Use .plan_for, .largest or "
                 ".lower, or leave device= out."
             )
-        found, call = self._found((args, kwargs))
-        if call is None or found.flattened is None:
+        shortcut = self._shortcuts.find((args, kwargs)) if runs and self._shortcuts else None
+        found, call = (shortcut.slot[0], None) if shortcut and shortcut.slot else self._found((args, kwargs))
+        if found.flattened is None:
             result = found(args, kwargs)
+        elif call is None:
+            assert shortcut is not None
+            result = found.flattened.result(found(as_lifted(shortcut.leaves), {}))
         else:
             call.outcome = found.flattened.outcome
             result = call.finish(found(call.arrays, {}))
-        self._streak.note(found.built.jitted if runs and call is None and not found.moves else None)
+        if shortcut and (call is None or is_function_of(self._fun, call, shortcut.leaves)):
+            shortcut.slot[:] = [found]
+        elif shortcut:  # Looking for one would only add to the time of such calls.
+            self._shortcuts = None
+        is_direct = runs and found.flattened is None and not found.moves
+        self._streak.note(found.built.jitted if is_direct else None)
         return result
 
     def trace(self, /, *args: PyTree, **kwargs: PyTree) -> jax.stages.Traced:
@@ -191,6 +200,7 @@ class Fitted:
             self._slot.cache_clear()
             self._plain.clear_cache()
             self._hints, self._streak = Hints(self._request.folder), Streak()
+            self._shortcuts = Shortcuts(self._static)
 
     def _unplanned(self, args: tuple[PyTree, ...], kwargs: dict[str, PyTree]) -> PyTree:
         """Inside another `fit`, that one plans the losses. With no jit there is no program to measure."""

@@ -24,6 +24,7 @@ from remat.steps.whole import named
 from remat.trees import nnx
 from remat.trees.callables import as_tree
 from remat.trees.calls import Call, Outcome, lift
+from remat.trees.containers import reordered
 from remat.trees.marks import is_array
 from remat.trees.partition import array_paths, partition
 
@@ -33,12 +34,34 @@ _OF_ARGUMENTS = ("static_argnums", "static_argnames", "donate_argnums", "donate_
 
 def needs_lifting(fun: Function, dynamic: Arguments) -> bool:
     """Whether the call has an NNX object, or a leaf that cannot be traced or is a module's setting."""
-    if nnx.is_imported() and any(map(nnx.is_object, jax.tree.leaves(as_tree(fun), nnx.is_object_or_frozen))):
+    if _holds_objects(fun):
         return True
     nodes = jax.tree.leaves(dynamic, _is_module)
     settings = (leaf for node in filter(_is_module, nodes) for leaf in jax.tree.leaves(node))
     others = (node for node in nodes if not (is_array(node) or _is_module(node) or _is_traceable(node)))
     return any(map(nnx.is_object, nodes)) or not all(map(is_array, settings)) or any(True for _ in others)
+
+
+def traced_leaves(dynamic: Arguments) -> list[bool]:
+    """For each leaf of a call with no NNX object, whether it is traced."""
+    return [
+        is_array(leaf) or (not _is_module(node) and _is_traceable(leaf))
+        for node in jax.tree.leaves(dynamic, _is_module)
+        for leaf in jax.tree.leaves(node)
+    ]
+
+
+def as_lifted(leaves: Sequence[PyTree]) -> list[Array]:
+    """Traced leaves, as a lifted call has them."""
+    return [jnp.asarray(x) if isinstance(x, _NUMBERS) else x for x in leaves]
+
+
+def is_function_of(fun: Function, call: Call, leaves: Sequence[PyTree]) -> bool:
+    """Whether a finished call has no state, and no arrays but these traced leaves."""
+    has_state = _holds_objects(fun) or call.mutates_state or call.places_in_objects()
+    if has_state or len(leaves) != len(call.arrays):
+        return False
+    return all(x is y or isinstance(x, _NUMBERS) for x, y in zip(leaves, call.arrays, strict=True))
 
 
 def lifted(fun: Function, static: StaticArguments, arguments: Arguments) -> Call:
@@ -62,6 +85,10 @@ class Flattened:
     options: Mapping[str, Any]
     paths: tuple[Sequence[str], Sequence[str]]
     outcome: Outcome
+
+    def result(self, outputs: Sequence[Array]) -> PyTree:
+        """That of a call with no state."""
+        return reordered(self.outcome.result.fill(outputs), self.outcome.orders)
 
     @classmethod
     def of(
@@ -126,6 +153,12 @@ def _each_array(option: PyTree, tree: PyTree) -> list[PyTree]:
 def _on_device(array: Array) -> PyTree:
     struct = struct_of(array)
     return struct if struct.is_ref else jax.typeof(struct).update(memory_space=jax.memory.Space.Device)
+
+
+def _holds_objects(fun: Function) -> bool:
+    """Whether it is an NNX object, a method of one, or closes over one."""
+    nodes = jax.tree.leaves(as_tree(fun), nnx.is_object_or_frozen) if nnx.is_imported() else []
+    return any(map(nnx.is_object, nodes))
 
 
 def _is_module(node: PyTree) -> bool:

@@ -68,3 +68,31 @@ def test_equinox_modules_with_functions_and_shardings():
     again = fitted(*got, X)
     with assert_compiles(at_most=0):
         fitted(*again, X)
+
+
+def test_repeated_calls_follow_a_modules_settings_arrays_and_numbers():
+    class Scale(eqx.Module):
+        w: jax.Array
+        by: float
+        act: object
+
+    def scaled(module, x):
+        return {"y": module.act(module.w * x) / module.by, "module": module}
+
+    fitted, w = remat.fit(scaled, memory="1MiB"), jnp.arange(1.0, 3.0)
+    modules = [Scale(w, by, act) for by in (2.0, 0.0, -0.0, jnp.asarray(4.0)) for act in (jnp.sin, jnp.cos)]
+    for x in (0.5, 0.25, np.float32(3), 2.0):
+        for module in modules:
+            module = eqx.tree_at(lambda m: m.w, module, w * x)
+            got, want = fitted(module, x), scaled(module, x)
+            assert list(got) == ["y", "module"]
+            assert eqx.tree_equal(got["module"], module)
+            np.testing.assert_allclose(got["y"], want["y"], rtol=1e-5)
+
+
+def test_a_fitted_nnx_module_with_no_variables_follows_its_mode():
+    dropout, x = nnx.Dropout(0.5), jnp.ones(16)
+    fitted = remat.fit(lambda x, key: dropout(x, rngs=key), memory="1MiB")
+    assert not fitted(x, jax.random.key(0)).all()
+    dropout.eval()
+    assert fitted(x, jax.random.key(0)).all()

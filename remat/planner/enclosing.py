@@ -24,6 +24,7 @@ from jax.custom_derivatives import SymbolicZero
 from remat._types import Array, Function, PyTree
 from remat.graph.ir import remat_plan_mark
 from remat.graph.microbatches import is_for_proof
+from remat.graph.partitions import shard_count
 from remat.planner.solver.steps import Layout
 from remat.planner.storage.records import Options, Record
 from remat.planner.trace.identity import Identity
@@ -34,7 +35,6 @@ from remat.planner.verify.hints import proved
 from remat.planner.verify.measuring import GradientStep
 from remat.planner.verify.setting import Setting
 from remat.regions.dissolving import is_dissolved
-from remat.targets.measuring import device_bytes
 from remat.trees.calls import lift
 
 # None outside a `fit`, an `Enclosure` inside one, and `_UNPLANNED` where the losses are plain functions.
@@ -51,7 +51,10 @@ class MarkedLoss:
 
     @property
     def gradient_bytes(self) -> int:
-        return sum(device_bytes(self.step.structs[index]) for index in self.step.varied)
+        """From the splits, since jax 0.10 cannot give the shard of a value inside a `shard_map`."""
+        pairs = zip(self.step.structs, self.step.splits, strict=True)
+        sizes: list[int] = [x.size * x.dtype.itemsize // shard_count(split) for x, split in pairs]
+        return sum(sizes[index] for index in self.step.varied)
 
     @property
     def made_bytes(self) -> int:

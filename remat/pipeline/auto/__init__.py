@@ -6,6 +6,8 @@ balancing     which of those points give even stages
 recomputing   what a stage between two of them would recompute, under a limit on its memory
 partitioning  the cuts, and the stage that owns each parameter
 split         the loss, traced and cut for one set of shapes, in the form that the executor runs
+calls         a call's arguments to that form, and the stages' results back
+choosing      even cuts, or under a limit on memory, those that make the step faster
 summary       what `plan_for` prints
 """
 

@@ -20,7 +20,7 @@ from remat.pipeline.auto.split import CutLoss, LossSignature, make_split
 from remat.pipeline.batches import count_rows, microbatch_sizes, row_unit
 from remat.pipeline.compile.calling import key_for, needs_key
 from remat.pipeline.compile.microbatches.reductions import Reduction
-from remat.pipeline.compile.state import WithState, write_variables
+from remat.pipeline.compile.state import WithState, as_state, write_variables
 from remat.pipeline.devices import moved, put, type_on
 from remat.pipeline.runtime.executor import Executor, StageArguments, StepResult, gather
 from remat.pipeline.runtime.gradients import added
@@ -129,7 +129,7 @@ def new_state(
     if state is None:
         return None
     returned = gather(returned) if several() else moved(returned, meshes[-1])
-    return partition(state)[1].fill(layout.leaves(returned, concatenated))
+    return partition(as_state(state))[1].fill(layout.leaves(returned, concatenated))
 
 
 def at_owners(split: CutLoss, found: Sequence[dict[int, Array]], meshes: Sequence[Mesh]) -> list[list[Array]]:

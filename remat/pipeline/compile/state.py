@@ -18,13 +18,16 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 import jax
+import jax.numpy as jnp
 from jax import ShapeDtypeStruct, lax
 from jax.sharding import Mesh
 
 from remat._types import Array, Function, PyTree
+from remat.graph.ir import flatten
+from remat.pipeline.compile.forwarding import forwarded
 from remat.pipeline.devices import put, type_on
 from remat.trees import nnx
-from remat.trees.calls import lift
+from remat.trees.calls import Call, lift
 from remat.trees.containers import map_leaves
 from remat.trees.marks import frozen, is_array, is_frozen, is_key, thaw, unmarked
 from remat.trees.partition import Static, array_paths, partition
@@ -43,7 +46,7 @@ class WithState:
 
     @classmethod
     def of(cls, params: PyTree, state: PyTree) -> PyTree:
-        return params if state is None else cls(params, frozen(state))
+        return params if state is None else cls(params, frozen(as_state(state)))
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[str, PyTree]], Hashable]:
         return [("", self.params), ("<state>", self.state)], None
@@ -53,13 +56,18 @@ class WithState:
         return cls(*children)
 
 
+def as_state(tree: PyTree) -> PyTree:
+    """`tree` with arrays in place of its Python numbers, which may then change, as under `jax.jit`."""
+    return map_leaves(lambda _, x: jnp.asarray(x) if type(x) in (int, float, complex) else x, tree, is_frozen)
+
+
 def without_state(tree: PyTree) -> PyTree:
     return tree.params if isinstance(tree, WithState) else tree
 
 
 def variables_frozen(tree: PyTree) -> PyTree:
     """`tree` with its NNX state frozen, so that it gets no gradient and no update moves it."""
-    return _map_state(frozen, tree)
+    return _map_state(lambda variable: frozen(as_state(variable)), tree)
 
 
 def variables_thawed(tree: PyTree) -> PyTree:
@@ -104,16 +112,26 @@ class StateWatcher:
                 f"but it returned {jax.tree.structure(result)}."
             )
         self._note(positions, result[1])
+        if partition(result[1])[1] != partition(thaw(params.state))[1]:
+            raise TypeError(
+                "The function changes a part of its state that is no array or number, such as a flag or a "
+                "string. Only arrays can come out of a compiled step, so make it one."
+            )
         return result[0]
 
     def call(self, fun: Function, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
         call = lift(fun, args, kwargs)
         outputs = call.pure(*call.arrays)
-        for holder in call.changed:
+        untouched = _untouched(call)
+        changed = [holder for holder in call.changed if id(holder) not in untouched]
+        for holder in changed:
             if id(holder) not in self._seen:
                 self._seen[id(holder)] = self._positions_of(holder)
+        before = [(holder, holder.get_raw_value()) for holder in call.changed if id(holder) in untouched]
         result = call.finish(outputs)
-        for holder in call.changed:
+        for holder, value in before:
+            holder.set_raw_value(value)
+        for holder in changed:
             self._note(self._seen[id(holder)], holder)
         return result
 
@@ -138,6 +156,22 @@ class StateWatcher:
                 "State must keep its shapes and dtypes, so create it with those that it will have."
             )
         self.changes = dict(sorted((self.changes | dict(zip(positions, new, strict=True))).items()))
+
+
+def _untouched(call: Call) -> set[int]:
+    """The ids of the variables that a traced call gave new arrays with their old values."""
+    # State may be written back as it was at no harm, so only a parameter is worth another trace.
+    if not any(nnx.is_variable(holder) and not nnx.is_state(holder) for holder in call.changed):
+        return set()
+    sources = forwarded(flatten(jax.make_jaxpr(call.pure)(*call.arrays)))[call.result_count :]
+    assert call.outcome is not None
+    contents, _ = call.outcome.state.fill([-1 if at is None else at for at in sources], marks=False)
+    places = call.places_in_objects()
+    return {
+        id(holder)
+        for holder, place, new in zip(call.changed, call.outcome.nnx_places, contents, strict=False)
+        if nnx.is_variable(holder) and jax.tree.leaves(new) == places[place]
+    }
 
 
 def as_report(changes: StateChanges) -> StateChanges:

@@ -15,6 +15,7 @@ from __future__ import annotations
 import itertools
 import json
 import os
+import re
 import shutil
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -26,7 +27,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from remat._types import PyTree
+from remat._types import Function, PyTree
 from remat.pipeline import hosts
 from remat.pipeline.devices import replicated, without_mesh
 from remat.pipeline.runtime.updates.mpmd import Origin, TreeView
@@ -38,6 +39,10 @@ CheckpointPath: TypeAlias = str | os.PathLike[str]
 _Box: TypeAlias = tuple[tuple[int, int], ...]
 
 _INDEX, _VERSION = "index.json", 1
+
+
+class _Number(np.ndarray):
+    """A Python number, as an array."""
 
 
 class _Shard(NamedTuple):
@@ -160,7 +165,9 @@ def _checked_index(path: CheckpointPath, expected: Mapping[str, dict[str, Any]])
         ours, theirs = (
             f"{x[name]['dtype']}{x[name]['shape']}" if name in x else "nothing" for x in (expected, index)
         )
-        if ours != theirs:
+        if ours != theirs and not (
+            name in expected and name in index and _is_same_number(expected[name], index[name])
+        ):
             raise ValueError(
                 f"like{name} is {ours}, but {path} has {theirs} there. Give a tree like the one that was "
                 "saved. Only auto_pipeline can restore for other stages."
@@ -168,12 +175,20 @@ def _checked_index(path: CheckpointPath, expected: Mapping[str, dict[str, Any]])
     return index
 
 
+def _is_same_number(*entries: Mapping[str, Any]) -> bool:
+    """Whether one is a number and the other a scalar of its kind: a step may turn `0` into an array."""
+    kinds = {re.sub(r"^(b(?=float)|u)|\d+$", "", entry["dtype"]) for entry in entries}
+    return len(kinds) == 1 and not any(e["shape"] for e in entries) and any(e.get("weak") for e in entries)
+
+
 def _is_number(leaf: PyTree) -> bool:
     return isinstance(leaf, int | float) and not isinstance(leaf, np.generic)
 
 
 def _numbers_as_arrays(tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda leaf: np.array(leaf) if _is_number(leaf) else leaf, tree, is_leaf=is_frozen)
+    return jax.tree.map(
+        lambda leaf: np.array(leaf).view(_Number) if _is_number(leaf) else leaf, tree, is_leaf=is_frozen
+    )
 
 
 def _arrays(tree: PyTree, view: TreeView) -> list[tuple[PyTree, Origin]]:
@@ -182,7 +197,9 @@ def _arrays(tree: PyTree, view: TreeView) -> list[tuple[PyTree, Origin]]:
 
 
 def _described(array: PyTree, origin: Origin) -> dict[str, Any]:
-    return {"dtype": str(array.dtype), "shape": list(origin.shape)}
+    """A Python number is weakly typed, as is an array that JAX made of one."""
+    is_weak = isinstance(array, _Number) or getattr(array, "weak_type", False)
+    return {"dtype": str(array.dtype), "shape": list(origin.shape), "weak": is_weak}
 
 
 def _plain(array: PyTree) -> PyTree:
@@ -254,4 +271,18 @@ def _rebuilt(
         )
     else:
         array = jnp.asarray(assembled(shards[0]))
+    if entry.get("weak") and getattr(
+        like, "weak_type", False
+    ):  # Or it would widen the bfloat16 that it meets.
+        return _typed_as(like, array) if shards else like
     return jax.random.wrap_key_data(array, dtype=like.dtype) if is_key(like) else array
+
+
+@jax.jit
+def _typed_as(like: jax.Array, array: jax.Array) -> jax.Array:
+    """`array` with the weak type of `like`, which only `full_like` passes on."""
+    fill: Function = jax.lax.full_like
+    for _ in array.shape:
+        fill = jax.vmap(fill)
+    typed: jax.Array = fill(like, array)
+    return typed

@@ -270,3 +270,35 @@ def test_changes_that_cannot_be_kept_are_named():
     with pytest.raises(ValueError, match="runs 0F1 before 0F0"):
         run(call, schedule=remat.Schedule.parse("0F1 0F0 0B0 0B1"))
     assert outside.layers[-1].rngs.count[...] == 0
+
+
+def test_nnx_transforms_may_hand_parameters_back_unchanged():
+    def stacked(layers, x):
+        step = nnx.remat(lambda x, layer: jnp.tanh(layer(x)))
+        return nnx.scan(step, in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)(x, layers)
+
+    model = nnx.vmap(lambda key: nnx.Linear(WIDTH, WIDTH, rngs=nnx.Rngs(key)))(
+        jax.random.split(jax.random.key(0))
+    )
+    pipe = remat.auto_pipeline(lambda m, x: square(stacked(m, x)), devices=jax.devices()[:2], microbatches=2)
+    expected = nnx.jit(nnx.value_and_grad(lambda m: square(stacked(m, X))))(model)
+    result = pipe.gather(pipe.value_and_grad(pipe.place(model, X), X))
+    assert_trees_close(jax.tree.leaves(result), jax.tree.leaves(expected))
+
+
+@pytest.mark.parametrize("how", ["auto", "by hand"])
+def test_python_numbers_in_the_state_change_and_flags_may_not(how):
+    def step(change):
+        def stage(w, x, state):
+            return (w * x).mean() * state["n"], change(state)
+
+        state = {"n": 1, "on": True}
+        if how == "auto":
+            pipe = remat.auto_pipeline(stage, devices=jax.devices()[:1], microbatches=2)
+            return pipe.value_and_grad(pipe.place(jnp.ones(()), X, state=state), X, state=state)[0][1]
+        pipe = remat.Pipeline([stage], lambda y, _: y, microbatches=2)
+        return pipe.value_and_grad([jnp.ones(())], X, state=[state])[0][1][0]
+
+    assert step(lambda state: state | {"n": state["n"] + 1}) == {"n": 2, "on": True}
+    with pytest.raises(TypeError, match="no array or number"):
+        step(lambda state: state | {"on": False})

@@ -1,5 +1,8 @@
 import re
 import runpy
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import jax
@@ -35,15 +38,26 @@ def test_a_stack_and_its_moments_restore_for_other_cuts(tmp_path):
     assert type(restored["step"]) is int
 
 
-def test_the_example_resumes_with_the_losses_of_an_unbroken_run(tmp_path, capsys):
-    def losses(stages):
-        example["main"]([str(tmp_path), f"--stages={stages}", "--layers=2", "--steps=5", "--save-every=3"])
-        return [float(loss) for loss in re.findall(r"loss (\S+)", capsys.readouterr().out)]
+def test_the_example_killed_and_resumed_gives_the_losses_of_an_unbroken_run(tmp_path, capsys):
+    def losses(output):
+        return {int(step): float(loss) for step, loss in re.findall(r"step (\d+): loss (\S+)", output)}
 
-    example = runpy.run_path(str(Path(__file__).parents[3] / "examples" / "resume_training.py"))
-    unbroken, resumed = losses(stages=2), losses(stages=1)
-    assert len(unbroken) == 5
-    assert resumed == pytest.approx(unbroken[3:], rel=1e-4)
+    def run(folder, stages, steps):
+        main([str(tmp_path / folder), f"--stages={stages}", "--layers=2", f"--steps={steps}"])
+        return losses(capsys.readouterr().out)
+
+    script = str(Path(__file__).parents[3] / "examples" / "resume_training.py")
+    main = runpy.run_path(script)["main"]
+    command = [sys.executable, script, tmp_path / "killed", "--layers=2", "--save-every=2"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as child:
+        try:  # It starts its second save right after this line.
+            next(line for line in child.stdout if line.startswith("step 4:"))
+        finally:
+            child.kill()
+    assert child.returncode == -signal.SIGKILL
+    saved = int(max((tmp_path / "killed").glob("step-*")).name.removeprefix("step-"))
+    unbroken, resumed = run("unbroken", 2, saved + 3), run("killed", 1, saved + 3)
+    assert resumed == pytest.approx({step: unbroken[step] for step in range(saved + 1, saved + 4)}, rel=1e-4)
 
 
 def test_sharded_frozen_and_odd_arrays_restore_onto_other_devices(tmp_path):
@@ -90,3 +104,14 @@ def test_nothing_is_overwritten_or_half_written_and_a_mismatch_is_named(tmp_path
         pipe.restore(path, params[:1])
     with pytest.raises(ValueError, match="is a URL"):
         pipe.save("file://" + str(tmp_path / "other"), params)
+
+
+def test_numbers_and_weak_types_come_back_as_a_step_would_use_them(tmp_path):
+    pipe = remat.Pipeline([layer], squared_error, microbatches=1)
+    pipe.save(tmp_path / "run", (pipe.place([jnp.full(2, 0.5)]), jnp.float32(0.25), 0.125))
+    like = pipe.place([jnp.full(2, 0.0)]), float("inf"), jnp.float32(0)
+    (gain,), best, rate = pipe.restore(tmp_path / "run", like)
+    assert (gain * jnp.ones(2, jnp.bfloat16)).dtype == jnp.bfloat16
+    assert (gain.tolist(), best, rate) == ([0.5, 0.5], 0.25, 0.125)
+    with pytest.raises(ValueError, match="is int64"):
+        pipe.restore(tmp_path / "run", (like[0], 0, 0.0))

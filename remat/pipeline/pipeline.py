@@ -58,6 +58,8 @@ class Pipeline:
         budget: The most that any device may hold in activations and working memory.
         memory: Instead, the most that it may hold in all, with its weights, their gradients, the batch, and
             the state of the latest `optimizer`.
+        offload: Whether, to meet either, what the weight half of a split backward pass reads may wait in host
+            memory. It needs GPUs or TPUs.
         reduction: "weighted" if `loss_fn` returns a pair `(sum, weight)`, of which the step's loss is the
             total sum over the total weight. "mean" and "sum" are checked against the loss, and with
             `exact=False` say how the microbatches' losses are combined.
@@ -87,6 +89,7 @@ class Pipeline:
         devices: Devices | None = None,
         budget: Size | None = None,
         memory: Size | None = None,
+        offload: bool = False,
         reduction: str | None = None,
         has_aux: bool = False,
         exact: bool = True,
@@ -104,7 +107,7 @@ class Pipeline:
             functools.partial(divide, functions, loss),
             schedule,
             self.meshes,
-            Limit.of(budget, memory),
+            Limit.of(budget, memory, offload),
             chooses_count=is_auto(microbatches),
         )
 

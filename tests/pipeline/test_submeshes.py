@@ -95,3 +95,21 @@ def test_a_dualpipe_pair_is_one_program_with_the_work_and_the_collectives_of_bot
     assert min(pipe.plan_for(params, *batch()).peak_bytes) > max(
         joint.measurement.temp_bytes for joint in ran
     )
+
+
+@pytest.mark.slow
+def test_under_a_budget_pairs_are_joined_only_if_they_fit(monkeypatch):
+    def pairs_run(budget):
+        mesh = Mesh(np.reshape(jax.devices()[:2], (1, 2)), ("stage", "model"))
+        options = {"microbatches": 2, "schedule": "dualpipe-v", "devices": mesh, "budget": budget}
+        pipe, arguments = Pipeline([mlp] * 2, squared_error, **options), (PARAMS, *batch(64))
+        ran.clear()
+        assert_matches_whole_batch(pipe, squared_error, *arguments)
+        return len(ran), max(pipe.plan_for(pipe.place(PARAMS), *batch(64)).peak_bytes)
+
+    ran, run = [], JointProgram.__call__
+    monkeypatch.setattr(JointProgram, "__call__", lambda self, calls: ran.append(self) or run(self, calls))
+    pairs, peak = pairs_run("1MiB")
+    fewer, lower = pairs_run(peak - 1)
+    assert (pairs, fewer) == (2, 0)
+    assert lower < peak

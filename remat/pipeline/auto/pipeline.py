@@ -43,6 +43,7 @@ def auto_pipeline(
     chunks: int | None = None,
     budget: Size | None = None,
     memory: Size | None = None,
+    offload: bool = False,
     reduction: str | None = None,
     has_aux: bool = False,
     exact: bool = True,
@@ -81,7 +82,7 @@ def auto_pipeline(
     elif chunks is not None:
         raise ValueError("chunks goes with the name of a schedule. A Schedule already has its stages.")
     schedule, meshes = arrange(getattr(schedule, "stages", 0), schedule, microbatches, devices)
-    names, limit = [""] * schedule.stages, Limit.of(budget, memory)
+    names, limit = [""] * schedule.stages, Limit.of(budget, memory, offload)
     return AutoPipeline(loss, Executor(names, divide, schedule, meshes, limit, chooses_count=chooses_count))
 
 

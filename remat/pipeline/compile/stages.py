@@ -264,9 +264,11 @@ class CompiledStage:
         summed = {source: value for source, value in backward.gradients.items() if source in self.trained}
         sends = [(v, self.types[source]) for source, v in backward.gradients.items() if source not in summed]
         needed = self.passes.backward["W"].program.inputs if kind == "I" else ()
-        return MeshProgram(
-            replace(backward.program, outputs=needed), self.job.mesh, self.types, sends, summed
-        )
+        shared = {*self.passes.fixed, *self.prepare.writes}
+        parks = [value for value in needed if value not in shared] if self.span == "offload" else []
+        reads = dict.fromkeys((*backward.program.inputs, *(value for value in parks if value in self.types)))
+        program = replace(backward.program, inputs=tuple(reads), outputs=needed)
+        return MeshProgram(program, self.job.mesh, self.types, sends, summed, parks)
 
     @functools.cached_property
     def calls_back(self) -> bool:

@@ -112,8 +112,11 @@ class CompiledStep:
             f"{way_out} more microbatches or stages. {refusals[index]}"
         ).rstrip()
 
-    def join_pairs(self) -> None:
-        """Compile each of DualPipeV's pairs as one program, if there can be collectives to overlap."""
+    def join_pairs(self, fits: Callable[[], bool] = lambda: True) -> None:
+        """Compile each of DualPipeV's pairs as one program, if there can be collectives to overlap.
+
+        They come apart again unless the step then `fits`.
+        """
         layout, stages = self.layout, list(itertools.chain(*self.variants))
         if not self.signature.trains or any(mesh.size == 1 for mesh in layout.meshes):
             return
@@ -128,8 +131,12 @@ class CompiledStep:
             for turn in turns
             if len(turn) > 1
         }
-        if not hosts.maximum([any(each.measurement.refusal for each in joints.values())])[0]:
-            self.turns, self.joints, self.order = turns, joints, list(itertools.chain(*turns))
+        if hosts.maximum([any(each.measurement.refusal for each in joints.values())])[0]:
+            return
+        apart = self.turns, self.joints, self.order
+        self.turns, self.joints, self.order = turns, joints, list(itertools.chain(*turns))
+        if not fits():
+            self.turns, self.joints, self.order = apart
 
     def simulated(self) -> Simulation:
         """The step, with time in proportion to FLOPs. Every process must make this call."""

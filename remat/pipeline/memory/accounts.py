@@ -22,7 +22,7 @@ from remat._types import PyTree
 from remat._units import show_bytes, show_flops
 from remat.display.tables import Column, Displayed, Table
 from remat.graph.ir import Value
-from remat.pipeline.compile.executables import JointProgram
+from remat.pipeline.compile.executables import JointProgram, is_parked
 from remat.pipeline.compile.stages import CompiledStage
 from remat.pipeline.schedules import Action
 from remat.pipeline.schedules.pairs import Turn
@@ -47,20 +47,21 @@ class Footprint:
 
     @classmethod
     def of(cls, stage: CompiledStage) -> Footprint:
-        def size(values: Iterable[Value]) -> int:
-            return bytes_per_device([stage.types[value] for value in values])
+        def size(values: Iterable[Value], kind: str = "F") -> int:
+            shapes = jax.tree.leaves([stage.types[value] for value in values])
+            return bytes_per_device([shape for shape in shapes if kind != "I" or not is_parked(shape)])
 
         shared = {*stage.passes.fixed, *stage.prepare.writes}
         seeds = 0 if stage.job.is_last else bytes_per_device(stage.seed_shapes)
         sent = dict.fromkeys("BI", bytes_per_device(stage.input_gradient_shapes))
         held = {"F": size(stage.passes.kept)}
         if "W" in stage.actions:
-            held["I"] = size(value for value in stage.actions["W"].reads if value not in shared)
+            held["I"] = size((value for value in stage.actions["W"].reads if value not in shared), "I")
         return cls(
             prepared=size(stage.prepare.writes),
             received=Counter(F=bytes_per_device(stage.job.x.shapes), B=seeds, I=seeds),
             working={
-                k: e.measurement.temp_bytes + size(e.writes) + sent.get(k, 0)
+                k: e.measurement.temp_bytes + size(e.writes, k) + sent.get(k, 0)
                 for k, e in stage.actions.items()
             },
             held=Counter(held),
@@ -126,8 +127,8 @@ class PipelinePlan(Displayed):
         microbatches_held: The most that the stage holds at once.
         kept_bytes: What it keeps of each, per device.
         extra_flops: What the budget makes it recompute for each.
-        spans: How it gets from one half of a split backward pass to the other: "keep", "recompute" or
-            "early". Empty if it has no such pass.
+        spans: How it gets from one half of a split backward pass to the other: "keep", "offload",
+            "recompute" or "early". Empty if it has no such pass.
         peak_bytes: The most that its device holds, other stages there included. This is what a budget bounds.
         peak_is_estimate: Whether a program there does not fit the device, so that it could not be measured.
         optimizer_bytes: The state there of the pipeline's latest optimizer, if it has one.
@@ -178,7 +179,11 @@ class PipelinePlan(Displayed):
         return f"The peak is activations and working memory. The total adds parameters, {rest}."
 
     def _span_notes(self) -> list[str]:
-        texts = {"recompute": "The weight half repeats the input half", "early": "The input half does both"}
+        texts = {
+            "offload": "What the weight half reads waits on the host",
+            "recompute": "The weight half repeats the input half",
+            "early": "The input half does both",
+        }
         stages = {span: [str(index) for index, own in enumerate(self.spans) if own == span] for span in texts}
         return [
             f"{texts[span]}, to save memory, in stage {', '.join(own)}."

@@ -39,28 +39,38 @@ from remat.targets.measuring import Measurement, device_bytes
 # The size of the optimizer's state on each device of a mesh. None if there is no optimizer.
 OptimizerBytes: TypeAlias = Counter[Mesh] | None
 # A process that does not plan a stage sees the first that can apply.
-_SPANS = ("", "keep", "recompute", "early")
+_SPANS = ("", "keep", "offload", "recompute", "early")
 
 
 @dataclass(frozen=True)
 class Limit:
-    """A `budget=`, or if it `is_total`, a `memory=`."""
+    """A `budget=`, or if it `is_total`, a `memory=`. With `offload`, host memory may help to meet it."""
 
     size: int | Share
     is_total: bool = False
+    offload: bool = False
 
     @classmethod
-    def of(cls, budget: Size | None, memory: Size | None) -> Limit | None:
-        if memory is None:
-            return None if budget is None else cls(parse_budget(budget))
-        if budget is not None:
+    def of(cls, budget: Size | None, memory: Size | None, offload: bool) -> Limit | None:
+        if budget is not None and memory is not None:
             raise ValueError(
                 "Give budget=, for the activations, or memory=, for all that a device holds. Not both."
             )
-        return cls(parse_size(memory, what="memory"), is_total=True)
+        if memory is not None:
+            return cls(parse_size(memory, what="memory"), True, offload)
+        if budget is None and offload:
+            raise ValueError("offload=True is a way to meet a limit, so give budget= or memory= too.")
+        return None if budget is None else cls(parse_budget(budget), False, offload)
 
     def needed_by(self, plan: PipelinePlan) -> int:
         return max(plan.total_bytes if self.is_total else plan.peak_bytes)
+
+
+def join_pairs_within(step: CompiledStep, limit: Limit, optimizer: OptimizerBytes) -> None:
+    """A pair works on two microbatches at once, so it is joined only if the limit leaves room for that."""
+    size = limit.size
+    assert isinstance(size, int)
+    step.join_pairs(lambda: limit.needed_by(plan_of(step, optimizer)) <= size)
 
 
 def fit(step: CompiledStep, asked: Limit, optimizer: OptimizerBytes) -> Limit:
@@ -73,7 +83,9 @@ def fit(step: CompiledStep, asked: Limit, optimizer: OptimizerBytes) -> Limit:
     meshes = step.layout.meshes
     # Processes that do not run a mesh of several devices still plan it, to learn its shardings.
     residents = _residents(step, optimizer) if asked.is_total else dict.fromkeys(meshes, Residents())
-    devices = {m: _Device(step, m, own) for m, own in residents.items() if is_local(m) or m.size > 1}
+    devices = {
+        m: _Device(step, m, own, asked.offload) for m, own in residents.items() if is_local(m) or m.size > 1
+    }
 
     def within(limit: int) -> tuple[dict[CompiledStage, CompiledStage], list[Measurement]]:
         chosen = hosts.agreed(lambda: {mesh: device.choose(limit) for mesh, device in devices.items()})
@@ -208,10 +220,10 @@ class _DevicePlan:
 class _Device:
     """The stages that share a mesh, and so share the budget."""
 
-    def __init__(self, step: CompiledStep, mesh: Mesh, residents: Residents) -> None:
+    def __init__(self, step: CompiledStep, mesh: Mesh, residents: Residents, offload: bool = False) -> None:
         self._step, self._mesh, self._residents = step, mesh, residents
         stages = [stage for chain in step.variants for stage in chain if stage.job.mesh == mesh]
-        self.stages = [StageOptions(stage, step) for stage in stages]
+        self.stages = [StageOptions(stage, step, offload) for stage in stages]
         self._untouched = (0,) * len(stages)
         self.plain = self._measure(self._untouched)
 

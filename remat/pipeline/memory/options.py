@@ -13,12 +13,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import jax
+from jax.sharding import Mesh
 
 from remat.pipeline.compile.passes import Span
 from remat.pipeline.compile.stages import CompiledStage, Work, blamed
 from remat.pipeline.compile.steps import CompiledStep
 from remat.pipeline.memory.accounts import Footprint, most_held, most_held_bytes
 from remat.planner.stages import StagePlan, stage_plans
+from remat.targets.target import Target
 from remat.trees.marks import is_inexact
 
 
@@ -50,11 +52,23 @@ class StageOption:
         return self.held_bytes + self.working_bytes
 
 
+def host_price(mesh: Mesh) -> int:
+    """The FLOPs that take as long as to move a byte to the host."""
+    target = Target.of([*mesh.devices.flat])
+    if target.hardware.flops_per_host_byte is None:
+        raise ValueError(
+            f"offload=True needs devices with memory apart from the host's, but a stage is on {target.kind}. "
+            "Leave it out, or use GPUs or TPUs."
+        )
+    return target.hardware.flops_per_host_byte
+
+
 class StageOptions:
     """One stage's options by *level*, where 0 is the stage as it is. Each is compiled on first use."""
 
-    def __init__(self, stage: CompiledStage, step: CompiledStep) -> None:
+    def __init__(self, stage: CompiledStage, step: CompiledStep, offload: bool) -> None:
         self.plain, self._step = stage, step
+        self._host_price = host_price(stage.job.mesh) if offload else None
         self._compiled = {0: stage}
 
     @functools.cached_property
@@ -101,7 +115,10 @@ class StageOptions:
             return
         plain, delays = self._footprint, self._delays(plan.extra_flops)
         if self.plain.span == "keep":  # The first half replays all that the second reads, whatever the plan.
-            yield option("keep", plain.held["I"], max(working, plain.working["I"]))
+            most = max(working, plain.working["I"])
+            yield option("keep", plain.held["I"], most)
+            if self._host_price is not None:
+                yield option("offload", 0, most, delays["offload"])
         yield option("recompute", kept + plain.received["I"], working, delays["recompute"])
         yield option("early", 0, working, delays["early"])
 
@@ -114,8 +131,10 @@ class StageOptions:
         schedule, (forward, inputs, weights) = self._step.layout.schedule, self.plain.work
         first = inputs + replayed * any(self.plain.job.x_wanted)
         whole = inputs + replayed + weights
+        copy = self._footprint.held["I"] * (self._host_price or 0)  # It can overlap its own half's work.
         work: dict[Span, Work] = {
             "keep": Work(forward, first, whole - first),
+            "offload": Work(forward, max(first, copy), max(whole - first, copy)),
             "recompute": Work(forward, first, whole),
             "early": Work(forward, whole, 0),
         }

@@ -28,6 +28,7 @@ from remat.pipeline.devices import is_local, keep_freed_memory, moved, put, type
 from remat.pipeline.memory import budgets
 from remat.pipeline.memory.accounts import PipelinePlan
 from remat.pipeline.memory.budgets import Limit
+from remat.pipeline.memory.options import host_price
 from remat.pipeline.runtime.cotangents import Scaler, checked_scale
 from remat.pipeline.runtime.gradients import as_gradients
 from remat.pipeline.runtime.recording import TracePath
@@ -91,6 +92,8 @@ class Executor:
     ) -> None:
         by_stage = tuple(meshes[schedule.rank_of(index)] for index in range(len(names)))
         hosts.agreed(lambda: hosts.check_transfers(by_stage))
+        for mesh in meshes if limit and limit.offload else ():
+            host_price(mesh)  # Raises now, and not only once the limit binds.
         keep_freed_memory(meshes)
         self.limit, self._chooses_count, self._fewest = limit, chooses_count, schedule.microbatches
         self.layout = PipelineSpec(tuple(map(Stage, names)), schedule, by_stage)
@@ -239,10 +242,12 @@ def _compile(
 ) -> tuple[CompiledStep, Limit | None]:
     """The step, and the bytes that it was fitted to."""
     step = hosts.agreed(lambda: CompiledStep(spec, signature, divide), _describe_step)
-    if limit:  # The budget search measures one stage's programs at a time, so they stay apart.
-        return step, budgets.fit(step, limit, optimizer(signature) if optimizer else None)
-    step.join_pairs()
-    return step, None
+    if limit is None:
+        step.join_pairs()
+        return step, None
+    sizes = optimizer(signature) if optimizer else None
+    budgets.join_pairs_within(step, limit := budgets.fit(step, limit, sizes), sizes)
+    return step, limit
 
 
 def _fixed(step: CompiledStep, arguments: StageArguments) -> list[list[Array]]:

@@ -101,6 +101,24 @@ def test_a_budget_chooses_what_a_split_backward_pass_holds(monkeypatch):
 
 
 @pytest.mark.slow
+def test_what_the_weight_half_reads_may_wait_on_the_host(monkeypatch):
+    def pipeline(**options):
+        return Pipeline([mlp] * 2, squared_error, microbatches=4, schedule="zb-h1", **options)
+
+    with pytest.raises(ValueError, match="memory apart from the host's"):
+        pipeline(budget=0.5, offload=True)
+    with pytest.raises(ValueError, match="give budget= or memory="):
+        pipeline(offload=True)
+    for module in ("memory.options", "runtime.executor"):  # JAX has both kinds of memory on CPU too.
+        monkeypatch.setattr(f"remat.pipeline.{module}.host_price", lambda _: 0)
+    params, x, labels = arguments = model(2, 4)
+    pipe = pipeline(budget=0.7, offload=True)
+    assert pipe.plan_for(*arguments).spans == ("keep", "offload")
+    result = pipe.value_and_grad(pipe.place(params), x, labels)
+    assert_trees_close(result, whole_batch([mlp] * 2, squared_error, *arguments))
+
+
+@pytest.mark.slow
 def test_a_budget_that_cannot_fit_names_the_stage_and_one_that_can():
     def pipeline(budget):
         stages = [lambda _, x: x, ScheduleNode(mlp, "head")]

@@ -12,6 +12,7 @@ hold a copy. Here both passes are cut from one graph instead. For `y = tanh(x @ 
 apart, since only `dx` keeps another stage waiting. What they hold meanwhile depends on the `Span`:
 
     "keep"         x and g, and so the operands of every matmul in the stage, whatever is checkpointed
+    "offload"      the same, in host memory
     "recompute"    dy and what the forward pass kept, from which "W" makes g again
     "early"        nothing, since "I" makes dw too
 """
@@ -38,7 +39,7 @@ from remat.pipeline.compile.passes.cutting import SteadyGraph, program
 # Ops that take about one pass over memory, and that the compiler fuses with their neighbours.
 _LIGHT = Kind.FUSIBLE | Kind.REDUCTION
 
-Span: TypeAlias = Literal["keep", "recompute", "early"]
+Span: TypeAlias = Literal["keep", "offload", "recompute", "early"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,7 +93,8 @@ def differentiate(
         span: What the first half leaves for the second.
         prepares: Whether `prepare` may hold values for all microbatches. If not, each pass makes its own.
     """
-    fun = without_fences(fun) if halves and span == "keep" else fun
+    keeps = halves and span in ("keep", "offload")
+    fun = without_fences(fun) if keeps else fun
     forward_jaxpr, backward_jaxpr, floating = _jaxprs(fun, [*fixed, *varying], wanted, seeded)
     graph = flatten(forward_jaxpr)
     inputs, outputs, residuals = graph.inputs, graph.outputs[: len(floating)], graph.outputs[len(floating) :]
@@ -108,7 +110,7 @@ def differentiate(
     whole = _followed_by(replay, pullback, operands)
     gradients = dict(zip(sources, whole.outputs, strict=True))
     backward = {"B": Backward(program(whole, whole.outputs, given=prepared), gradients)}
-    if halves and span == "keep":
+    if keeps:
         opened = _followed_by(replay, flatten(backward_jaxpr, is_call_or_checkpoint), operands)
         backward |= _halves(SteadyGraph(opened, forward.steady), sources, inputs[len(fixed) :], prepared)
     elif halves:

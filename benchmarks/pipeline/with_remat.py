@@ -61,6 +61,11 @@ def simulated(pipe, step):
     return pipe.schedule.simulate(costs("F"), inputs, costs("W")).makespan
 
 
+def ideal_speed_up(schedule):
+    """If forward passes and both halves of backward passes all took as long, and nothing else took time."""
+    return 3 * schedule.stages * schedule.microbatches / schedule.simulate(1, 1, 1).makespan
+
+
 def main():
     rank, port = workload.pinned()
     jax.config.update("jax_cross_host_transfer_socket_address", f"127.0.0.1:{workload.free_port()}")
@@ -74,13 +79,15 @@ def main():
         name: functools.partial(finished, step, blocks, x, y) if rank == 0 else float
         for name, step in {"serial, whole batch": whole_batch, "serial, microbatched": microbatched}.items()
     }
+    ideals = {}
     for kind, stages in STAGES.items():
         options = {"microbatches": workload.MICROBATCHES, "schedule": kind, "devices": jax.devices()}
         pipe = remat.Pipeline([stage] * stages, squared_error, **options)
         params = pipe.place(workload.split(blocks, stages))
         steps[kind] = functools.partial(finished, pipe.value_and_grad, params, x, y)
         steps[f"simulate {kind}"] = functools.partial(simulated, pipe, steps[kind])
-    workload.serve(steps, lambda: multihost_utils.sync_global_devices("step"))
+        ideals[kind] = ideal_speed_up(pipe.schedule)
+    workload.serve(steps, lambda: multihost_utils.sync_global_devices("step"), ideals)
 
 
 if __name__ == "__main__":

@@ -41,11 +41,12 @@ def pinned():
     return rank, port
 
 
-def serve(steps, barrier):
+def serve(steps, barrier, ideals=None):
     """Time the step that each line of input names. A step waits for its results, and returns its loss."""
-    print("reply", json.dumps(list(steps)), flush=True)
+    print("reply", json.dumps({name: (ideals or {}).get(name) for name in steps}), flush=True)
     for line in sys.stdin:
         barrier()
-        start = time.perf_counter()
+        start, busy = time.perf_counter(), time.process_time()
         result = steps[line.strip()]()
-        print("reply", json.dumps([time.perf_counter() - start, result]), flush=True)
+        seconds = [time.perf_counter() - start, time.process_time() - busy]
+        print("reply", json.dumps([*seconds, result]), flush=True)

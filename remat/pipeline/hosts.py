@@ -25,7 +25,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from numpy.typing import ArrayLike, NDArray
 
-from remat._types import Array, PyTree
+from remat._types import Array, DType, PyTree, Shape
 from remat.compat.transfers import ADDRESS_FLAG, CHANNELS_FLAG, serves_every_interface, transfer_address
 from remat.pipeline.devices import processes_of
 from remat.placement.hosts import all_gathered, several
@@ -167,12 +167,19 @@ def describe(arrays: Mapping[str, Array | jax.ShapeDtypeStruct]) -> str:
 
     def text(array: Array | jax.ShapeDtypeStruct) -> str:
         aval = array if isinstance(array, jax.ShapeDtypeStruct) else jax.typeof(array)
-        if not getattr(array, "committed", False):
-            return f"{aval.dtype}{list(aval.shape)}"
-        devices = sorted(device.id for device in array.sharding.device_set)
-        return f"{aval.dtype}{list(aval.shape)} on devices {devices} {array.sharding.shard_shape(aval.shape)}"
+        return _type_text(
+            aval.shape, aval.dtype, array.sharding if getattr(array, "committed", False) else None
+        )
 
     return ", ".join(f"{name} {text(array)}" for name, array in arrays.items())
+
+
+@functools.lru_cache(maxsize=2**12)  # Every step describes every array, before it can start.
+def _type_text(shape: Shape, dtype: DType, sharding: PyTree) -> str:
+    if sharding is None:
+        return f"{dtype}{list(shape)}"
+    devices = sorted(device.id for device in sharding.device_set)
+    return f"{dtype}{list(shape)} on devices {devices} {sharding.shard_shape(shape)}"
 
 
 def _raise_others(summaries: Sequence[str]) -> None:

@@ -11,6 +11,7 @@ transfers, which JAX matches by their order.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 import jax
@@ -177,7 +178,7 @@ class StepRun:
             self._outputs[microbatch] = results or []
         elif to >= 0:
             if results is None:
-                results = [*map(stand_in, stage.result.shapes if is_forward else stage.input_gradient_shapes)]
+                results = [*map(_unsent, stage.result.shapes if is_forward else stage.input_gradient_shapes)]
             receiver = self._step.stages[microbatch][to]
             shapes = receiver.job.x.shapes if is_forward else receiver.seed_shapes
             self._inbox[to, is_forward, microbatch] = self._moved(results, receiver.job.mesh, shapes)
@@ -197,3 +198,11 @@ class StepRun:
 
     def _located(self, error: Exception, action: Action) -> Exception:
         return located(error, self._step.layout.stages[action.stage], action.stage, action.microbatch)
+
+
+_empty = functools.lru_cache(maxsize=1024)(stand_in)
+
+
+def _unsent(shape: ShapeDtypeStruct) -> Array:
+    """What another process sends. With no shard here it holds no memory, so one serves every step."""
+    return stand_in(shape) if is_local(shape.sharding.mesh) else _empty(shape)

@@ -34,7 +34,7 @@ from remat.pipeline.runtime.executor import Executor, StageArguments, StepResult
 from remat.pipeline.runtime.gradients import added_over_ties
 from remat.pipeline.runtime.recording import TracePath
 from remat.pipeline.runtime.updates.mpmd import TreeView
-from remat.pipeline.runtime.updates.optimizer import across_stages, state_bytes
+from remat.pipeline.runtime.updates.optimizer import across_stages, memory_of
 from remat.pipeline.schedules import Schedule
 from remat.trees.partition import array_paths, by_path, partition
 from remat.trees.ties import KeyPath, Ties, hollowed, tied
@@ -138,9 +138,9 @@ class Pipeline:
 
     def optimizer(self, tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
         """The optax transformation `tx`, for parameters on different devices. Frozen ones do not move."""
-        spread, meshes = across_stages(tx, self.meshes), self._executor.layout.meshes
-        self._executor.optimizer = lambda signature: state_bytes(
-            tx, [without_state(each.params.types) for each in signature.inputs], meshes, TreeView()
+        spread, needs = across_stages(tx, self.meshes), memory_of(tx, self._executor.layout.meshes)
+        self._executor.optimizer = lambda signature: needs(
+            [without_state(each.params.types) for each in signature.inputs], TreeView()
         )
         return spread
 

@@ -22,8 +22,9 @@ from remat.pipeline.auto.split import CutLoss, split_of
 from remat.pipeline.compile.state import without_state
 from remat.pipeline.compile.steps import StepSignature
 from remat.pipeline.memory.accounts import bytes_per_device, most_held
+from remat.pipeline.memory.residents import OptimizerMemory
 from remat.pipeline.runtime.executor import Executor
-from remat.pipeline.runtime.updates.optimizer import state_bytes
+from remat.pipeline.runtime.updates.optimizer import memory_of, state_bytes
 from remat.trees.partition import wants_gradient
 
 if TYPE_CHECKING:
@@ -39,10 +40,11 @@ class CutChooser:
 
     def make_room_for(self, tx: optax.GradientTransformation) -> None:
         """From now on, `memory=` counts this optimizer's state."""
+        needs = memory_of(tx, self._meshes)
 
-        def sizes(signature: StepSignature) -> Counter[Mesh]:
+        def sizes(signature: StepSignature) -> OptimizerMemory:
             split = split_of(signature)
-            return self._state_bytes(tx, split.shapes.params, split.layout)
+            return needs(*_placed(split.shapes.params, split.layout))
 
         self._tx, self._executor.optimizer = tx, sizes
 
@@ -73,11 +75,11 @@ class CutChooser:
             return math.inf
         return step.simulated().makespan
 
-    def _moments_of_adam(self, signature: StepSignature) -> Counter[Mesh]:
+    def _moments_of_adam(self, signature: StepSignature) -> OptimizerMemory:
         sizes: Counter[Mesh] = Counter()
         for mesh, inputs in zip(self._meshes, signature.inputs, strict=True):
             sizes[mesh] += _MOMENTS_OF_ADAM * bytes_per_device(inputs.params.shapes)
-        return sizes
+        return OptimizerMemory(sizes)
 
     def _room(self, form: AbstractTree) -> Room | None:
         if (limit := self._executor.limit) is None or not isinstance(limit.size, int):
@@ -97,10 +99,10 @@ class CutChooser:
             return _MOMENTS_OF_ADAM
         uncut = Ownership(form, {}, (0,) * len(form.avals), ())
         trained = list(itertools.compress(form.avals, wants_gradient(form.avals, form.static)))
-        return self._state_bytes(self._tx, form, uncut).total() / (bytes_per_device(trained) or 1)
+        placed, view = _placed(form, uncut)
+        return state_bytes(self._tx, placed, self._meshes, view).total() / (bytes_per_device(trained) or 1)
 
-    def _state_bytes(
-        self, tx: optax.GradientTransformation, form: AbstractTree, layout: Ownership
-    ) -> Counter[Mesh]:
-        placed = layout.of_params.apart(without_state(form.static.fill(form.avals)))
-        return state_bytes(tx, placed, self._meshes, OwnTree(layout.of_params))
+
+def _placed(form: AbstractTree, layout: Ownership) -> tuple[list[PyTree], OwnTree]:
+    """The types of the placed parameters, and how an optimizer sees them."""
+    return layout.of_params.apart(without_state(form.static.fill(form.avals))), OwnTree(layout.of_params)

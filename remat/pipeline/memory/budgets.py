@@ -12,10 +12,8 @@ The planner's budget search then picks from that path, and confirms each pick by
 from __future__ import annotations
 
 import itertools
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeAlias
 
 from jax.sharding import Mesh
 
@@ -30,14 +28,12 @@ from remat.pipeline.compile.steps import CompiledStep
 from remat.pipeline.devices import is_local
 from remat.pipeline.memory.accounts import Footprint, PipelinePlan, most_held, peak_bytes
 from remat.pipeline.memory.options import StageOptions
-from remat.pipeline.memory.residents import Residents
+from remat.pipeline.memory.residents import OptimizerMemory, Residents
 from remat.planner.search.budgets import Proposals, Search
 from remat.targets.breakdowns import breakdown
 from remat.targets.buffers import HeldArray, Role, compiled_arrays
 from remat.targets.measuring import Measurement, device_bytes
 
-# The size of the optimizer's state on each device of a mesh. None if there is no optimizer.
-OptimizerBytes: TypeAlias = Counter[Mesh] | None
 # A process that does not plan a stage sees the first that can apply.
 _SPANS = ("", "keep", "offload", "recompute", "early")
 
@@ -66,14 +62,14 @@ class Limit:
         return max(plan.total_bytes if self.is_total else plan.peak_bytes)
 
 
-def join_pairs_within(step: CompiledStep, limit: Limit, optimizer: OptimizerBytes) -> None:
+def join_pairs_within(step: CompiledStep, limit: Limit, optimizer: OptimizerMemory | None) -> None:
     """A pair works on two microbatches at once, so it is joined only if the limit leaves room for that."""
     size = limit.size
     assert isinstance(size, int)
     step.join_pairs(lambda: limit.needed_by(plan_of(step, optimizer)) <= size)
 
 
-def fit(step: CompiledStep, asked: Limit, optimizer: OptimizerBytes) -> Limit:
+def fit(step: CompiledStep, asked: Limit, optimizer: OptimizerMemory | None) -> Limit:
     """Swap the stages for ones that recompute, until each device was measured to fit. Returns it in bytes."""
     plan, budget = plan_of(step, optimizer), asked.size
     peak, refused = asked.needed_by(plan), any(plan.peak_is_estimate)
@@ -106,12 +102,12 @@ def fit(step: CompiledStep, asked: Limit, optimizer: OptimizerBytes) -> Limit:
     return replace(asked, size=limit)
 
 
-def _residents(step: CompiledStep, optimizer: OptimizerBytes) -> dict[Mesh, Residents]:
+def _residents(step: CompiledStep, optimizer: OptimizerMemory | None) -> dict[Mesh, Residents]:
     meshes = dict.fromkeys(step.layout.meshes)
-    return {m: Residents.on(m, step, None if optimizer is None else optimizer[m]) for m in meshes}
+    return {m: Residents.on(m, step, optimizer) for m in meshes}
 
 
-def plan_of(step: CompiledStep, optimizer: OptimizerBytes) -> PipelinePlan:
+def plan_of(step: CompiledStep, optimizer: OptimizerMemory | None) -> PipelinePlan:
     """The step's memory, as compiled. Every process must make this call."""
     first, meshes = step.stages[0], step.layout.meshes
     local = {mesh: _Device(step, mesh, Residents()).plain for mesh in filter(is_local, set(meshes))}
@@ -124,7 +120,7 @@ def plan_of(step: CompiledStep, optimizer: OptimizerBytes) -> PipelinePlan:
         spans=tuple(_SPANS[code] for code in hosts.maximum([_SPANS.index(_span(stage)) for stage in first])),
         peak_bytes=peaks,
         peak_is_estimate=refused,
-        optimizer_bytes=tuple(optimizer[mesh] if optimizer else 0 for mesh in meshes),
+        optimizer_bytes=tuple(optimizer.state[mesh] if optimizer else 0 for mesh in meshes),
         total_bytes=tuple(residents[mesh].total(peak) for mesh, peak in zip(meshes, peaks, strict=True)),
     )
 

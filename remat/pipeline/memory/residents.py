@@ -9,8 +9,9 @@ the larger of two moments. With float32 weights `w` and Adam:
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from jax import ShapeDtypeStruct
 from jax.sharding import Mesh
@@ -20,6 +21,14 @@ from remat.pipeline.compile.executables import total_type
 from remat.pipeline.compile.steps import CompiledStep
 from remat.pipeline.memory.accounts import bytes_per_device
 from remat.trees.marks import is_inexact
+
+
+@dataclass(frozen=True)
+class OptimizerMemory:
+    """Bytes on each device of each mesh: the state, and the most that an update adds, as compiled."""
+
+    state: Counter[Mesh]
+    update: Counter[Mesh] = field(default_factory=Counter)
 
 
 @dataclass(frozen=True)
@@ -37,6 +46,7 @@ class Residents:
         batch: Sequence[ShapeDtypeStruct] = (),
         *,
         optimizer_bytes: int | None = None,
+        update_bytes: int = 0,
     ) -> Residents:
         """`trained` are among the `weights`. `optimizer_bytes` is None if there is no optimizer."""
         always = bytes_per_device([*weights, *batch]) + (optimizer_bytes or 0)
@@ -45,18 +55,19 @@ class Residents:
         gradients = bytes_per_device([*filter(is_inexact, weights)])
         after = bytes_per_device([total for total, own in zip(sums, trained, strict=True) if total != own])
         if optimizer_bytes is not None:  # The updates, and then the new state or the new weights.
-            after = max(after, gradients + max(optimizer_bytes, bytes_per_device(trained)))
+            after = max(after, gradients + max(optimizer_bytes, bytes_per_device(trained)), update_bytes)
         return cls(always + bytes_per_device(sums), always + gradients + after)
 
     @classmethod
-    def on(cls, mesh: Mesh, step: CompiledStep, optimizer_bytes: int | None) -> Residents:
+    def on(cls, mesh: Mesh, step: CompiledStep, optimizer: OptimizerMemory | None) -> Residents:
         stages = [stage for stage in step.stages[0] if stage.job.mesh == mesh]
         inputs = [stage.job.inputs for stage in stages]
         found = cls.of(
             [shape for each in inputs for shape in (*each.params.shapes, *each.extras.shapes)],
             [stage.types[value] for stage in stages for value in stage.trained],
             [with_whole_rows(shape) for each in inputs for shape in each.batch.shapes],
-            optimizer_bytes=optimizer_bytes,
+            optimizer_bytes=optimizer.state[mesh] if optimizer else None,
+            update_bytes=optimizer.update[mesh] if optimizer else 0,
         )
         return found if step.signature.trains else cls(found.during_bytes)
 

@@ -6,7 +6,6 @@ import functools
 import itertools
 import math
 import re
-from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
@@ -29,6 +28,7 @@ from remat.pipeline.memory import budgets
 from remat.pipeline.memory.accounts import PipelinePlan
 from remat.pipeline.memory.budgets import Limit
 from remat.pipeline.memory.options import host_price
+from remat.pipeline.memory.residents import OptimizerMemory
 from remat.pipeline.runtime.cotangents import Scaler, checked_scale
 from remat.pipeline.runtime.gradients import as_gradients
 from remat.pipeline.runtime.recording import TracePath
@@ -42,7 +42,7 @@ _STEPS_KEPT = 32
 _WORTH_DOUBLING = 0.75  # of the peak before. GPipe holds the whole batch, in however many parts.
 _MOST_DOUBLED = 8  # times the count that the bubble asks for
 
-_Sizer: TypeAlias = Callable[[StepSignature], Counter[Mesh]]
+_Sizer: TypeAlias = Callable[[StepSignature], OptimizerMemory]
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class Executor:
     """Runs stages in the order of `schedule`, each on the mesh of its rank. See `devices.arrange`.
 
     Attributes:
-        optimizer: From a step's signature to the size of the optimizer's state, once there is one.
+        optimizer: From a step's signature to what the optimizer holds, once there is one.
     """
 
     def __init__(

@@ -60,6 +60,22 @@ def test_memory_holds_while_the_optimizer_runs():
 
 
 @pytest.mark.slow
+def test_what_an_optimizer_holds_between_its_rounds_is_counted_and_clipping_adds_none(monkeypatch):
+    def total(tx):
+        spread = pipe.optimizer(tx)
+        state = spread.init(placed)
+        added = peak_bytes(lambda: spread.update(placed, state, placed), monkeypatch)[0]
+        plan = pipe.plan_for(placed, *batch(2, 64))
+        assert 2 * size(placed[0]) + plan.optimizer_bytes[0] + added <= plan.total_bytes[0]
+        return plan.total_bytes[0] / size(placed[0])
+
+    pipe = Pipeline([layer] * 2, squared_error, microbatches=2)
+    placed, clip = pipe.place(layer_params(2, 64)), optax.clip_by_global_norm(1.0)
+    assert total(optax.chain(clip, optax.adamw(0.1))) < 7.1
+    assert total(optax.chain(optax.sgd(0.1, 0.9), optax.add_decayed_weights(0.1), clip)) > 5.9
+
+
+@pytest.mark.slow
 def test_auto_takes_the_fewest_microbatches_with_a_small_bubble_and_no_recomputation():
     def pipeline(schedule="1f1b", **options):
         return Pipeline([mlp] * 2, squared_error, microbatches="auto", schedule=schedule, **options)

@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -30,6 +30,7 @@ from remat.pipeline.compile.passes.cutting import program
 from remat.pipeline.compile.stages import Tree
 from remat.pipeline.devices import is_local, put, stand_in, type_on
 from remat.pipeline.runtime.updates.branches import with_conditionals, with_guards, without_conditionals
+from remat.targets.measuring import device_bytes
 from remat.trees.partition import Static, by_path, partition
 from remat.trees.ties import KeyPath
 
@@ -83,7 +84,8 @@ class MpmdFunction:
         results = self._result.fill(_plain(graph.avals[value]) for value in graph.outputs)
         self._targets = _targets(results, view.owners(arguments.types[0]), default)
         types = dict(zip(graph.inputs, arguments.shapes, strict=True))
-        self._homes = homes = _homes(graph, {v: _auto(shape.sharding.mesh) for v, shape in types.items()})
+        earliest = _homes(graph, {v: _auto(shape.sharding.mesh) for v, shape in types.items()})
+        self._homes = homes = _postponed(graph, earliest)
         last = 1 + max((home.round for home in homes.values()), default=0)
         pairs = zip(graph.outputs, self._targets, strict=True)
         self._outputs = [(v, homes.get(v) or _Home(last, _auto(target.sharding.mesh))) for v, target in pairs]
@@ -105,12 +107,24 @@ class MpmdFunction:
         pairs = zip(self._outputs, self._targets, strict=True)
         return self._result.fill(put(made[output], target.sharding) for output, target in pairs)
 
+    def added_bytes(self, mesh: Mesh) -> int:
+        """The most that a run adds on a device of `mesh`, as compiled. Each round's results last."""
+        here, held, peak = _auto(mesh), 0, 0
+        for home, types, executable in self._executables:
+            if home.mesh == here:
+                held += sum(device_bytes(types[value]) for value in executable.writes)
+                copies = (types[value] for value in executable.reads if self._homes[value].mesh != here)
+                peak = max(peak, held + sum(map(device_bytes, copies)) + executable.measurement.temp_bytes)
+        pairs = zip(self._outputs, self._targets, strict=True)
+        sent = (target for (_, home), target in pairs if home.mesh != here and target.sharding.mesh == mesh)
+        return max(peak, held + sum(map(device_bytes, sent)))
 
-def result_types(fun: Function, default: Mesh, view: TreeView, arguments: Tree) -> list[ShapeDtypeStruct]:
-    """Those of the arrays that an `MpmdFunction` would return, with nothing compiled."""
+
+def result_types(fun: Function, default: Mesh, view: TreeView, arguments: Tree) -> Tree:
+    """What an `MpmdFunction` would return, with nothing compiled."""
     graph, result = _traced(lambda *args: view.call(fun, args), arguments, view)
     results = result.fill(_plain(graph.avals[value]) for value in graph.outputs)
-    return _targets(results, view.owners(arguments.types[0]), default)
+    return Tree(tuple(_targets(results, view.owners(arguments.types[0]), default)), result)
 
 
 def _traced(fun: Function, arguments: Tree, view: TreeView) -> tuple[Graph, Static]:
@@ -138,6 +152,31 @@ def _homes(graph: Graph, inputs: Mapping[Value, Mesh]) -> dict[Value, _Home]:
         round_ = max(homes[source].round + (homes[source].mesh != mesh) for source in sources)
         homes |= dict.fromkeys(op.outputs, _Home(round_, mesh))
         anchors |= {value: [value] for value in op.outputs}
+    return homes
+
+
+def _postponed(graph: Graph, earliest: Mapping[Value, _Home]) -> dict[Value, _Home]:
+    """Each value made in the first round that reads it, unless its operands would take more room till then.
+
+    After clipping, Adam's `b1 * mu` could be made before the norm is known, but would then have to be stored.
+    """
+
+    def size(values: Iterable[Value]) -> int:
+        return sum(count for value in values if (count := math.prod(graph.avals[value].shape)) > 1)
+
+    homes, inputs, results = dict(earliest), set(graph.inputs), set(graph.outputs)
+    readers: dict[Value, set[_Home]] = defaultdict(set)
+    for op in reversed(graph.ops):
+        places = {home for value in op.outputs for home in readers[value]}
+        if op.outputs and (home := homes.get(op.outputs[0])):
+            operands = {value for value in op.inputs if value in homes} - inputs
+            stays_here = {place.mesh for place in places} == {home.mesh} and results.isdisjoint(op.outputs)
+            if stays_here and size(op.outputs) >= max(size(operands), 1):
+                home = min(places, key=lambda place: place.round)
+                homes |= dict.fromkeys(op.outputs, home)
+            places = {home}
+        for value in op.inputs:
+            readers[value] |= places
     return homes
 
 

@@ -22,6 +22,7 @@ from remat.pipeline.batches import named_arrays
 from remat.pipeline.compile.stages import Tree
 from remat.pipeline.compile.state import variables_frozen
 from remat.pipeline.devices import moved, type_on, without_mesh
+from remat.pipeline.memory.residents import OptimizerMemory
 from remat.pipeline.runtime.updates.mpmd import MpmdFunction, TreeView, result_types
 from remat.targets.measuring import device_bytes
 from remat.trees.marks import Frozen, is_frozen, is_inexact, unmarked
@@ -54,13 +55,7 @@ def across_stages(
         )
     tx = optax.with_extra_args_support(tx)
 
-    started = functools.partial(_started, tx)
-
-    def changed(gradients: PyTree, state: PyTree, params: PyTree, extras: PyTree) -> PyTree:
-        holds_frozen = any(partition(state)[1].frozen)
-        seen, params = (gradients, params) if holds_frozen else _without_frozen((gradients, params))
-        updates, state = tx.update(seen, state, params, **extras)
-        return _Stepped(jax.tree.map(_still_if_frozen, gradients, updates, is_leaf=is_frozen), state)
+    started, changed = functools.partial(_started, tx), functools.partial(_changed, tx)
 
     by_devices = {frozenset(mesh.devices.flat): mesh for mesh in dict.fromkeys(meshes)}
     divided = functools.lru_cache(maxsize=16)(MpmdFunction)
@@ -93,11 +88,52 @@ def state_bytes(
     tx: optax.GradientTransformation, params: Sequence[PyTree], meshes: Sequence[Mesh], view: TreeView
 ) -> Counter[Mesh]:
     """What each device of each mesh would hold of the state, for the stages' trees of types."""
-    placed = Tree.of((_floating(list(map(moved, params, meshes))),), lambda shape: shape)
+    return _by_mesh(result_types(functools.partial(_started, tx), meshes[0], view, _types(params, meshes)))
+
+
+def memory_of(
+    tx: optax.GradientTransformation, meshes: Sequence[Mesh]
+) -> Callable[[Sequence[PyTree], TreeView], OptimizerMemory]:
+    """From the stages' trees of types to what `tx` needs for them. Every process must make its calls."""
+    import optax
+
+    @functools.lru_cache(maxsize=4)
+    def measured(placed: Tree, view: TreeView) -> OptimizerMemory:
+        state = result_types(functools.partial(_started, tx), meshes[0], view, placed)
+        (params,), changed = placed.types, functools.partial(_changed, optax.with_extra_args_support(tx))
+        arguments = Tree.of(variables_frozen((params, state.types, params, {})), lambda shape: shape)
+        try:
+            update = MpmdFunction(changed, meshes[0], view, arguments)
+        except (TypeError, ValueError):  # It needs more arguments, such as the loss, which only a call has.
+            return OptimizerMemory(_by_mesh(state))
+        added = hosts.maximum([update.added_bytes(mesh) for mesh in meshes])
+        return OptimizerMemory(_by_mesh(state), Counter(dict(zip(meshes, added, strict=True))))
+
+    return lambda params, view: measured(_types(params, meshes), view)
+
+
+def _types(params: Sequence[PyTree], meshes: Sequence[Mesh]) -> Tree:
+    return Tree.of((_floating(list(map(moved, params, meshes))),), lambda shape: shape)
+
+
+def _by_mesh(state: Tree) -> Counter[Mesh]:
     sizes: Counter[Mesh] = Counter()
-    for shape in result_types(functools.partial(_started, tx), meshes[0], view, placed):
+    for shape in state.shapes:
         sizes[shape.sharding.mesh] += device_bytes(shape)
     return sizes
+
+
+def _changed(
+    tx: optax.GradientTransformationExtraArgs,
+    gradients: PyTree,
+    state: PyTree,
+    params: PyTree,
+    extras: PyTree,
+) -> PyTree:
+    holds_frozen = any(partition(state)[1].frozen)
+    seen, params = (gradients, params) if holds_frozen else _without_frozen((gradients, params))
+    updates, state = tx.update(seen, state, params, **extras)
+    return _Stepped(jax.tree.map(_still_if_frozen, gradients, updates, is_leaf=is_frozen), state)
 
 
 def _started(tx: optax.GradientTransformation, params: PyTree) -> PyTree:

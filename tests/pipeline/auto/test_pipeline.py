@@ -80,6 +80,7 @@ def test_training_with_clipping_matches_the_unsplit_model():
     assert_trees_close(pipe.gather((placed, placed_state)), (params, state))
 
 
+@pytest.mark.slow
 def test_placed_parameters_serve_other_batch_shapes_and_each_is_traced_once():
     traced = []
 

@@ -54,6 +54,7 @@ def test_activations_follow_the_schedule_and_the_users_checkpoints():
     assert (held(remat.checkpoint(layer), "1f1b") < plain / 2).all()
 
 
+@pytest.mark.slow
 def test_a_budget_is_met_with_the_same_gradients():
     def loss(params, x):
         return jax.lax.scan(lambda x, w: (jnp.sin(jnp.sin(jnp.sin(x @ w))), None), x, params)[0].mean()

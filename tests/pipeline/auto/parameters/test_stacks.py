@@ -88,6 +88,7 @@ def test_rows_read_out_of_order_stay_together():
     assert layers_per_stage(check(lm_loss(shuffled), lm_params(5), tokens())[1]) == [5, 0]
 
 
+@pytest.mark.slow
 def test_weight_decay_is_computed_where_the_weights_live():
     def loss(params, ids):
         return lm_loss()(params, ids) + 0.1 * sum(

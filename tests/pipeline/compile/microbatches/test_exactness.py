@@ -254,6 +254,7 @@ def noisy_layers(params, batch):
 
 
 @both
+@pytest.mark.slow
 def test_only_the_keys_that_draw_for_each_example_are_folded(automatic):
     def loss_fn(y, labels):
         return (y * jax.random.normal(labels["b"])).mean(

@@ -22,6 +22,20 @@ def kernel_product(points, v):
     return jnp.exp(-jnp.abs(points @ points.T)) @ v
 
 
+def solved(points, v):
+    def product(v):
+        return kernel_product(points, v) + 1000 * v
+
+    return jax.scipy.sparse.linalg.cg(product, v, maxiter=4)[0]
+
+
+def iterated(points, v):
+    def is_large(v):
+        return kernel_product(points, v).max() > 1
+
+    return lax.while_loop(is_large, lambda v: kernel_product(points, v) / 2000, jnp.abs(v))
+
+
 def clipped(ws, x):
     grads = jax.vmap(jax.grad(loss), (None, 0))(ws, x)
     scale = 1 / jnp.maximum(1, jax.vmap(optax.tree.norm)(grads))
@@ -37,6 +51,8 @@ def hessian(ws, x):
     [
         (neighbours, (POINTS[:997], POINTS)),
         (kernel_product, (POINTS, POINTS)),
+        (solved, (POINTS, POINTS[:, 0])),
+        (iterated, (POINTS, POINTS[:, 0])),
         (clipped, (WS[:2], X)),
         (hessian, (WS[:1], X[:16].ravel())),
     ],

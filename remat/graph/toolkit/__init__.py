@@ -3,12 +3,13 @@
 Evaluation belongs to the IR: `run` and `Graph.__call__` take a function that applies each op.
 """
 
-from remat.graph.toolkit.bodies import REBUILDABLE, bodies_of, links, with_bodies
+from remat.graph.toolkit.bodies import REBUILDABLE, SOLVERS, bodies_of, links, with_bodies
 from remat.graph.toolkit.slicing import free_values, makers, needed_ops, pruned, reached
 from remat.graph.toolkit.substitution import Builder, Replacement, of_some, rewritten, substituted
 
 __all__ = [
     "REBUILDABLE",
+    "SOLVERS",
     "Builder",
     "Replacement",
     "bodies_of",

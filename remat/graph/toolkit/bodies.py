@@ -16,12 +16,12 @@ from collections.abc import Sequence
 import jax
 
 from remat._types import Array, FlatFunction, Function
-from remat.compat.bodies import Body
-from remat.compat.jaxprs import inner_jaxprs
+from remat.compat.bodies import Body, named_solve_bodies
 from remat.graph.ir import Graph, Op, Value
 
-# The ops that `with_bodies` takes.
+# The ops whose bodies can be planned. `with_bodies` takes those, and the solvers too.
 REBUILDABLE = frozenset({"checkpoint", "cond", "jit", "scan", "shard_map"})
+SOLVERS = frozenset({"custom_linear_solve", "while"})
 
 
 def bodies_of(op: Op) -> list[Body]:
@@ -46,8 +46,13 @@ def with_bodies(op: Op, bodies: Sequence[FlatFunction], operands: Sequence[Array
         with op.context():
             return list(jax.checkpoint(bodies[0], policy=policy, prevent_cse=prevent_cse)(*operands))
     with op.eqn.ctx.manager:
-        olds = inner_jaxprs(op.eqn)
+        olds = [body.jaxpr for body in bodies_of(op)]
         news = tuple(jax.make_jaxpr(new)(*old.in_avals) for new, old in zip(bodies, olds, strict=True))
+    if op.name == "while":
+        return op.bind(*operands, cond_jaxpr=news[0], body_jaxpr=news[1])
+    if op.name == "custom_linear_solve":
+        named = dict(zip(named_solve_bodies(op.eqn), news, strict=True))
+        return op.bind(*operands, jaxprs=op.params["jaxprs"]._replace(**named))
     return op.bind(*operands, branches=news) if op.name == "cond" else op.bind(*operands, jaxpr=news[0])
 
 

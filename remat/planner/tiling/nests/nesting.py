@@ -17,7 +17,16 @@ from remat.graph.ir import Graph, Op, Value, flatten
 from remat.graph.partitions import Partition, shard_count
 from remat.graph.replays import edited_graph, loops_keeping_jvp_rules
 from remat.graph.sources import origin
-from remat.graph.toolkit import REBUILDABLE, Builder, Replacement, bodies_of, links, pruned, with_bodies
+from remat.graph.toolkit import (
+    REBUILDABLE,
+    SOLVERS,
+    Builder,
+    Replacement,
+    bodies_of,
+    links,
+    pruned,
+    with_bodies,
+)
 from remat.planner.tiling.nests import respelling
 from remat.planner.tiling.nests.choosing.passes import Pass, arranged
 from remat.planner.tiling.nests.choosing.sizes import tile_size
@@ -84,7 +93,7 @@ class Nesting:
                 with _at(work.steps[-1].op):
                     builder.put(self._pass(survey, work, passes), list(work.results))
             elif (
-                work.name in REBUILDABLE and survey.hidden(work) > self.limit_bytes and not inner_musts(work)
+                _can_enter(survey, work) and survey.hidden(work) > self.limit_bytes and not inner_musts(work)
             ):
                 with _at(work):
                     builder.put(self._within(survey, work), work.outputs)
@@ -145,6 +154,11 @@ class Nesting:
             # Otherwise its derivative stacks what the loops within make, or hoists it out whole.
             bodies = [jax.checkpoint(bodies[0], prevent_cse=False)]
         return Replacement(lambda *operands: with_bodies(op, bodies, operands), op.inputs)
+
+
+def _can_enter(survey: Survey, op: Op) -> bool:
+    """No plan reaches into a solver's derivative, which would stack what the loops within it make."""
+    return op.name in REBUILDABLE or (op.name in SOLVERS and survey.varied.isdisjoint(op.inputs))
 
 
 @contextlib.contextmanager

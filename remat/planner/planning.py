@@ -24,6 +24,8 @@ from remat.planner.verify.measuring import GradientStep
 from remat.planner.verify.setting import Setting
 from remat.targets.measuring import Measurement
 
+_WORTH_SKIPPING = 0.75  # of the forward pass, or a quarter of the step
+
 
 class Planner:
     """Makes plans for one program. It remembers its chains and measurements, so later budgets are cheap.
@@ -118,7 +120,10 @@ class Planner:
             found = best(*self._tops)
             # Only nests keep each device to its own rows.
             if found and not top.block.reduces_on_each_trip(found.layout.steps):
-                return found
+                if top.skippable_cost < _WORTH_SKIPPING * top.chain.forward_cost:
+                    return found
+                nests = best(*self._nests)
+                return nests if nests and nests.cost - top.skippable_cost < found.cost else found
         found = best(*self._nests) or best(*self._tops)
         return found or (self._floor if self._floor.measurement.fits(limit_bytes) else None)
 

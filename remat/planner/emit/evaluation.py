@@ -87,6 +87,9 @@ class _Emitter:
         for step in steps:
             if isinstance(step, Nest):
                 self._region(step, functools.partial(replace(self, apart=False).steps, step.spans), None, env)
+            elif self.cpu.fence and _keeps_only_operands(self.block.graph.ops[step.start], step.choice):
+                # Unfenced, XLA makes the accumulators of every such loop at the start of the step.
+                self._region(step, functools.partial(self._bodies, step.start, step.choice), None, env)
             elif step.choice.bodies:
                 self._bodies(step.start, step.choice, env)
             elif step.choice.region:
@@ -164,6 +167,11 @@ class _Emitter:
         else:
             results = _nested_scan(op, bodies[0], operands, choice.checkpoints, _read_last(self.block, op))
         env.update(zip(op.outputs, results, strict=True))
+
+
+def _keeps_only_operands(op: Op, choice: Choice) -> bool:
+    """Whether it is a scan that replays each trip and carries nothing, so that a region round it is free."""
+    return op.name == "scan" and choice.checkpoints == op.params["length"] and not scan_arity(op.eqn)[1]
 
 
 def _from_the_host(body: FlatFunction, ports: Sequence[int]) -> FlatFunction:

@@ -20,6 +20,7 @@ from remat.graph.toolkit import REBUILDABLE
 from remat.loops.arithmetic import loop_options
 from remat.planner.cost.times import op_cost
 from remat.planner.options.cuts import segment_bounds, stands_alone
+from remat.planner.options.replays import replay_of
 from remat.planner.options.segments import Translation
 from remat.planner.options.tiled import TiledBlock
 from remat.planner.options.totals import total_of
@@ -130,6 +131,10 @@ class ChainBuilder:
         # Each level of a nest adds up the gradients of the constants in buffers of its own.
         summed = sum(map(block.size_bytes, block.active.intersection(op.inputs[:consts])))
         is_total = block.lines and not once and total_of(block, index) is not None
+        replay = replay_of(body, self._hardware)
+        read_again = sum(
+            map(body.size_bytes, replay.reads.intersection(body.graph.inputs[consts:][:carries]))
+        )
         for solution in sweep:
             cost, choice = trips * solution.cost, Choice(bodies=(solution.steps,))
             # Each backward trip starts by copying its slice out of what was kept.
@@ -157,9 +162,9 @@ class ChainBuilder:
                         loop.bodies_held * one_trip + solution.working_bytes + (loop.replays - 1) * summed
                     )
                     yield option(
-                        held + loop.carries_kept * carry,
+                        held + loop.carries_kept * (carry if loop.replays > 1 else read_again),
                         (loop.carries_held - loop.carries_kept) * carry + inside,
-                        cost + round(loop.replays * forward),
+                        cost + (loop.replays - 1) * forward + trips * replay.cost,
                         dataclasses.replace(choice, checkpoints=loop.checkpoints),
                     )
 

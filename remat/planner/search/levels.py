@@ -12,6 +12,7 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 
 from remat.planner.options.chains import ChainBuilder
+from remat.planner.options.masks import hidden_cost
 from remat.planner.options.tiled import TiledBlock
 from remat.planner.search.budgets import Proposals, Search, Trial
 from remat.planner.search.proposals import chain_search, lowest, proposals_of
@@ -83,8 +84,20 @@ class Level:
             return self.judge(self._layouts(solution)[variant])
 
         if self.limit_bytes:  # A lower level gains more than another order of ops or finer segments would.
-            return Search(measure, lambda: proposals_of(self.chain), lambda: [lowest(self.chain)])
-        return chain_search(self.block, self._chains, measure, len(self.step.layouts((), self.tile)))
+            chain = self.chain
+            return Search(
+                measure, lambda: proposals_of(chain), lambda: [lowest(chain)], variants=self.variants
+            )
+        return chain_search(self.block, self._chains, measure, self.variants)
+
+    @property
+    def variants(self) -> int:
+        return len(self.step.layouts((), self.tile))
+
+    @functools.cached_property
+    def skippable_cost(self) -> int:
+        """What nests would save by skipping the tiles that a mask hides."""
+        return _PASSES * hidden_cost(self.step.block(self.tile), self.step.target.hardware)
 
     def within(self, budget_bytes: int) -> Found | None:
         return self.found(trial) if (trial := self.search.within(budget_bytes)) else None
@@ -147,6 +160,7 @@ class Levels:
             lambda offer, variant: offer.level.search.measure(offer.solution, variant),
             lambda: proposals,
             lambda: [_Offer(least, least.search.floor.candidate)],
+            variants=least.variants,
             improvements=1,
         ).within(budget_bytes)
         if trial is None:

@@ -71,4 +71,5 @@ def test_a_tiled_program_equals_the_original(seed):
 def test_the_programs_reach_every_outcome():
     groups = [tiled_program(seed).tilings.groups for seed in SEEDS]
     assert {group.ends_in_loss for found in groups for group in found} == {True, False}
-    assert len(SEEDS) / 2 < sum(map(bool, groups)) < len(SEEDS)
+    assert sum(map(bool, groups)) > len(SEEDS) / 2
+    assert any(tiled_program(seed).tilings.refusals for seed in SEEDS)

@@ -10,8 +10,10 @@ The loops are plain scans, which the planner then plans like any other. With the
 it, `loops` emits those, and `nesting` does it all again within each tile.
 """
 
+from remat.planner.tiling.nests.choosing.sizes import LEAST_SKIPPED_LENGTH
 from remat.planner.tiling.nests.choosing.survey import Surroundings
 from remat.planner.tiling.nests.nesting import Nesting, nested
 from remat.planner.tiling.nests.notes import TiledLine, why_whole
+from remat.planner.tiling.nests.tiles.skipping import masks_in
 
-__all__ = ["Nesting", "Surroundings", "TiledLine", "nested", "why_whole"]
+__all__ = ["LEAST_SKIPPED_LENGTH", "Nesting", "Surroundings", "TiledLine", "masks_in", "nested", "why_whole"]

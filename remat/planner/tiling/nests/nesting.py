@@ -29,7 +29,7 @@ from remat.graph.toolkit import (
 )
 from remat.planner.tiling.nests import respelling
 from remat.planner.tiling.nests.choosing.passes import Pass, arranged
-from remat.planner.tiling.nests.choosing.sizes import tile_size
+from remat.planner.tiling.nests.choosing.sizes import square_bytes, tile_size
 from remat.planner.tiling.nests.choosing.survey import Surroundings, Survey
 from remat.planner.tiling.nests.loops import Traversal
 from remat.planner.tiling.nests.notes import Notes
@@ -65,6 +65,7 @@ class Nesting:
 
     limit_bytes: int
     notes: Notes = field(default_factory=Notes)
+    in_strip: bool = False
 
     def of(self, graph: Graph, around: Surroundings) -> Graph:
         """Values that are still made keep their numbers."""
@@ -112,7 +113,9 @@ class Nesting:
             run, inner, size = Traversal.side_by_side, self, length // shard_count((loop.mesh_axes,))
         else:
             notes = self.notes.in_loop(survey, loop, -(-length // size), passes)
-            run, inner = Traversal.in_turn, replace(self, notes=notes)
+            square = square_bytes(survey, loop, size)
+            limit = min(self.limit_bytes, square or self.limit_bytes)
+            run, inner = Traversal.in_turn, Nesting(limit, notes, in_strip=square is not None)
         refine = inner._called if size < length else lambda function, operands, *_: function(*operands)
 
         def function(*operands: Array) -> list[Array]:
@@ -132,7 +135,8 @@ class Nesting:
     ) -> list[Array]:
         graph = flatten(jax.make_jaxpr(function)(*operands))
         moving = [value for value, is_varied in zip(graph.inputs, varied, strict=True) if is_varied]
-        graph = self.of(graph, Surroundings(moving, dict(zip(graph.inputs, splits, strict=True))))
+        placed = dict(zip(graph.inputs, splits, strict=True))
+        graph = self.of(graph, Surroundings(moving, placed, is_strip=self.in_strip))
         return skipping(graph)(*operands)
 
     def _within(self, survey: Survey, op: Op) -> Replacement:

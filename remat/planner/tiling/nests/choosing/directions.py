@@ -26,12 +26,13 @@ class Outlook(NamedTuple):
 
     whole_bytes: int  # of the largest value that would still exist whole
     crosses_shards: bool  # so that each trip would communicate
+    is_thin: bool  # so that a mask would never hide a whole tile
     is_short: bool  # so that one row is still over the limit
     moved_bytes: int  # by reading the unsliced values on each trip, and by further passes
     avoided_bytes: int
 
     def is_much_better(self, other: Outlook) -> bool:
-        return self[:2] < other[:2] or (self[:3] <= other[:3] and 8 * self.moved_bytes < other.moved_bytes)
+        return self[:3] < other[:3] or (self[:4] <= other[:4] and 8 * self.moved_bytes < other.moved_bytes)
 
 
 def best_step(survey: Survey, op: Op, wanted: Collection[Value]) -> tuple[Step, Outlook] | None:
@@ -46,7 +47,7 @@ def best_step(survey: Survey, op: Op, wanted: Collection[Value]) -> tuple[Step, 
 def outlook(survey: Survey, last: Step, rows: range) -> Outlook:
     """Once it has met a large value it stops at small ones, where another loop can take over."""
     graph, size = survey.graph, survey.size
-    whole = avoided = 0
+    whole, avoided, is_thin = 0, 0, False
     shared = {value for value, cut in last.makes() if not isinstance(cut, Cut)}
     order, seen = itertools.count(), set[tuple[Value, Cut | None]]()
     queue = [(0, next(order), last)]
@@ -54,6 +55,7 @@ def outlook(survey: Survey, last: Step, rows: range) -> Outlook:
         *_, step = heapq.heappop(queue)
         if not step.is_sequential:
             avoided = max(avoided, survey.hidden(step.op))
+        is_thin |= step.op in survey.strips and len(rows) < max(step.op.shapes[-1])
         for value, cut in step.reads():
             op = graph.producers.get(value)
             if cut is None and value not in survey.generated:
@@ -73,7 +75,9 @@ def outlook(survey: Survey, last: Step, rows: range) -> Outlook:
     # Rescaling costs time too, and the loop cannot go on to what reads the product.
     moved *= 1 + isinstance(last.fold, Rescaled)
     is_sharded = any(map(any, (survey.splits[value] for value in last.op.ports)))
-    return Outlook(whole, is_sharded and not survey.sharding(last), wanted > len(rows), moved, avoided)
+    return Outlook(
+        whole, is_sharded and not survey.sharding(last), is_thin, wanted > len(rows), moved, avoided
+    )
 
 
 def _is_reduced(survey: Survey, value: Value, large_bytes: int) -> bool:

@@ -89,7 +89,8 @@ class _Arrangement:
         if (step := survey.step(op, port, cut)) is None or not self._suits(loop, step):
             return None
         # At a small result the loop can end, and one along a better axis begin.
-        if survey.is_large(op) and all(survey.size(value) <= survey.limit for value in op.outputs):
+        is_small = all(survey.size(value) <= survey.limit for value in op.outputs)
+        if is_small and survey.is_large(op) and not survey.generated.issuperset(op.inputs):
             best = best_step(survey, op, op.outputs)
             if best and best[1].is_much_better(outlook(survey, step, loop.rows)):
                 return None

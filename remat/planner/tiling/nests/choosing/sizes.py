@@ -12,6 +12,8 @@ from remat.planner.tiling.nests.tiles.skipping import masks_in
 from remat.planner.tiling.nests.tiles.steps import Step
 
 _LEAST_SQUARE_TILES = 8
+_LEAST_SKIPPED_ROWS = 128  # below which a trip costs more than skipping it saves
+LEAST_SKIPPED_LENGTH = _LEAST_SQUARE_TILES * _LEAST_SKIPPED_ROWS
 
 
 def avoided_bytes(survey: Survey, loop: Pass, step: Step) -> int:
@@ -29,7 +31,7 @@ def tile_size(survey: Survey, loop: Pass) -> int:
     if largest <= survey.limit:
         return length
     size = max(1, length * survey.limit // largest)
-    heavy = [step for step in loop.steps if any(step.split.ports) and 4 * survey.weight(step.op) > largest]
+    heavy = _heavy(survey, loop, largest)
     shared = {value for step in heavy for value, cut in step.reads() if not cut} - survey.generated
     # Thin tiles would spend their time reading what is not sliced, such as all the keys for a few queries.
     # Nor does a mask ever hide one of them whole.
@@ -41,6 +43,21 @@ def tile_size(survey: Survey, loop: Pass) -> int:
     least = 1 if loop.reverse is not None else -(-size // 2)  # a scan cannot step back
     fitting = (each for each in range(size, least - 1, -1) if not length % each)
     return next(fitting, -(-length // -(-length // size)))
+
+
+def square_bytes(survey: Survey, loop: Pass, size: int) -> int | None:
+    """If `size` rows are a strip of a masked matrix, the size of its squares, which the mask may hide whole."""
+    largest = max(avoided_bytes(survey, loop, step) for step in loop.steps)
+    heavy, length = _heavy(survey, loop, largest), len(loop.rows)
+    masks = {mask.op for mask in masks_in(survey.graph, [step.op for step in heavy])}
+    across = [_longest_other_axis(survey, step) for step in heavy if step.op in masks]
+    if not across or min(across) < _LEAST_SQUARE_TILES * size or size < _LEAST_SKIPPED_ROWS:
+        return None
+    return largest * size // length * size // min(across)
+
+
+def _heavy(survey: Survey, loop: Pass, largest: int) -> list[Step]:
+    return [step for step in loop.steps if any(step.split.ports) and 4 * survey.weight(step.op) > largest]
 
 
 def _longest_other_axis(survey: Survey, step: Step) -> int:

@@ -16,6 +16,7 @@ from remat.graph.ir import Graph, Op, Value, aval_bytes
 from remat.graph.partitions import Partition, op_shards, shard_count, splits
 from remat.graph.primitives import Kind
 from remat.planner.tiling.nests.tiles.shards import in_one_shard
+from remat.planner.tiling.nests.tiles.skipping import masks_in
 from remat.planner.tiling.nests.tiles.steps import Step, extreme_step, time_step, whole_step
 from remat.planner.tiling.nests.tiles.streaming import streamed_step
 from remat.planner.trace.normalise import inner_musts
@@ -29,11 +30,15 @@ _LEAST_GROWTH = 8
 
 @dataclass(frozen=True)
 class Surroundings:
-    """The inputs that have derivatives, how inputs are sharded, and the values that must stay as they are."""
+    """The inputs that have derivatives, how inputs are sharded, and the values that must stay as they are.
+
+    A graph `is_strip` if it has a few rows of a masked matrix, which the next loop should cut into squares.
+    """
 
     varied: Collection[Value]
     splits: Mapping[Value, Partition]
     fixed: Collection[Value] = ()
+    is_strip: bool = False
 
 
 class Survey:
@@ -43,6 +48,7 @@ class Survey:
         self.graph, self.limit, self._fixed = graph, limit, around.fixed
         self.splits = splits(graph, around.splits)
         self.varied = varied_values(graph, around.varied)
+        self.strips = {mask.op for mask in masks_in(graph, graph.ops)} if around.is_strip else set()
         self.position = {op: number for number, op in enumerate(graph.ops)}
         self.hidden = functools.cache(self._hidden)
         self.step = functools.cache(self._step)

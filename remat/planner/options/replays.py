@@ -1,0 +1,42 @@
+"""What a checkpoint round a whole body replays: only the ops that lead to its residuals.
+
+Attention's `softmax(q @ k.T) @ v` replays the first matmul and not the second. A running sum is never read by
+its own derivative, so a scan that replays each trip need not keep it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from remat.graph.ir import Value
+from remat.graph.toolkit import bodies_of, links
+from remat.planner.cost.times import op_cost
+from remat.planner.options.tiled import TiledBlock
+from remat.targets.chips import Hardware
+
+
+class Replay(NamedTuple):
+    cost: int
+    reads: set[Value]
+
+
+def replay_of(block: TiledBlock, hardware: Hardware, results: Iterable[Value] = ()) -> Replay:
+    """One run of the ops that make the block's residuals and these `results`."""
+    cost, wanted = 0, set(results)
+    for index, op in reversed(list(enumerate(block.graph.ops))):
+        if op.name == "cond" and not (wanted | block.active).isdisjoint(op.outputs):
+            costs = []
+            for body, branch in zip(bodies_of(op), block.bodies(index), strict=True):
+                ports = [(op.ports[port], value) for port, value in links(body, branch.graph)]
+                inputs, outputs = ports[: len(branch.graph.inputs)], ports[len(branch.graph.inputs) :]
+                replay = replay_of(branch, hardware, [inner for outer, inner in outputs if outer in wanted])
+                wanted.update([op.inputs[0], *(outer for outer, inner in inputs if inner in replay.reads)])
+                costs.append(replay.cost)
+            cost += max(costs)
+            continue
+        wanted.update(block.read_backward(op))
+        if block.residuals(op).private_bytes or not wanted.isdisjoint(op.outputs):
+            cost += op_cost(block, op, hardware)
+            wanted.update(op.inputs)
+    return Replay(cost, wanted)

@@ -14,11 +14,13 @@ import enum
 import hashlib
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Jaxpr, Literal
 
-from remat._types import Aval
+from remat._types import Array, Aval
 from remat.compat.bodies import scan_arity
-from remat.compat.jaxprs import UNSTABLE_PARAMS, inner_jaxprs
+from remat.compat.jaxprs import UNSTABLE_PARAMS, all_eqns, inner_jaxprs
 from remat.graph.ir import Graph, Op, Value, flatten
 
 # Other ops get their shardings from the arguments, which are no part of a program.
@@ -57,6 +59,25 @@ def digest(graph: Graph, extra: object = None) -> str:
             numbers[value] = len(numbers)
     state.update(repr(([numbers.get(value) for value in graph.outputs], extra)).encode())
     return state.hexdigest()
+
+
+def is_same_trace(first: Jaxpr, second: Jaxpr) -> bool:
+    """Whether two traces have the same ops and constants."""
+
+    def constants(jaxpr: Jaxpr) -> list[Array]:
+        atoms = (atom for eqn in all_eqns(jaxpr) for atom in eqn.invars)
+        return [*jaxpr.consts, *(atom.val for atom in atoms if isinstance(atom, Literal))]
+
+    def is_same(x: Array, y: Array) -> bool:
+        if x is y or isinstance(x, jax.core.Tracer) or isinstance(y, jax.core.Tracer):
+            return x is y
+        if isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+            with jax.ensure_compile_time_eval():
+                x, y = jax.random.key_data(x), jax.random.key_data(y)
+        return np.asarray(x).tobytes() == np.asarray(y).tobytes()
+
+    pairs = zip(constants(first), constants(second), strict=False)
+    return digest(flatten(first)) == digest(flatten(second)) and all(is_same(*pair) for pair in pairs)
 
 
 def _text(param: object, shardings: bool) -> str:

@@ -31,7 +31,7 @@ from remat.planner.emit.deferring import can_wait, deferred
 from remat.planner.planning import Planner, measured_again
 from remat.planner.storage.records import Options, Record
 from remat.planner.trace.operands import hidden_mesh, is_staged, mesh_of
-from remat.planner.trace.program import Program
+from remat.planner.trace.program import ImpureError, Program
 from remat.planner.verify.guard import Promise, guarded, refusing
 from remat.planner.verify.hints import proved
 from remat.planner.verify.measuring import GradientStep, check_measurable, check_shardings_visible
@@ -85,7 +85,7 @@ class Plans(abc.ABC):
         try:
             record, step = self.get(program, measured=staged)
         except Exception as error:  # of any type, since the function may have no derivative at all
-            if program.differentiated:
+            if program.differentiated or isinstance(error, ImpureError):
                 raise
             logging.getLogger("remat").info("Evaluating %s with no plan: %s", program.name, error)
             return refusing(program.unplanned(*program.operands), error)

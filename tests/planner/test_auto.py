@@ -270,3 +270,20 @@ def test_a_graph_past_the_limit_is_refused_before_any_compile(monkeypatch):
     with work() as done, pytest.raises(ValueError, match=r"more than 10 ops.*lax\.scan"):
         remat.plan(chain, *ARGS, budget=0.5)
     assert done() == (0, 0)
+
+
+@pytest.mark.parametrize("staged", [False, True])
+@pytest.mark.parametrize("transform", [jax.grad, lambda f: f])
+def test_a_loss_that_advances_python_state_does_so_once_or_is_refused(staged, transform):
+    def draws(mark, region):
+        def fun(w, key):
+            keys = iter(list(jax.random.split(key, 9)))
+            loss = mark(lambda w: region(jnp.sin)(w * jax.random.normal(next(keys))))
+            return transform(loss)(w), jax.random.normal(next(keys))
+
+        return (jax.jit(fun) if staged else fun)(jnp.float32(1), jax.random.key(0))
+
+    auto = remat.auto(budget="1MiB")
+    assert_trees_close(draws(auto, lambda f: f), draws(lambda f: f, lambda f: f))
+    with pytest.raises(ValueError, match="traces differently each time"):
+        draws(auto, remat.checkpoint)

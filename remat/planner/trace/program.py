@@ -20,20 +20,24 @@ from jax.extend.core import Jaxpr
 from remat._types import Array, Function, PyTree
 from remat.compat.effects import Effect, declared_effects
 from remat.compat.jaxprs import all_eqns, op_name
-from remat.graph.digests import type_text
+from remat.graph.digests import is_same_trace, type_text
 from remat.graph.ir import Env, Graph, Value, flatten, is_inexact
 from remat.graph.limits import check_op_count
 from remat.loops.modes import GATE
 from remat.planner.trace.musts import Must
 from remat.planner.trace.normalise import normalised
 from remat.planner.trace.operands import is_differentiated, is_ref, placed_on
-from remat.regions.dissolving import dissolved
+from remat.regions.dissolving import dissolved, is_dissolved
 from remat.targets.target import parse_device
 from remat.trees.calls import Call, lift
 from remat.trees.nnx import is_diff_state
 
 # The name of the op that stands for a call whose plan is not made yet.
 DEFERRED = "remat_deferred"
+
+
+class ImpureError(ValueError):
+    """A function has been traced again, and did something else."""
 
 
 class DiffState(Protocol):
@@ -69,6 +73,7 @@ class Program:
         self.name: str = getattr(fun, "__name__", type(fun).__name__)
         self._argument_count = len(args)
         self.call, self.jaxpr = _traced(fun, tuple(args), dict(kwargs or {}), floats_of, parse_device(device))
+        self._was_dissolved = is_dissolved()
         self._is_in_shard_map = bool(jax.sharding.get_abstract_mesh().manual_axes)
         self._closed_over = [const for const in self.jaxpr.consts if isinstance(const, jax.core.Tracer)]
         self.operands: list[Array] = [*self.call.arrays, *self._closed_over]
@@ -93,10 +98,19 @@ class Program:
     def bare_jaxpr(self) -> Jaxpr:
         """The trace with remat's regions dissolved, so that it shows only what the user wrote."""
         check_op_count(self.jaxpr)
-        if {"checkpoint", GATE, DEFERRED}.isdisjoint(map(op_name, all_eqns(self.jaxpr))):
+        names = map(op_name, all_eqns(self.jaxpr))
+        if self._was_dissolved or {"checkpoint", GATE, DEFERRED}.isdisjoint(names):
             return self.jaxpr
         with dissolved():
-            return _jaxpr(self.call)
+            bare, again = _jaxpr(self.call), _jaxpr(self.call)
+        if not is_same_trace(bare, again):
+            raise ImpureError(
+                f"{self.name} holds checkpoints, so it is traced again without them, but it traces "
+                "differently each time. It changes Python state, as by taking keys from an iterator outside "
+                "it or drawing from NumPy. Pass those values as arguments, or remove its checkpoints, which "
+                "a plan replaces."
+            )
+        return bare
 
     @cached_property
     def normal_form(self) -> tuple[Graph, dict[Value, Must]]:

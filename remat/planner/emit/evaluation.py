@@ -13,8 +13,8 @@ keeps `h` and recomputes the rest comes out as:
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
 
 import jax
 from jax.ad_checkpoint import checkpoint_name
@@ -29,6 +29,7 @@ from remat.graph.toolkit import bodies_of, with_bodies
 from remat.loops import scan
 from remat.planner.emit.accumulating import accumulating
 from remat.planner.emit.detaching import body_ancestors, detached, loss_ancestors, reattached
+from remat.planner.emit.likeness import likeness
 from remat.planner.options.tiled import TiledBlock
 from remat.planner.options.totals import total_of
 from remat.planner.solver.steps import Choice, Nest, Span, Steps
@@ -77,10 +78,11 @@ class _Emitter:
     apart: bool = False
     needed: frozenset[Value] | None = None
     in_loop: bool = False
+    regions: dict[Hashable, Function] = field(default_factory=dict)
 
     def results(self, steps: Steps, env: Env) -> list[Array]:
         """The block's results, from `env`, which holds its inputs and constants."""
-        self.steps(steps, env)
+        replace(self, regions={}).steps(steps, env)  # Regions close over the constants in `env`.
         return detached(env, self.block.graph.outputs, self.needed)
 
     def steps(self, steps: Sequence[Span | Nest], env: Env) -> None:
@@ -112,6 +114,8 @@ class _Emitter:
 
         # Its ops are in their fast forms already.
         region = replace(self.cpu, respelled=()).checkpoint(body, policy, prevent_cse=not self.apart)
+        if self.needed is None:
+            region = self.regions.setdefault((likeness(self.block, step), self.apart), region)
         with jax.sharding.use_abstract_mesh(self.block.graph.ops[step.start].mesh):
             env.update(zip(outputs, region(*(env[value] for value in inputs)), strict=True))
 

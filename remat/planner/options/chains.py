@@ -132,9 +132,7 @@ class ChainBuilder:
         summed = sum(map(block.size_bytes, block.active.intersection(op.inputs[:consts])))
         is_total = block.lines and not once and total_of(block, index) is not None
         replay = replay_of(body, self._hardware)
-        read_again = sum(
-            map(body.size_bytes, replay.reads.intersection(body.graph.inputs[consts:][:carries]))
-        )
+        read_again = sum(map(body.size_bytes, replay.reads & {body.graph.inputs[port] for port in ports}))
         for solution in sweep:
             cost, choice = trips * solution.cost, Choice(bodies=(solution.steps,))
             # Each backward trip starts by copying its slice out of what was kept.

@@ -28,6 +28,7 @@ _SUSPICIOUS = 1.04  # times the model's peak
 _CLOSE_ENOUGH = 0.98  # of the budget
 _LEAST_GAIN = 0.02  # of the best cost so far
 _WORTH_A_SEARCH = 0.85  # of the best cost so far
+_HOPEFUL = 1.03
 _NUDGE = 1.005
 _RETREAT = 0.25  # of the model's peak, from a candidate that the device cannot hold
 
@@ -173,6 +174,8 @@ class _Bracket(Generic[C]):
             self._misses.append(trial.candidate)
             self._high = min(self._limit, estimate) - 1
         step = (self._budget - peak) * max(1, estimate / max(peak, 1))
+        if trial is self.best:  # Beyond this, a candidate would need a far smaller error than this one had.
+            self._high = min(self._high, int(_HOPEFUL * (max(estimate, self._limit) + step)))
         if trial.measurement.refusal:  # then nothing says by how much it missed
             step = -_RETREAT * estimate
         step = math.copysign(max(abs(step), (_NUDGE - 1) * estimate), step)

@@ -16,7 +16,7 @@ from remat.planner.trace.normalise import inner_musts
 from remat.planner.verify.hints import is_sound
 from remat.targets.measuring import Measurement
 
-_NEGLIGIBLE = 0.004  # of the forward pass
+_NEGLIGIBLE = 0.035  # of the forward pass, which is about a hundredth of the step
 
 
 def chain_search(

@@ -46,7 +46,7 @@ def tile_size(survey: Survey, loop: Pass) -> int:
 
 
 def square_bytes(survey: Survey, loop: Pass, size: int) -> int | None:
-    """If `size` rows are a strip of a masked matrix, the size of its squares, which the mask may hide whole."""
+    """If `size` rows are a strip of a masked matrix, the size of the squares that may be skipped."""
     largest = max(avoided_bytes(survey, loop, step) for step in loop.steps)
     heavy, length = _heavy(survey, loop, largest), len(loop.rows)
     masks = {mask.op for mask in masks_in(survey.graph, [step.op for step in heavy])}

@@ -1,0 +1,46 @@
+"""Layers that are alike share one region, and those that only look alike do not."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import remat
+from remat.compat.jaxprs import inner_jaxprs
+from remat.regions.dissolving import dissolved
+from tests.helpers import assert_trees_close
+
+WEIGHTS = list(jax.random.normal(jax.random.key(0), (6, 16, 16)) / 4)
+X = jax.random.normal(jax.random.key(1), (256, 16))
+
+
+def scaled_slope(scale):
+    function = jax.custom_jvp(lambda x: x)
+    function.defjvp(lambda primals, tangents: (primals[0], scale * tangents[0]))
+    return function
+
+
+TWISTS = {
+    "nothing": lambda n, x: jax.nn.softmax(x),
+    "literal": lambda n, x: x * (1 + n / 8),
+    "constant": lambda n, x: x * np.full(16, 1 + n / 8, "f"),
+    "parameter": lambda n, x: x ** (n + 1),
+    "axis": lambda n, x: jax.nn.softmax(x.reshape(16, 16, 16), n % 3).reshape(x.shape),
+    "rule": lambda n, x: scaled_slope(1 + n / 8)(x),
+}
+
+
+@pytest.mark.parametrize("twist", TWISTS)
+def test_regions_are_shared_only_if_they_are_one_function(twist):
+    def loss(ws, x):
+        for n, w in enumerate(ws):
+            x = x + jnp.sin(TWISTS[twist](n, jnp.tanh(x @ w)))
+        return (x**2).mean()
+
+    planned = remat.plan(loss, WEIGHTS, X, budget=0.6, tile=False).apply(loss)
+    assert_trees_close(jax.jit(jax.grad(planned))(WEIGHTS, X), jax.jit(jax.grad(loss))(WEIGHTS, X), 1e-4)
+    if twist == "nothing":
+        with dissolved():  # so that the call is not put off
+            eqns = jax.make_jaxpr(planned)(WEIGHTS, X).eqns
+        bodies = [body for eqn in eqns for body in inner_jaxprs(eqn)]
+        assert len(set(map(id, bodies))) < len(bodies)

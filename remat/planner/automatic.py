@@ -128,6 +128,7 @@ class _Keywords(TypedDict, total=False):
     cache_dir: str | os.PathLike[str] | None
     tile: bool
     offload: bool
+    tune: bool
     compiler_options: Mapping[str, CompilerOption] | None
 
 
@@ -146,14 +147,15 @@ def auto(
     cache_dir: str | os.PathLike[str] | None = None,
     tile: bool = True,
     offload: bool = False,
+    tune: bool = False,
     compiler_options: Mapping[str, CompilerOption] | None = None,
 ) -> Function:
     """`fun`, with the same values and gradients, in a form whose gradient the compiler confirms will fit.
 
     With no budget, it marks a loss for the enclosing `remat.fit`, and takes the memory that the rest of the
     step leaves. With one, the compiled temp memory of `jit(value_and_grad(auto(fun, ...)))` is at most
-    `budget` on each device. Either way it recomputes as little as the planner can. The first call for each
-    traced program plans, which takes a few compilations.
+    `budget` on each device. Either way it adds as little time as the planner can manage. The first call for
+    each traced program plans, which takes a few compilations.
 
     Args:
         fun: A function that returns a scalar loss. Leave it out to use `auto` as a decorator.
@@ -164,6 +166,8 @@ def auto(
         cache_dir: A folder that keeps plans between runs.
         tile: Whether provably separable parts may run as loops over slices.
         offload: Whether values may wait in host memory, on a GPU or TPU.
+        tune: Whether to run the best few plans on the device and keep the fastest. The choice may then differ
+            from run to run, unless it is saved.
         compiler_options: Those that you will give to `jax.jit`, which a trace does not show.
 
     Raises:
@@ -182,7 +186,9 @@ def auto(
     True
     """
     wanted = None if budget is None else parse_budget(budget)
-    options = Options.parse(argnums, tile, offload, compiler_options)
+    options = Options.parse(argnums, tile, offload, compiler_options, tune)
+    if wanted is None and tune:
+        raise ValueError("tune=True times the gradient alone, so it needs a budget=. Or leave it out.")
     if wanted is None and (cache_dir is not None or compiler_options):
         raise ValueError(
             "A loss with no budget is planned by remat.fit, so give cache_dir and compiler_options to that."

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cache, cached_property
 
 from remat._errors import BudgetError
@@ -15,6 +16,7 @@ from remat._units import FLOOR, Share
 from remat.display.progress import progress
 from remat.planner.explaining import explained, refusal
 from remat.planner.search.levels import HOPELESS, Found, Level, Levels
+from remat.planner.search.tuning import check_tunable, step_seconds
 from remat.planner.solver.steps import Layout
 from remat.planner.solver.sweeps import solutions
 from remat.planner.storage.records import Options, Record
@@ -41,6 +43,8 @@ class Planner:
         self._judge = judge or (lambda layout: step.measure(step.planned(layout)))
         self._say: Callable[[str], None] = lambda text: None
         self._compiles = itertools.count(1)
+        if options.tune:
+            check_tunable(step)
         if options.offload and step.target.hardware.flops_per_host_byte is None:
             raise ValueError(
                 "offload=True needs a device with memory apart from the host's, but this is for "
@@ -62,12 +66,15 @@ class Planner:
             # One for a tighter budget would recompute more than it need.
             hint = earlier.layout if earlier and earlier.budget_bytes >= budget_bytes else None
             for limit in _limits(self._step, budget_bytes):
+                if self._options.tune and (tuned := self._fastest(limit, budget_bytes)):
+                    return tuned
                 if self.unplanned.fits(limit):
-                    return self._record(None, self.unplanned, budget_bytes)
-                if hint and (measurement := _confirmed(self._step, hint, limit)):
-                    return self._record(hint, measurement, budget_bytes)
+                    return self._record(None, budget_bytes)
+                if earlier and hint and (measurement := _confirmed(self._step, hint, limit)):
+                    record = self._record(Found(hint, measurement, 0), budget_bytes)
+                    return replace(record, estimated_extra_time=earlier.estimated_extra_time)
                 if found := self._cheapest(limit):
-                    return self._record(found.layout, found.measurement, budget_bytes)
+                    return self._record(found, budget_bytes)
             raise self._refusal(budget_bytes)
 
     def layout_within(self, limit_bytes: int) -> Layout | None:
@@ -94,8 +101,8 @@ class Planner:
             fitting = [trial for trial in trials if not trial.measurement.refusal]
             if self.unplanned.refusal and not fitting:
                 raise self._refusal(limit)
-            plans = [self._record(t.layout, t.measurement, t.measurement.temp_bytes) for t in fitting]
-            return [*plans, self._record(None, self.unplanned, self.unplanned.temp_bytes)]
+            plans = [self._record(trial, trial.measurement.temp_bytes) for trial in fitting]
+            return [*plans, self._record(None, self.unplanned.temp_bytes)]
 
     @cached_property
     def _tops(self) -> list[Level]:
@@ -116,16 +123,32 @@ class Planner:
             return min(fitting, key=lambda found: found.cost, default=None)
 
         top = self._tops[0]
-        if top.least_bytes <= HOPELESS * limit_bytes:
-            found = best(*self._tops)
-            # Only nests keep each device to its own rows.
-            if found and not top.block.reduces_on_each_trip(found.layout.steps):
-                if top.skippable_cost < _WORTH_SKIPPING * top.chain.forward_cost:
-                    return found
-                nests = best(*self._nests)
-                return nests if nests and nests.cost - top.skippable_cost < found.cost else found
+        if top.least_bytes <= HOPELESS * limit_bytes and (found := best(*self._tops)):
+            if found.cost > top.forward_cost and (plain := top.by_hand()).measurement.fits(limit_bytes):
+                found = plain
+            # Only nests keep each device to its own rows, and only they skip what a mask hides.
+            if top.block.reduces_on_each_trip(found.layout.steps):
+                return best(*self._nests) or found
+            nests = best(*self._nests) if top.skippable_cost > _WORTH_SKIPPING * top.forward_cost else None
+            return nests if nests and nests.cost < found.cost else found
         found = best(*self._nests) or best(*self._tops)
         return found or (self._floor if self._floor.measurement.fits(limit_bytes) else None)
+
+    def _fastest(self, limit_bytes: int, budget_bytes: int) -> Record | None:
+        """Times the best of each family of plans, since the model errs most between families."""
+        step, top = self._step, self._tops[0]
+        untiled = replace(top, tile=False)
+        searches: list[Level | Levels] = [*self._tops, untiled, *self._nests[:1]]
+        rivals = [self._cheapest(limit_bytes), top.by_hand(), *(s.within(limit_bytes) for s in searches)]
+        fitting: dict[Layout | None, Found | None] = {None: None} if self.unplanned.fits(limit_bytes) else {}
+        fitting |= {each.layout: each for each in rivals if each and each.measurement.fits(limit_bytes)}
+        if not fitting:
+            return None
+        self._say(f"timing {len(fitting)} candidates")
+        forms = [step.planned(layout) if layout else self._program.unplanned for layout in fitting]
+        seconds = step_seconds(step, forms)
+        fastest = [*fitting.values()][seconds.index(min(seconds))]
+        return replace(self._record(fastest, budget_bytes), tuned_seconds=tuple(sorted(seconds)))
 
     @cached_property
     def _floor(self) -> Found:
@@ -145,7 +168,8 @@ class Planner:
     def _unplanned_flops(self) -> int:
         return self._step.flops(self._program.unannotated)
 
-    def _record(self, layout: Layout | None, measurement: Measurement, budget_bytes: int) -> Record:
+    def _record(self, found: Found | None, budget_bytes: int) -> Record:
+        """With nothing `found`, that of the function as it is."""
         bare = Record(
             identity=Identity.of(self._program),
             budget_bytes=budget_bytes,
@@ -154,10 +178,15 @@ class Planner:
             unplanned_bytes=self.unplanned.temp_bytes,
             unplanned_is_estimate=bool(self.unplanned.refusal),
             unplanned_flops=self._unplanned_flops,
-            layout=layout,
+            layout=found.layout if found else None,
+            estimated_extra_time=self._extra_time(found),
             unplanned_digest=self.unplanned.digest or self._step.digest(self._program.unplanned),
         )
-        return explained(bare.measured(measurement), self._step)
+        return explained(bare.measured(found.measurement if found else self.unplanned), self._step)
+
+    def _extra_time(self, found: Found | None) -> float:
+        """A backward pass takes twice as long as a forward pass."""
+        return found.cost / max(3 * self._tops[0].forward_cost, 1) if found else 0.0
 
     def _refusal(self, budget_bytes: int) -> BudgetError:
         is_planned = self._least is not self.unplanned

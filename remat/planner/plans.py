@@ -40,6 +40,9 @@ class Plan(Displayed, Record):
         unplanned_is_estimate: Whether that did not fit the device, and so could only be estimated.
         extra_flops: An estimate of the FLOPs per device that the plan recomputes.
         unplanned_flops: An estimate of the FLOPs per device of the step with nothing recomputed.
+        estimated_extra_time: The time that the plan adds, as a share of that step's. None if its file does
+            not say.
+        tuned_seconds: With `tune=True`, the measured time of each candidate, this plan's first.
         rows: What is kept, recomputed, offloaded and tiled, by source line and module.
         collectives: How often the compiled step runs each kind, as pairs. None if its file does not say.
     """
@@ -97,10 +100,15 @@ class Plan(Displayed, Record):
             f"{show_bytes(self.unplanned_bytes, estimated=self.unplanned_is_estimate)}, for "
             f"{self.extra_share:+.1%} FLOPs"
         )
+        if self.estimated_extra_time is not None:
+            title += f" and an estimated {self.estimated_extra_time:+.0%} time"
         notes = [
             *sharding_notes(math.prod(size for _, size in self.setting.mesh), self.collectives),
             *self.notes,
         ]
+        if self.tuned_seconds:
+            times = ", ".join(f"{1000 * seconds:.3g}" for seconds in self.tuned_seconds)
+            notes.insert(0, f"It ran fastest of the candidates, whose steps took {times} ms.")
         if self.host_bytes:
             notes.insert(0, f"It also holds {show_bytes(self.host_bytes)} in the host's memory, as compiled.")
         if not self.peak_is_estimate:
@@ -118,14 +126,15 @@ def plan(
     kwargs: Mapping[str, PyTree] | None = None,
     tile: bool = True,
     offload: bool = False,
+    tune: bool = False,
     device: str | jax.Device | None = None,
     compiler_options: Mapping[str, CompilerOption] | None = None,
 ) -> Plan:
     """Find the cheapest way for the gradient of `fun(*args, **kwargs)` to fit in `budget`.
 
-    It compiles the gradient a few times and never runs it, so the arguments may be `ShapeDtypeStruct`s of any
-    size, placed on any devices. With `device`, a name that `remat.devices` knows, it plans for one such
-    device, which need not be present. See `auto` for the other options.
+    It compiles the gradient a few times and runs it only with `tune`, so the arguments may be
+    `ShapeDtypeStruct`s of any size, placed on any devices. With `device`, a name that `remat.devices` knows,
+    it plans for one such device, which need not be present. See `auto` for the other options.
 
     >>> import jax.numpy as jnp
     >>> def loss(ws, x):
@@ -139,7 +148,7 @@ def plan(
     Raises:
         BudgetError: If no plan fits. Its `minimum_bytes` is a budget that does.
     """
-    wanted, options = parse_budget(budget), Options.parse(argnums, tile, offload, compiler_options)
+    wanted, options = parse_budget(budget), Options.parse(argnums, tile, offload, compiler_options, tune)
     program = Program(fun, args, kwargs, device=device)
     step = GradientStep.checked(program, argnums, has_aux, options.compiler_options)
     return Plan.of(Planner(step, options).within(wanted), step)

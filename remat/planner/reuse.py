@@ -169,7 +169,7 @@ class AppliedPlans(Plans):
         if record := measured_again(given, step):
             return record
         has_host = step.target.hardware.flops_per_host_byte is not None
-        options = dataclasses.replace(self.options, offload=self.options.offload and has_host)
+        options = dataclasses.replace(self.options, offload=self.options.offload and has_host, tune=False)
         try:
             return Planner(step, options).within(given.budget_bytes)
         except BudgetError as error:

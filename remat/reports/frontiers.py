@@ -51,7 +51,7 @@ class Frontier(Displayed):
         )
 
     def tables(self) -> list[Table]:
-        headings = ("Peak", "Of unannotated", "Extra FLOPs", "Of the step")
+        headings = ("Peak", "Of unannotated", "Extra FLOPs", "Of the step", "Estimated time")
         columns = [Column(heading, "right") for heading in headings]
         rows = [
             [
@@ -59,11 +59,13 @@ class Frontier(Displayed):
                 f"{plan.peak_bytes / max(plan.unplanned_bytes, 1):.0%}",
                 show_flops(plan.extra_flops),
                 f"{plan.extra_share:+.1%}",
+                f"{plan.estimated_extra_time:+.0%}",
             ]
             for plan in self
         ]
         notes = [
-            "Peaks are measured by compiling; FLOPs are estimates. Each row is a Plan, which can be applied."
+            "Peaks are measured by compiling; FLOPs and times are estimates. Each row is a Plan, which can "
+            "be applied."
         ]
         if self[-1].peak_is_estimate:
             notes.append(

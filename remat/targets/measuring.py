@@ -101,6 +101,11 @@ def trial_executable(traced: jax.stages.Traced, target: Target) -> jax.stages.Co
     return None if isinstance(compiled, str) else compiled
 
 
+def executable(traced: jax.stages.Traced, target: Target) -> jax.stages.Compiled:
+    """What `jax.jit` would run."""
+    return _lowered(traced, target).compile(dict(target.options) or None)
+
+
 def digest_of(traced: jax.stages.Traced, target: Target) -> str:
     """A digest of all that the compiler would be given. Constants count too, since it folds them."""
     return _digest(_lowered(traced, target), target)

@@ -1,16 +1,29 @@
 """One of two processes that plan the same loss. It prints what it compiled and decided each time."""
 
+import itertools
 import json
 import sys
 import zlib
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import jax
 import numpy as np
 
 import remat
+from remat.planner.search import tuning
 from tests.pipeline.host import join
 from tests.planner.toys import chain, structs, work
+
+
+def tuned(process, args):
+    """One process's clock slows down, and the other's speeds up, so alone they would choose differently."""
+    ticks = (1 - 0.9**n if process else 1.1**n for n in itertools.count())
+    with mock.patch.object(tuning, "time", SimpleNamespace(perf_counter=lambda: next(ticks))):
+        plan = remat.plan(chain, *args, budget=0.8, tune=True)
+    assert len(plan.tuned_seconds) > 1
+    return plan.apply(chain)
 
 
 def main(process, port, folder):
@@ -40,6 +53,7 @@ def main(process, port, folder):
     own = folder if process == 0 else None
     attempt("a folder in one", lambda args: cached(args, own), everywhere)
     attempt("saved", lambda _: remat.Plan.load(folder.with_suffix(".json")).apply(chain), everywhere)
+    attempt("tuned", lambda args: tuned(process, args), everywhere)
     if process == 0:  # which must not wait for the other
         remat.auto(chain, budget="1GiB", cache_dir=folder).plan_for(*everywhere)
 

@@ -27,4 +27,4 @@ def test_processes_reach_one_plan_by_the_same_compilations_whatever_their_caches
     assert first == second
     compiles = {name: count for name, count, _ in first}
     assert compiles["cold"] == compiles["warm in one"] == compiles["a folder in one"] > compiles["saved"] == 1
-    assert len({program for *_, program in first}) == 1
+    assert len({program for name, _, program in first if name != "tuned"}) == 1

@@ -16,6 +16,7 @@ from remat.graph.digests import type_text
 from remat.graph.ir import Graph, Op, Value
 from remat.graph.sources import Source, modules_in, short_name, source_in, stack_of
 from remat.loops.arithmetic import loop_options
+from remat.planner.options.replays import replay_of
 from remat.planner.options.segments import Translation
 from remat.planner.options.tiled import TiledBlock
 from remat.planner.solver.options import plain_kept
@@ -98,6 +99,10 @@ def sharding_notes(devices: int, collectives: Sequence[tuple[str, int]] | None) 
     return (note,) if collectives is None else (note, f"Collectives in each step, as compiled: {counts}.")
 
 
+def _flops(block: TiledBlock, op: Op) -> int:
+    return eqn_cost(op.eqn).flops // block.shards(op)
+
+
 class _Walk:
     """The rows of some steps, before they are merged by line. A kept value counts once.
 
@@ -176,7 +181,8 @@ class _Walk:
             loop = next(option for option in loop_options(length) if option.checkpoints == checkpoints)
             held = loop.carries_held * sum(map(block.size_bytes, op.inputs[consts : consts + carries]))
             detail = f"{loop.carries_held} carries for {length} steps"
-            yield self._row(NEST_LOOP, op, detail, held, round(loop.replays * self._flops(op)))
+            flops = (loop.replays - 1) * self._flops(op) + length * replay_of(body, _flops).cost
+            yield self._row(NEST_LOOP, op, detail, held, flops)
 
     def _translated(self, span: Span) -> Translation:
         return Translation(self._block, span.start, span.stop, self._hardware, span.choice.tiles)
@@ -207,7 +213,7 @@ class _Walk:
         return "".join(type_text(self._block.graph.avals[value]) for value in op.outputs[:1])
 
     def _flops(self, op: Op) -> int:
-        return eqn_cost(op.eqn).flops // self._block.shards(op)
+        return _flops(self._block, op)
 
     def _result_bytes(self, op: Op) -> int:
         return sum(map(self._block.size_bytes, op.outputs))

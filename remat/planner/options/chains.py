@@ -131,7 +131,7 @@ class ChainBuilder:
         # Each level of a nest adds up the gradients of the constants in buffers of its own.
         summed = sum(map(block.size_bytes, block.active.intersection(op.inputs[:consts])))
         is_total = block.lines and not once and total_of(block, index) is not None
-        replay = replay_of(body, self._hardware)
+        replay = replay_of(body, functools.partial(op_cost, hardware=self._hardware))
         read_again = sum(map(body.size_bytes, replay.reads & {body.graph.inputs[port] for port in ports}))
         for solution in sweep:
             cost, choice = trips * solution.cost, Choice(bodies=(solution.steps,))

@@ -6,14 +6,14 @@ its own derivative, so a scan that replays each trip need not keep it.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, TypeAlias
 
-from remat.graph.ir import Value
+from remat.graph.ir import Op, Value
 from remat.graph.toolkit import bodies_of, links
-from remat.planner.cost.times import op_cost
 from remat.planner.options.tiled import TiledBlock
-from remat.targets.chips import Hardware
+
+Price: TypeAlias = Callable[[TiledBlock, Op], int]
 
 
 class Replay(NamedTuple):
@@ -21,7 +21,7 @@ class Replay(NamedTuple):
     reads: set[Value]
 
 
-def replay_of(block: TiledBlock, hardware: Hardware, results: Iterable[Value] = ()) -> Replay:
+def replay_of(block: TiledBlock, price: Price, results: Iterable[Value] = ()) -> Replay:
     """One run of the ops that make the block's residuals and these `results`."""
     cost, wanted = 0, set(results)
     for index, op in reversed(list(enumerate(block.graph.ops))):
@@ -30,13 +30,13 @@ def replay_of(block: TiledBlock, hardware: Hardware, results: Iterable[Value] = 
             for body, branch in zip(bodies_of(op), block.bodies(index), strict=True):
                 ports = [(op.ports[port], value) for port, value in links(body, branch.graph)]
                 inputs, outputs = ports[: len(branch.graph.inputs)], ports[len(branch.graph.inputs) :]
-                replay = replay_of(branch, hardware, [inner for outer, inner in outputs if outer in wanted])
+                replay = replay_of(branch, price, [inner for outer, inner in outputs if outer in wanted])
                 wanted.update([op.inputs[0], *(outer for outer, inner in inputs if inner in replay.reads)])
                 costs.append(replay.cost)
             cost += max(costs)
             continue
         wanted.update(block.read_backward(op))
         if block.residuals(op).private_bytes or not wanted.isdisjoint(op.outputs):
-            cost += op_cost(block, op, hardware)
+            cost += price(block, op)
             wanted.update(op.inputs)
     return Replay(cost, wanted)

@@ -11,11 +11,12 @@ import functools
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 
+from remat.planner.cost.times import op_cost
 from remat.planner.options.chains import ChainBuilder
 from remat.planner.options.masks import hidden_cost
 from remat.planner.options.tiled import TiledBlock
 from remat.planner.search.budgets import Proposals, Search, Trial
-from remat.planner.search.proposals import chain_search, lowest, proposals_of
+from remat.planner.search.proposals import as_by_hand, chain_search, lowest, proposals_of
 from remat.planner.solver.chain import Chain, Solution
 from remat.planner.solver.steps import Layout
 from remat.planner.verify.measuring import GradientStep
@@ -64,10 +65,16 @@ class Level:
         return self.chain.floor_bytes()
 
     @functools.cached_property
+    def forward_cost(self) -> int:
+        costs = (op_cost(self.block, op, self.step.target.hardware) for op in self.block.graph.ops)
+        return max(self.chain.forward_cost, sum(costs))
+
+    @functools.cached_property
     def surcharge(self) -> int:
-        """What its loops cost beyond the graph as traced, before any recomputation."""
+        """What its loops cost beyond the graph as traced, before any recomputation. Skipping saves some."""
         hardware = self.step.target.hardware
-        return _PASSES * sum(
+        saved = self.skippable_cost if any(line.is_square for line in self.block.lines) else 0
+        return -saved + _PASSES * sum(
             line.flops
             + line.trips * hardware.flops_per_loop_trip
             + line.reread_bytes * hardware.flops_per_byte
@@ -101,6 +108,11 @@ class Level:
 
     def within(self, budget_bytes: int) -> Found | None:
         return self.found(trial) if (trial := self.search.within(budget_bytes)) else None
+
+    def by_hand(self) -> Found:
+        """A checkpoint round each segment, as a user would write it."""
+        steps = as_by_hand(self.block, self.chain.unplanned().steps)
+        return self.found(self.search.measured(Solution(steps, self.forward_cost, 0, self.least_bytes, 0)))
 
     @property
     def floor(self) -> Found:

@@ -38,7 +38,7 @@ def chain_search(
 
     def last_resorts() -> list[Solution]:
         *_, finest = squeezed()
-        return [*squeezed(), dataclasses.replace(finest, steps=_as_by_hand(block, finest.steps))]
+        return [*squeezed(), dataclasses.replace(finest, steps=as_by_hand(block, finest.steps))]
 
     search: Search[Solution] = Search(
         measure,
@@ -57,11 +57,11 @@ def _cuts_finer(block: TiledBlock) -> bool:
     return segment_bounds(block, finely=True) != segment_bounds(block) or any(map(_cuts_finer, inside))
 
 
-def _as_by_hand(block: TiledBlock, steps: Steps) -> Steps:
+def as_by_hand(block: TiledBlock, steps: Steps) -> Steps:
     """A checkpoint round each segment and each scan's body, which settles whatever the model misjudged."""
 
     def body_steps(body: TiledBlock, own: Steps) -> Steps:
-        inner = _as_by_hand(body, own)
+        inner = as_by_hand(body, own)
         whole = (Nest(spans_of(*inner)),)
         return whole if inner and body.boundary.trips > 1 and is_sound(body, whole) else inner
 

@@ -29,7 +29,7 @@ def record_of(document: Json) -> Record:
     """`document` is as `schema.current` gives it."""
     figures = document | {"rows": tuple(Decision(**row) for row in document["rows"])}
     request, hint = figures.pop("request"), figures.pop("hint")
-    options = request["options"]
+    options = request["options"] | {"tune": bool(request["options"]["tune"])}
     return Record(
         **figures,
         identity=Identity(**request["program"]),

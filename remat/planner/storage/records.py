@@ -22,6 +22,7 @@ class Options:
     tile: bool
     offload: bool
     compiler_options: CompilerOptions
+    tune: bool = False
 
     @classmethod
     def parse(
@@ -30,8 +31,10 @@ class Options:
         tile: bool,
         offload: bool,
         compiler_options: Mapping[str, CompilerOption] | None,
+        tune: bool = False,
     ) -> Options:
-        return cls(as_tuple(argnums), bool(tile), bool(offload), parse_compiler_options(compiler_options))
+        options = parse_compiler_options(compiler_options)
+        return cls(as_tuple(argnums), bool(tile), bool(offload), options, bool(tune))
 
 
 @dataclass(frozen=True)
@@ -58,8 +61,12 @@ class Record:
     host_bytes: int | None = None
     collectives: tuple[tuple[str, int], ...] | None = None
 
+    # The times of the candidates that `tune` ran, that of the hint first.
+    tuned_seconds: tuple[float, ...] | None = None
+
     # The hint in words and estimates.
     extra_flops: int = 0
+    estimated_extra_time: float | None = None
     rows: tuple[Decision, ...] = ()
     notes: tuple[str, ...] = ()
 

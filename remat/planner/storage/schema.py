@@ -28,6 +28,11 @@ def _option(data: Json) -> Schema:
     return type(data) if isinstance(data, bool | int | float) else str
 
 
+def _number(data: Json) -> Schema:
+    """Some tools write 0.0 as 0."""
+    return int if type(data) is int else float
+
+
 TILES: Keys = {"offset": int, "way": int, "count": int}
 CHOICE: Keys = {
     "region?": bool,
@@ -43,6 +48,7 @@ SPAN: Keys = {"start": int, "stop": int, "choice": CHOICE}
 HINT: Keys = {"steps": [_step], "fence": bool, "tile?": bool, "limit_bytes?": int}
 PROGRAM: Keys = {"digest?": str, "name": str, "arguments": [(str, str)], "ops": [str]}
 OPTIONS: Keys = {"argnums": [int], "tile": bool, "offload": bool, "compiler_options": [(str, _option)]}
+OPTIONS |= {"tune?": bool}
 _TARGET_1: Keys = {
     "jax_version": str,
     "device_kind": str,
@@ -61,6 +67,7 @@ _FIGURES_1: Keys = {
 }
 _FIGURES_2: Keys = {**_FIGURES_1, "host_bytes?": int, "unplanned_is_estimate": bool, "digest": str}
 FIGURES: Keys = {**_FIGURES_2, "rows": [ROW], "collectives?": [(str, int)]}
+FIGURES |= {"estimated_extra_time?": _number, "tuned_seconds?": [_number]}
 _REQUEST: Keys = {"request": {"program": PROGRAM, "options": OPTIONS, "target": TARGET}, "hint?": HINT}
 _VERSIONS: dict[int, Keys] = {
     1: {**_FIGURES_1, "identity": PROGRAM, "setting": {**_TARGET_1, "argnums": [int]}, "layout?": HINT},

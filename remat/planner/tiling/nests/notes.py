@@ -24,7 +24,7 @@ class TiledLine:
     """A loop, by the op that makes its largest value, within the equations `outer`.
 
     `flops` are those of the ops in it that an earlier pass has run already. `reread_bytes` are those that
-    its `trips` read whole.
+    its `trips` read whole. A tile that `is_square` may be hidden by a mask, and skipped.
     """
 
     op: Op
@@ -34,6 +34,7 @@ class TiledLine:
     flops: int
     trips: int
     reread_bytes: int
+    is_square: bool
 
 
 @dataclass(frozen=True)
@@ -73,9 +74,9 @@ class Notes:
             detail, size = around.detail if how in around.detail else f"{around.detail}, and each {how}", 0
             self.lines[self.loops[-1]] = replace(around, detail=detail)
         reread = trips * sum(survey.size(value) for value, cut in loop.reads() if not cut)
-        self.lines.append(
-            TiledLine(step.op, self.outer, detail, size * self.trips, flops * self.trips, trips, reread)
-        )
+        is_square = any(each.op in survey.strips for each in loop.steps)
+        size, flops = size * self.trips, flops * self.trips
+        self.lines.append(TiledLine(step.op, self.outer, detail, size, flops, trips, reread, is_square))
         return replace(self, loops=(*self.loops, len(self.lines) - 1), trips=trips)
 
 

@@ -129,8 +129,10 @@ class Planner:
             # Only nests keep each device to its own rows, and only they skip what a mask hides.
             if top.block.reduces_on_each_trip(found.layout.steps):
                 return best(*self._nests) or found
-            nests = best(*self._nests) if top.skippable_cost > _WORTH_SKIPPING * top.forward_cost else None
-            return nests if nests and nests.cost < found.cost else found
+            if self._nests and top.skippable_cost > _WORTH_SKIPPING * top.forward_cost:
+                # What is skipped is only known at run time, so they must be no worse if nothing is.
+                return self._nests[0].within(limit_bytes, found.cost - top.skippable_cost) or found
+            return found
         found = best(*self._nests) or best(*self._tops)
         return found or (self._floor if self._floor.measurement.fits(limit_bytes) else None)
 

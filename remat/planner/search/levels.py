@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 
@@ -153,7 +154,7 @@ class Levels:
         self._top = top
         self._at = functools.cache(lambda power: dataclasses.replace(top, limit_bytes=2**power))
 
-    def within(self, budget_bytes: int) -> Found | None:
+    def within(self, budget_bytes: int, most_cost: float = math.inf) -> Found | None:
         if not (levels := list(self._descent(budget_bytes // _LEAST_VALUES, 1))):
             return None
         least = min(levels, key=lambda level: level.least_bytes)
@@ -165,6 +166,8 @@ class Levels:
             offers = (_Offer(level, level.proposals.cheapest(limit_bytes)) for level in fitting)
             return min(offers, key=lambda offer: offer.cost)
 
+        if cheapest(max(budget_bytes, least.least_bytes)).cost > most_cost:
+            return None
         highest = max(level.proposals.highest_bytes for level in levels)
         # Nests cost a forward pass or more, so a small part of one is not worth a compilation.
         proposals = Proposals(cheapest, least.least_bytes, highest, least.chain.forward_cost / 8)
@@ -173,9 +176,9 @@ class Levels:
             lambda: proposals,
             lambda: [_Offer(least, least.search.floor.candidate)],
             variants=least.variants,
-            improvements=1,
+            improvements=1 if math.isinf(most_cost) else 3,
         ).within(budget_bytes)
-        if trial is None:
+        if trial is None or trial.candidate.cost > most_cost:
             return None
         return trial.candidate.level.found(Trial(trial.candidate.solution, trial.variant, trial.measurement))
 

@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache, cached_property
 
+import jax
+
 from remat._errors import BudgetError
 from remat._units import FLOOR, Share
 from remat.display.progress import progress
@@ -53,7 +55,11 @@ class Planner:
 
     @cached_property
     def unplanned(self) -> Measurement:
-        return self._step.measure(self._program.unplanned)
+        return self._step.measure(self._as_given)
+
+    @cached_property
+    def _as_given(self) -> jax.stages.Traced:
+        return self._step.traced(self._program.unplanned)
 
     def within(self, budget: int | Share, earlier: Record | None = None) -> Record:
         """The function as it is if that fits, or else as `earlier` has it, or else a new plan."""
@@ -168,7 +174,9 @@ class Planner:
 
     @cached_property
     def _unplanned_flops(self) -> int:
-        return self._step.flops(self._program.unannotated)
+        program = self._program
+        is_bare = program.bare_jaxpr is program.jaxpr
+        return self._step.flops(self._as_given if is_bare else program.unannotated)
 
     def _record(self, found: Found | None, budget_bytes: int) -> Record:
         """With nothing `found`, that of the function as it is."""

@@ -7,8 +7,10 @@ partition, takes those of its model.
 
 from __future__ import annotations
 
+import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from importlib import resources
 
 NUMBER_FORMATS = ("half", "float32", "full_float32", "float64", "float8", "int8")
 
@@ -24,6 +26,9 @@ class Hardware:
     flops_per_host_byte: int | None  # None where there is no separate host memory
     flops_per_loop_trip: int
     slowdowns: tuple[float, ...] = (1.0,) * len(NUMBER_FORMATS)  # in the order of NUMBER_FORMATS
+    # What tiles add to an op, as a share of its forward time: slices are copied, and fill a device less.
+    tile_slowdown: float = 0.25
+    convolution_tile_slowdown: float = 0.25
 
     def slowdown(self, number_format: str) -> float:
         """The time of a matmul FLOP in one of `NUMBER_FORMATS`, relative to "half" (bfloat16 or float16).
@@ -105,7 +110,9 @@ def _accelerator(teraflops: tuple[float, ...], memory_gb_per_s: float) -> Hardwa
     )
 
 
-_CPU = Hardware(flops_per_byte=3, flops_per_link_byte=20, flops_per_host_byte=None, flops_per_loop_trip=10**6)
+# By `device_kind`, what benchmarks/calibrate.py measured. It takes the place of a data sheet's figures.
+_MEASURED = json.loads(resources.files("remat.targets").joinpath("calibration.json").read_bytes())
+_CPU = Hardware(**_MEASURED["cpu"], flops_per_link_byte=20, flops_per_host_byte=None)
 _TYPICAL_ACCELERATOR = _accelerator((300, 150, 30, 15, 300, 600), 1500)
 
 
@@ -129,7 +136,8 @@ def hardware_of(device_kind: str) -> Hardware:
     if words == ("cpu",):
         return _CPU
     chip = _BY_KIND.get(words) or next((_BY_GPU_MODEL[word] for word in words if word in _BY_GPU_MODEL), None)
-    return _accelerator(chip.teraflops, chip.memory_gb_per_s) if chip else _TYPICAL_ACCELERATOR
+    listed = _accelerator(chip.teraflops, chip.memory_gb_per_s) if chip else _TYPICAL_ACCELERATOR
+    return replace(listed, **_MEASURED.get(device_kind, {}))
 
 
 def memory_bytes_of(device_kind: str) -> int | None:

@@ -2,7 +2,7 @@ import dataclasses
 
 import pytest
 
-from remat.targets.chips import CHIPS, NUMBER_FORMATS, Hardware, hardware_of, memory_bytes_of, name_of
+from remat.targets.chips import CHIPS, NUMBER_FORMATS, hardware_of, memory_bytes_of, name_of
 
 TYPICAL = hardware_of("an accelerator from the future")
 
@@ -72,7 +72,7 @@ def test_no_row_hides_another():
 
 def test_the_cpu_prices_all_formats_alike():
     cpu = hardware_of("cpu")
-    assert cpu == Hardware(3, 20, None, 10**6)
+    assert cpu.flops_per_host_byte is None
     assert {cpu.slowdown(number_format) for number_format in NUMBER_FORMATS} == {1.0}
     assert (memory_bytes_of("cpu"), name_of("cpu")) == (None, None)
 

@@ -20,7 +20,6 @@ from remat.planner.solver.steps import Tiles
 from remat.planner.tiling import Group
 from remat.targets.chips import Hardware
 
-_TILE_SLOWDOWN = 0.25  # of a group's forward time: slices are copied, and small matmuls fill a device less
 _FUSIONS = {
     Kind.VIEW: Fusion.ALIAS,
     Kind.MOVE | Kind.ARITHMETIC: Fusion.CHEAP,
@@ -109,7 +108,10 @@ class Translation:
         trip_bytes = sum(map(block.size_bytes, shared)) + summed_bytes
         overhead = count * (hardware.flops_per_loop_trip + hardware.flops_per_byte * trip_bytes)
         forward = whole.segment.cost(range(len(whole.segment.nodes)))
-        slowdown = round(forward * _TILE_SLOWDOWN)
+        ops = block.graph.ops[group.start : group.stop]
+        convolving = sum(op_cost(block, op, hardware) for op in ops if op.name == "conv_general_dilated")
+        overhead += round(convolving * hardware.convolution_tile_slowdown)
+        slowdown = round((forward - convolving) * hardware.tile_slowdown)
         outputs = tuple(map(self._declare, block.outputs_of(group.start, group.stop)))
         # With the loss in the loop, what is kept is the finished gradient of each input.
         gradients = self._private(sum(map(block.gradient_bytes, inputs))) if group.ends_in_loss else ()

@@ -29,6 +29,7 @@ _CLOSE_ENOUGH = 0.98  # of the budget
 _LEAST_GAIN = 0.02  # of the best cost so far
 _WORTH_A_SEARCH = 0.85  # of the best cost so far
 _HOPEFUL = 1.03
+_MARGINS = (0.96, 0.98)  # of the limit
 _NUDGE = 1.005
 _RETREAT = 0.25  # of the model's peak, from a candidate that the device cannot hold
 
@@ -153,11 +154,19 @@ class _Bracket(Generic[C]):
                 lower = max(self._low, math.floor(self._limit / _NUDGE))
                 self._high = self._limit = min(lower, self._limit - 1)
             elif self._is_worth_a_compile(candidate):
-                return candidate
+                return candidate if self.best else self._with_margin(candidate)
             else:
                 self._low = self._limit + 1
                 self._limit = min(self._high, math.ceil(_NUDGE * self._low))
         return None
+
+    def _with_margin(self, candidate: C) -> C:
+        """A smaller one, which is likelier to fit at once, if it costs next to nothing more."""
+        for share in _MARGINS:
+            other = self._proposals.cheapest(max(self._low, int(share * self._limit)))
+            if other.cost - candidate.cost <= self._proposals.negligible_cost:
+                return other
+        return candidate
 
     def _is_worth_a_compile(self, candidate: C) -> bool:
         if self.best is None:
@@ -175,14 +184,15 @@ class _Bracket(Generic[C]):
             self._high = min(self._limit, estimate) - 1
         step = (self._budget - peak) * max(1, estimate / max(peak, 1))
         if trial is self.best:  # Beyond this, a candidate would need a far smaller error than this one had.
-            self._high = min(self._high, int(_HOPEFUL * (max(estimate, self._limit) + step)))
+            self._high = min(self._high, int(_HOPEFUL * (estimate + step)))
         if trial.measurement.refusal:  # then nothing says by how much it missed
             step = -_RETREAT * estimate
         step = math.copysign(max(abs(step), (_NUDGE - 1) * estimate), step)
-        guess = estimate + step
+        start = min(estimate, self._limit) if step < 0 else estimate  # The solver rounds sizes down.
+        guess = start + step
         if not self._has_fitted:  # press on harder each time, and reach the floor before the probes run out
             misses = len(self._misses)
-            guess = estimate + step * 2 ** (misses - 1) if misses < _MOST_PROBES - 2 else 0
+            guess = start + step * 2 ** (misses - 1) if misses < _MOST_PROBES - 2 else 0
         elif self._misses and not self._low <= guess <= self._high:
             guess = (self._low + self._high) / 2
         self._limit = min(max(int(guess), self._low), self._high)

@@ -105,21 +105,27 @@ class GradientStep:
         """The split of every value in a graph of the operands."""
         return splits(graph, dict(zip(graph.inputs, self.splits, strict=False)))
 
-    def flops(self, evaluate: FlatFunction) -> int:
+    def flops(self, evaluate: FlatFunction | jax.stages.Traced) -> int:
         """The FLOPs of the step on one device, counted from its jaxpr."""
-        graph = flatten(jax.make_jaxpr(gradient(evaluate, self.varied))(*self.structs), is_call_or_checkpoint)
+        if isinstance(evaluate, jax.stages.Traced):
+            jaxpr = evaluate.jaxpr
+        else:
+            jaxpr = jax.make_jaxpr(gradient(evaluate, self.varied))(*self.structs)
+        graph = flatten(jaxpr, is_call_or_checkpoint)
         found, ops = self.splits_in(graph), needed_ops(graph.ops, graph.outputs)
         return sum(eqn_cost(op.eqn).flops // op_shards(op, found) for op in ops)
 
+    @jax.disable_jit(False)
     def traced(self, evaluate: FlatFunction) -> jax.stages.Traced:
         """The step, ready to compile."""
         return traced_gradient(self.pinned(evaluate), self.varied, compilable(self.structs, self.target))
 
     @jax.disable_jit(False)
-    def measure(self, evaluate: FlatFunction) -> Measurement:
+    def measure(self, evaluate: FlatFunction | jax.stages.Traced) -> Measurement:
         if FATAL_ELEMENTS_ON_CPU and self.target.is_cpu:
             self._refuse_multiples_of(FATAL_ELEMENTS_ON_CPU)
-        return measure(self.traced(evaluate), self.structs, self.target)
+        traced = evaluate if isinstance(evaluate, jax.stages.Traced) else self.traced(evaluate)
+        return measure(traced, self.structs, self.target)
 
     @jax.disable_jit(False)
     def digest(self, evaluate: FlatFunction) -> str:

@@ -27,6 +27,8 @@ _MOST_PROBES = 7
 _SUSPICIOUS = 1.04  # times the model's peak
 _CLOSE_ENOUGH = 0.98  # of the budget
 _LEAST_GAIN = 0.02  # of the best cost so far
+_MOST_LOSS = 0.16  # of a candidate's cost
+_MOST_STRICTER = 8
 _WORTH_A_SEARCH = 0.85  # of the best cost so far
 _HOPEFUL = 1.03
 _MARGINS = (0.96, 0.98)  # of the limit
@@ -164,7 +166,7 @@ class _Bracket(Generic[C]):
         """A smaller one, which is likelier to fit at once, if it costs next to nothing more."""
         for share in _MARGINS:
             other = self._proposals.cheapest(max(self._low, int(share * self._limit)))
-            if other.cost - candidate.cost <= self._proposals.negligible_cost:
+            if other.cost - candidate.cost <= self._negligible(candidate):
                 return other
         return candidate
 
@@ -172,7 +174,12 @@ class _Bracket(Generic[C]):
         if self.best is None:
             return True
         cost = self.best.candidate.cost
-        return cost - candidate.cost > max(_LEAST_GAIN * cost, self._proposals.negligible_cost)
+        return cost - candidate.cost > max(_LEAST_GAIN * cost, self._negligible(candidate))
+
+    def _negligible(self, candidate: C) -> float:
+        """What may be added to its cost. One that recomputes almost nothing should stay so."""
+        least = self._proposals.negligible_cost / _MOST_STRICTER
+        return min(self._proposals.negligible_cost, max(least, _MOST_LOSS * abs(candidate.cost)))
 
     def record(self, trial: Trial[C]) -> None:
         estimate, peak = trial.candidate.peak_bytes, trial.measurement.temp_bytes

@@ -29,6 +29,7 @@ from remat.planner.verify.setting import Setting
 from remat.targets.measuring import Measurement
 
 _WORTH_SKIPPING = 0.75  # of the forward pass, or a quarter of the step
+_SURELY_SKIPPED = 1 / 8  # of what is expected
 
 
 class Planner:
@@ -136,8 +137,9 @@ class Planner:
             if top.block.reduces_on_each_trip(found.layout.steps):
                 return best(*self._nests) or found
             if self._nests and top.skippable_cost > _WORTH_SKIPPING * top.forward_cost:
-                # What is skipped is only known at run time, so they must be no worse if nothing is.
-                return self._nests[0].within(limit_bytes, found.cost - top.skippable_cost) or found
+                # What is skipped is only known at run time, so they must win even if little is.
+                most_cost = found.cost - (1 - _SURELY_SKIPPED) * top.skippable_cost
+                return self._nests[0].within(limit_bytes, most_cost) or found
             return found
         found = best(*self._nests) or best(*self._tops)
         return found or (self._floor if self._floor.measurement.fits(limit_bytes) else None)

@@ -30,8 +30,7 @@ def _is_banded(graph: Graph, flags: Value) -> bool:
     """Whether a mask puts long runs of indices in order, as `row >= column` does."""
 
     def is_index(value: Value) -> bool:
-        ops = makers(graph.ops, [value])
-        return any(op.name == "iota" for op in ops) and graph.constants.keys() >= set(free_values(ops))
+        return set(graph.inputs).isdisjoint([value, *free_values(makers(graph.ops, [value]))])
 
     return any(
         op.name in ("lt", "le", "gt", "ge")

@@ -98,3 +98,19 @@ def test_a_long_context_plan_runs_with_its_layer_inputs_on_the_host():
     ours = jax.jit(jax.value_and_grad(lambda *args: evaluate(*args)[0]))
     assert "f32<host>[3,512,8]" in str(ours.trace(*args).jaxpr)
     assert_trees_close(ours(*args), jax.jit(jax.value_and_grad(loss))(*args), 1e-4)
+
+
+def test_a_causal_mask_is_skipped_even_where_one_loop_would_fit():
+    def loss(qkv):
+        q, k, v = qkv
+        scores = jnp.where(jnp.tri(len(q), dtype=bool), q @ k.T, -1e9)
+        return jnp.cumsum(jax.nn.softmax(scores) @ v, 0).std()
+
+    qkv = normal(2048, 32) / 4, normal(32, 2048).T / 4, jnp.cos(normal(2048, 32))
+    plan = remat.plan(loss, qkv, budget=0.4)
+    assert "in 8 tiles along axis 0, and each in 8 tiles along axis 1" in " ".join(str(plan).split())
+    assert plan.estimated_extra_time < 0
+    ours = compiled_gradient(plan.apply(loss), qkv)
+    assert " conditional(" in ours.as_text()
+    assert ours.memory_analysis().temp_size_in_bytes <= 0.4 * temp_bytes(loss, qkv)
+    assert_trees_close(ours(qkv), jax.jit(jax.value_and_grad(loss))(qkv), 1e-4)

@@ -129,8 +129,10 @@ def shown(size_bytes: int) -> str:
     return f"{size_bytes / 2**30:,.1f} GiB" if size_bytes >= 2**30 else f"{size_bytes / 2**20:.1f} MiB"
 
 
-def compare(model: Llama, shapes: tuple[Any, ...], budget: str, device: jax.Device | None) -> remat.Plan:
-    plan = remat.plan(model.loss, *shapes, budget=budget, device=device)
+def compare(
+    model: Llama, shapes: tuple[Any, ...], budget: str, device: jax.Device | None, offload: bool
+) -> remat.Plan:
+    plan = remat.plan(model.loss, *shapes, budget=budget, device=device, offload=offload)
     checkpointed = remat.report(dataclasses.replace(model, wrap=jax.checkpoint).loss, *shapes, device=device)
     rows = {
         "unplanned": (plan.unplanned_bytes, plan.unplanned_is_estimate, 0),
@@ -163,6 +165,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--device", help="a name that remat.devices knows (default: h100)")
     parser.add_argument("--tokens", type=int, help="the length of the context (default: 8192)")
     parser.add_argument("--budget", help="the gradient's temporary memory (default: 8GiB)")
+    parser.add_argument("--offload", action="store_true", help="let values wait in the host's memory")
     parser.add_argument("--output", default="llama-plan.json", help="where to save the plan")
     parser.add_argument("--small", action="store_true", help="run a small model on the CPU, and check it")
     options = parser.parse_args(argv)
@@ -177,7 +180,8 @@ def main(argv: list[str] | None = None) -> None:
         if options.small:
             jax.config.update("jax_platforms", "cpu")
         device = None if options.small else remat.devices(options.device or "h100")[0]
-        plan = compare(model, jax.eval_shape(lambda: arguments(model, tokens)), budget, device)
+        shapes = jax.eval_shape(lambda: arguments(model, tokens))
+        plan = compare(model, shapes, budget, device, options.offload)
         plan.save(options.output)
     except (ImportError, OSError, ValueError) as error:  # a BudgetError is a ValueError
         sys.exit(str(error))

@@ -55,4 +55,12 @@ def _function(op: Op) -> Hashable:
         # Each call has a rule of its own, but those of `jax.nn` follow from the function that they are for.
         if not consts and _NN_FILE in (place := body.debug_info.func_src_info):
             return place, str(body)
-    return op.eqn.primitive, *op.eqn.params.items()
+    return op.eqn.primitive, *((name, _parameter(param)) for name, param in op.eqn.params.items())
+
+
+def _parameter(param: object) -> Hashable:
+    try:
+        hash(param)
+    except TypeError:  # JAX 0.10 lets some ops have lists.
+        return id(param)
+    return type(param), param

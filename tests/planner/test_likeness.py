@@ -20,6 +20,10 @@ def scaled_slope(scale):
     return function
 
 
+scaled_gradient = jax.custom_vjp(lambda scales, x: x, nondiff_argnums=(0,))
+scaled_gradient.defvjp(lambda scales, x: (x, None), lambda scales, _, g: (scales[0] * g,))
+
+
 TWISTS = {
     "nothing": lambda n, x: jax.nn.softmax(x),
     "literal": lambda n, x: x * (1 + n / 8),
@@ -27,9 +31,11 @@ TWISTS = {
     "parameter": lambda n, x: x ** (n + 1),
     "axis": lambda n, x: jax.nn.softmax(x.reshape(16, 16, 16), n % 3).reshape(x.shape),
     "rule": lambda n, x: scaled_slope(1 + n / 8)(x),
+    "backward rule": lambda n, x: scaled_gradient([1 + n / 8], x),
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("twist", TWISTS)
 def test_regions_are_shared_only_if_they_are_one_function(twist):
     def loss(ws, x):

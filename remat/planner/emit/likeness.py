@@ -61,6 +61,6 @@ def _function(op: Op) -> Hashable:
 def _parameter(param: object) -> Hashable:
     try:
         hash(param)
-    except TypeError:  # JAX 0.10 lets some ops have lists.
+    except TypeError:  # as for some backward rules on JAX 0.10
         return id(param)
     return type(param), param

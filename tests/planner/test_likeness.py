@@ -7,7 +7,10 @@ import pytest
 
 import remat
 from remat.compat.jaxprs import inner_jaxprs
-from remat.regions.dissolving import dissolved
+from remat.planner.options.cuts import segment_bounds
+from remat.planner.solver.steps import Choice, Layout, Span
+from remat.planner.trace.program import Program
+from remat.planner.verify.measuring import GradientStep
 from tests.helpers import assert_trees_close
 
 WEIGHTS = list(jax.random.normal(jax.random.key(0), (6, 16, 16)) / 4)
@@ -25,7 +28,7 @@ scaled_gradient.defvjp(lambda scales, x: (x, None), lambda scales, _, g: (scales
 
 
 TWISTS = {
-    "nothing": lambda n, x: jax.nn.softmax(x),
+    "softmax": lambda n, x: jax.nn.softmax(x),
     "literal": lambda n, x: x * (1 + n / 8),
     "constant": lambda n, x: x * np.full(16, 1 + n / 8, "f"),
     "parameter": lambda n, x: x ** (n + 1),
@@ -45,8 +48,17 @@ def test_regions_are_shared_only_if_they_are_one_function(twist):
 
     planned = remat.plan(loss, WEIGHTS, X, budget=0.6, tile=False).apply(loss)
     assert_trees_close(jax.jit(jax.grad(planned))(WEIGHTS, X), jax.jit(jax.grad(loss))(WEIGHTS, X), 1e-4)
-    if twist == "nothing":
-        with dissolved():  # so that the call is not put off
-            eqns = jax.make_jaxpr(planned)(WEIGHTS, X).eqns
-        bodies = [body for eqn in eqns for body in inner_jaxprs(eqn)]
-        assert len(set(map(id, bodies))) < len(bodies)
+
+
+def test_layers_that_are_alike_are_traced_once():
+    def loss(ws, x):
+        for w in ws:
+            x = x + jax.nn.softmax(jnp.sin(x @ w))
+        return (x**2).mean()
+
+    step = GradientStep.of(Program(loss, (WEIGHTS, X), None), 0)
+    bounds = segment_bounds(step.block(tile=False))
+    layout = Layout(tuple(Span(*each, Choice(region=True)) for each in bounds), fence=False)
+    eqns = jax.make_jaxpr(step.planned(layout))(*WEIGHTS, X).eqns
+    bodies = [body for eqn in eqns for body in inner_jaxprs(eqn)]
+    assert len(set(map(id, bodies))) <= len(bodies) - 2

@@ -1,10 +1,7 @@
 """An unannotated loss, cut into pipeline stages by cost.
 
 parameters/   the user's tree, divided among the stages and put together again
-chain         a microbatch's graph as a line of ops, with the points where it can be cut
-balancing     which of those points give even stages
-recomputing   what a stage between two of them would recompute, under a limit on its memory
-partitioning  the cuts, and the stage that owns each parameter
+cuts/         where to cut, and the stage that owns each parameter
 split         the loss, traced and cut for one set of shapes, in the form that the executor runs
 calls         a call's arguments to that form, and the stages' results back
 choosing      even cuts, or under a limit on memory, those that make the step faster

@@ -12,10 +12,10 @@ from jax.sharding import Mesh
 from remat._types import Array, PyTree
 from remat.graph.microbatches import tracing_for_proof
 from remat.pipeline import hosts
+from remat.pipeline.auto.cuts.partitioning import LossGraph
 from remat.pipeline.auto.parameters.abstract import AbstractTree, abstract, as_plain
 from remat.pipeline.auto.parameters.joining import concatenated, joined_type
 from remat.pipeline.auto.parameters.ownership import Ownership
-from remat.pipeline.auto.partitioning import LossGraph
 from remat.pipeline.auto.split import CutLoss, LossSignature, make_split
 from remat.pipeline.batches import count_rows, microbatch_sizes, row_unit
 from remat.pipeline.compile.calling import key_for, needs_key

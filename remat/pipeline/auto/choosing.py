@@ -13,11 +13,11 @@ from jax.sharding import Mesh
 from remat._errors import BudgetError
 from remat._types import Array, PyTree
 from remat.pipeline.auto.calls import Cutter, Splitter, agreed_on_cuts
+from remat.pipeline.auto.cuts.partitioning import LossGraph, choose_cuts
+from remat.pipeline.auto.cuts.recomputing import Room
 from remat.pipeline.auto.parameters.abstract import AbstractTree
 from remat.pipeline.auto.parameters.joining import OwnTree
 from remat.pipeline.auto.parameters.ownership import Ownership
-from remat.pipeline.auto.partitioning import LossGraph, choose_cuts
-from remat.pipeline.auto.recomputing import Room
 from remat.pipeline.auto.split import CutLoss, split_of
 from remat.pipeline.compile.state import without_state
 from remat.pipeline.compile.steps import StepSignature

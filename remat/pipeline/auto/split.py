@@ -17,10 +17,10 @@ from remat.graph.ir import Graph, Value
 from remat.graph.limits import check_op_count
 from remat.graph.sources import Source
 from remat.graph.toolkit import free_values, pruned
-from remat.pipeline.auto.chain import StageGraph
+from remat.pipeline.auto.cuts.chain import StageGraph
+from remat.pipeline.auto.cuts.partitioning import LossGraph, chain_of
 from remat.pipeline.auto.parameters.abstract import AbstractTree, ArrayOrType
 from remat.pipeline.auto.parameters.ownership import Ownership
-from remat.pipeline.auto.partitioning import LossGraph, chain_of
 from remat.pipeline.batches import with_rows
 from remat.pipeline.compile.microbatches.editing import opened
 from remat.pipeline.compile.microbatches.microbatching import Microbatched, Roles, Traced, microbatched

@@ -20,7 +20,7 @@ from remat.graph.toolkit import REBUILDABLE
 from remat.loops.arithmetic import loop_options
 from remat.planner.cost.times import op_cost
 from remat.planner.options.cuts import segment_bounds, stands_alone
-from remat.planner.options.replays import replay_of
+from remat.planner.options.replays import replay_of, with_traffic
 from remat.planner.options.segments import Translation
 from remat.planner.options.tiled import TiledBlock
 from remat.planner.options.totals import total_of
@@ -131,7 +131,7 @@ class ChainBuilder:
         # Each level of a nest adds up the gradients of the constants in buffers of its own.
         summed = sum(map(block.size_bytes, block.active.intersection(op.inputs[:consts])))
         is_total = block.lines and not once and total_of(block, index) is not None
-        replay = replay_of(body, functools.partial(op_cost, hardware=self._hardware))
+        replay = replay_of(body, functools.partial(with_traffic, self._hardware))
         read_again = sum(map(body.size_bytes, replay.reads & {body.graph.inputs[port] for port in ports}))
         for solution in sweep:
             cost, choice = trips * solution.cost, Choice(bodies=(solution.steps,))

@@ -10,8 +10,11 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeAlias
 
 from remat.graph.ir import Op, Value
+from remat.graph.primitives import Kind
 from remat.graph.toolkit import bodies_of, links
+from remat.planner.cost.times import op_cost
 from remat.planner.options.tiled import TiledBlock
+from remat.targets.chips import Hardware
 
 Price: TypeAlias = Callable[[TiledBlock, Op], int]
 
@@ -19,6 +22,18 @@ Price: TypeAlias = Callable[[TiledBlock, Op], int]
 class Replay(NamedTuple):
     cost: int
     reads: set[Value]
+
+
+def with_traffic(hardware: Hardware, block: TiledBlock, op: Op) -> int:
+    """An op's time, with each buffer that it makes written and read, as a segment counts it."""
+    if op.name in ("scan", "cond"):
+        bodies = block.bodies(block.graph.ops.index(op))
+        return max(
+            body.boundary.trips * sum(with_traffic(hardware, body, each) for each in body.graph.ops)
+            for body in bodies
+        )
+    made = 0 if op.is_a(Kind.VIEW | Kind.MOVE | Kind.ARITHMETIC) else sum(map(block.size_bytes, op.outputs))
+    return op_cost(block, op, hardware) + 2 * hardware.flops_per_byte * made
 
 
 def replay_of(block: TiledBlock, price: Price, results: Iterable[Value] = ()) -> Replay:

@@ -12,9 +12,9 @@ import math
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 
-from remat.planner.cost.times import op_cost
 from remat.planner.options.chains import ChainBuilder
 from remat.planner.options.masks import hidden_cost
+from remat.planner.options.replays import with_traffic
 from remat.planner.options.tiled import TiledBlock
 from remat.planner.search.budgets import Proposals, Search, Trial
 from remat.planner.search.proposals import as_by_hand, chain_search, lowest, proposals_of
@@ -67,8 +67,7 @@ class Level:
 
     @functools.cached_property
     def forward_cost(self) -> int:
-        costs = (op_cost(self.block, op, self.step.target.hardware) for op in self.block.graph.ops)
-        return max(self.chain.forward_cost, sum(costs))
+        return sum(with_traffic(self.step.target.hardware, self.block, op) for op in self.block.graph.ops)
 
     @functools.cached_property
     def surcharge(self) -> int:

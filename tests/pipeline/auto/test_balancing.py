@@ -4,7 +4,7 @@ import random
 import numpy as np
 import pytest
 
-from remat.pipeline.auto.balancing import balance
+from remat.pipeline.auto.cuts.balancing import balance
 
 
 def shares(work, cuts):

@@ -109,7 +109,7 @@ def test_a_stage_that_recomputes_more_gets_fewer_layers(monkeypatch):
     assert len(placed[0]) < len(placed[1])
     expected = jax.value_and_grad(loss)(layers, x)
     assert_trees_close(pipe.gather(pipe.value_and_grad(placed, x)), expected, rtol=1e-4)
-    monkeypatch.setattr("remat.pipeline.auto.partitioning.Recomputation", lambda *_: None)
+    monkeypatch.setattr("remat.pipeline.auto.cuts.partitioning.Recomputation", lambda *_: None)
     assert time < cut()[2]
 
 

@@ -15,12 +15,12 @@ from typing import NamedTuple
 from remat.graph.derivatives import active_values
 from remat.graph.ir import Graph
 from remat.graph.sources import warn
-from remat.pipeline.auto.balancing import balance
-from remat.pipeline.auto.chain import OpChain
+from remat.pipeline.auto.cuts.balancing import balance
+from remat.pipeline.auto.cuts.chain import OpChain
+from remat.pipeline.auto.cuts.recomputing import Recomputation, Room
 from remat.pipeline.auto.parameters.abstract import AbstractTree
 from remat.pipeline.auto.parameters.ownership import Ownership, pieces_of
 from remat.pipeline.auto.parameters.stacks import Slicing, find_stacks, unstacked
-from remat.pipeline.auto.recomputing import Recomputation, Room
 
 # A loop that cannot be cut is worth a warning when it holds this many ranks' shares of the work.
 _OVERSIZED = 1.75

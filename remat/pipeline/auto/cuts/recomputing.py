@@ -21,8 +21,8 @@ from remat.compat.jaxprs import aval_of, inner_jaxprs
 from remat.graph.costs import eqn_cost
 from remat.graph.ir import aval_bytes, is_inexact
 from remat.graph.primitives import Kind, traits_of
-from remat.pipeline.auto.balancing import Floats
-from remat.pipeline.auto.chain import OpChain
+from remat.pipeline.auto.cuts.balancing import Floats
+from remat.pipeline.auto.cuts.chain import OpChain
 from remat.pipeline.memory.accounts import bytes_per_device
 from remat.pipeline.memory.residents import Residents
 

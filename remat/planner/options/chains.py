@@ -131,7 +131,9 @@ class ChainBuilder:
         # Each level of a nest adds up the gradients of the constants in buffers of its own.
         summed = sum(map(block.size_bytes, block.active.intersection(op.inputs[:consts])))
         is_total = block.lines and not once and total_of(block, index) is not None
-        replay = replay_of(body, functools.partial(with_traffic, self._hardware))
+        # A replay competes with groups, which pay for their traffic. In nests it competes with other loops.
+        price = with_traffic if block.tilings else op_cost
+        replay = replay_of(body, functools.partial(price, hardware=self._hardware))
         read_again = sum(map(body.size_bytes, replay.reads & {body.graph.inputs[port] for port in ports}))
         for solution in sweep:
             cost, choice = trips * solution.cost, Choice(bodies=(solution.steps,))

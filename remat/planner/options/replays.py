@@ -24,12 +24,12 @@ class Replay(NamedTuple):
     reads: set[Value]
 
 
-def with_traffic(hardware: Hardware, block: TiledBlock, op: Op) -> int:
+def with_traffic(block: TiledBlock, op: Op, hardware: Hardware) -> int:
     """An op's time, with each buffer that it makes written and read, as a segment counts it."""
     if op.name in ("scan", "cond"):
         bodies = block.bodies(block.graph.ops.index(op))
         return max(
-            body.boundary.trips * sum(with_traffic(hardware, body, each) for each in body.graph.ops)
+            body.boundary.trips * sum(with_traffic(body, each, hardware) for each in body.graph.ops)
             for body in bodies
         )
     made = 0 if op.is_a(Kind.VIEW | Kind.MOVE | Kind.ARITHMETIC) else sum(map(block.size_bytes, op.outputs))

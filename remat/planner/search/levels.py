@@ -67,7 +67,7 @@ class Level:
 
     @functools.cached_property
     def forward_cost(self) -> int:
-        return sum(with_traffic(self.step.target.hardware, self.block, op) for op in self.block.graph.ops)
+        return sum(with_traffic(self.block, op, self.step.target.hardware) for op in self.block.graph.ops)
 
     @functools.cached_property
     def surcharge(self) -> int:

@@ -136,7 +136,7 @@ class Planner:
             # Only nests keep each device to its own rows, and only they skip what a mask hides.
             if top.block.reduces_on_each_trip(found.layout.steps):
                 return best(*self._nests) or found
-            if self._nests and top.skippable_cost > _WORTH_SKIPPING * top.forward_cost:
+            if self._nests and top.skippable_cost > _WORTH_SKIPPING * top.chain.forward_cost:
                 # What is skipped is only known at run time, so they must win even if little is.
                 most_cost = found.cost - (1 - _SURELY_SKIPPED) * top.skippable_cost
                 return self._nests[0].within(limit_bytes, most_cost) or found

@@ -9,6 +9,7 @@ Each price comes from two gradient steps that differ in one thing, and is in FLO
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import json
 import statistics
 from collections.abc import Callable
@@ -26,6 +27,7 @@ import remat
 
 FILE = Path(remat.__file__).parent / "targets" / "calibration.json"
 ROUNDS = 9
+MODELS = {"GPT": Gpt(), "U-Net": UNet(), "encoder-decoder": EncoderDecoder()}
 
 
 def prices() -> dict[str, float]:
@@ -74,7 +76,9 @@ def prices() -> dict[str, float]:
         "tile_slowdown": tiling(jnp.matmul, w, rows, 2 * rows.size * side),
         "convolution_tile_slowdown": statistics.mean(tiling(convolution, *each) for each in convolutions),
     }
-    if not is_cpu:
+    if is_cpu:
+        found["fence_slowdown"] = fencing()
+    else:
 
         def by_way_of_the_host(x: jax.Array) -> jax.Array:
             away = lax.optimization_barrier(jax.device_put(x, jax.memory.Space.Host))
@@ -84,9 +88,25 @@ def prices() -> dict[str, float]:
     return {name: max(1, round(x)) if name.startswith("flops") else round(x, 2) for name, x in found.items()}
 
 
+def fencing() -> float:
+    """What fences add to a plan, over its forward pass, which is a third of the unannotated step."""
+    shares = []
+    for model in MODELS.values():
+        loss, args = model.loss(), model.args()
+        plan = remat.plan(loss, *args, budget=0.5)
+        steps = {"plain": compiled_step(loss, *args)}
+        for name in ("fenced", "unfenced"):
+            layout = dataclasses.replace(plan.layout, fence=name == "fenced")
+            roomy = dataclasses.replace(plan, layout=layout, budget_bytes=2 * plan.unplanned_bytes)
+            steps[name] = compiled_step(roomy.apply(loss), *args)
+        times = time_ratios(steps, "plain", args, 3 * ROUNDS)
+        shares.append(3 * (times["fenced"] - times["unfenced"]))
+    return max(0, statistics.mean(shares))
+
+
 def rank() -> None:
     print("| Model | Plans | Rank correlation | Median error of the estimated time |\n|---|--:|--:|--:|")
-    for name, model in {"GPT": Gpt(), "U-Net": UNet(), "encoder-decoder": EncoderDecoder()}.items():
+    for name, model in MODELS.items():
         args = model.args()
         plans = [plan for plan in remat.frontier(model.loss(), *args, points=10) if plan.layout]
         steps = {n: compiled_step(plan.apply(model.loss()), *args) for n, plan in enumerate(plans)}

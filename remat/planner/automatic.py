@@ -20,6 +20,7 @@ from remat.planner.explaining import explained
 from remat.planner.planning import Planner
 from remat.planner.plans import Plan
 from remat.planner.reuse import Known, Plans
+from remat.planner.search.nearby import Nearby
 from remat.planner.storage import folders
 from remat.planner.storage.records import Options, Record
 from remat.planner.trace.identity import Identity
@@ -50,6 +51,7 @@ class _AutoPlans(Plans):
 
     def __post_init__(self) -> None:
         self._known = KNOWN if self.folder is None else Known()
+        self._nearby = Nearby()
 
     def _program(self, fun: Function, args: tuple[PyTree, ...], kwargs: dict[str, PyTree]) -> Program:
         # Python floats keep their precision, unless the trace must match that of an example.
@@ -70,7 +72,7 @@ class _AutoPlans(Plans):
         return record.unplanned_digest in ("", record.digest) or record.unplanned_digest == _as_given(step)
 
     def _renewed(self, stale: Record | None, step: GradientStep) -> Record:
-        planner, budget, folder = Planner(step, self.options), self.budget, self.folder
+        planner, budget, folder = Planner(step, self.options, nearby=self._nearby), self.budget, self.folder
         if folder is None:
             return planner.within(budget, stale)
         whole = _as_given(step) if isinstance(budget, Share) else ""
@@ -187,8 +189,6 @@ def auto(
     """
     wanted = None if budget is None else parse_budget(budget)
     options = Options.parse(argnums, tile, offload, compiler_options, tune)
-    if wanted is None and tune:
-        raise ValueError("tune=True times the gradient alone, so it needs a budget=. Or leave it out.")
     if wanted is None and (cache_dir is not None or compiler_options):
         raise ValueError(
             "A loss with no budget is planned by remat.fit, so give cache_dir and compiler_options to that."

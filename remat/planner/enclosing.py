@@ -56,12 +56,6 @@ class MarkedLoss:
         sizes: list[int] = [x.size * x.dtype.itemsize // shard_count(split) for x, split in pairs]
         return sum(sizes[index] for index in self.step.varied)
 
-    @property
-    def made_bytes(self) -> int:
-        """The size of all that its forward pass makes, by which losses can be ranked."""
-        graph = self.step.program.normal_form[0]
-        return sum(map(graph.size_bytes, graph.producers))
-
     def record(self, layout: Layout) -> Record:
         """One with no figures, since its gradient is never compiled alone."""
         identity, setting = Identity.of(self.step.program), Setting.of(self.step)

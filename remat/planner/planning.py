@@ -7,7 +7,7 @@ The *floor* is the smallest of a few last resorts that do not depend on the budg
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
 
@@ -18,6 +18,7 @@ from remat._units import FLOOR, Share
 from remat.display.progress import progress
 from remat.planner.explaining import explained, refusal
 from remat.planner.search.levels import HOPELESS, Found, Level, Levels
+from remat.planner.search.nearby import Nearby
 from remat.planner.search.tuning import check_tunable, step_seconds
 from remat.planner.solver.steps import Layout
 from remat.planner.solver.sweeps import solutions
@@ -36,13 +37,18 @@ class Planner:
     """Makes plans for one program. It remembers its chains and measurements, so later budgets are cheap.
 
     A `judge` measures each layout in place of the gradient alone, as part of a larger program. Then use only
-    `layout_within` and `floor_layout`.
+    the methods that give layouts. `nearby` links the searches for one function's shapes.
     """
 
     def __init__(
-        self, step: GradientStep, options: Options, judge: Callable[[Layout], Measurement] | None = None
+        self,
+        step: GradientStep,
+        options: Options,
+        judge: Callable[[Layout], Measurement] | None = None,
+        nearby: Nearby | None = None,
     ) -> None:
         self._step, self._program, self._options = step, step.program, options
+        self._nearby = nearby or Nearby()
         self._judge = judge or (lambda layout: step.measure(step.planned(layout)))
         self._say: Callable[[str], None] = lambda text: None
         self._compiles = itertools.count(1)
@@ -88,6 +94,12 @@ class Planner:
         """The cheapest one that was measured to fit, if any was."""
         return found.layout if (found := self._cheapest(limit_bytes)) else None
 
+    def fastest_layout(self, limit_bytes: int, *others: Layout) -> Layout:
+        """Of `others` and the best of each family that fits, the one whose gradient alone runs fastest."""
+        layouts = list(dict.fromkeys((*others, *self._rivals(limit_bytes))))
+        seconds = self._timed(layouts)
+        return layouts[seconds.index(min(seconds))]
+
     @property
     def floor_layout(self) -> Layout:
         return self._floor.layout
@@ -115,13 +127,20 @@ class Planner:
     def _tops(self) -> list[Level]:
         """The compiler may time transfers so that they cost memory, so a search without any runs too."""
         offloads = (True, False) if self._options.offload else (False,)
-        return [Level(self._step, cache(self._measure), self._options.tile, offload) for offload in offloads]
+        bias = self._nearby.recall(self._step, in_nests=False)
+        return [Level(self._step, cache(self._measure), self._options.tile, each, bias) for each in offloads]
 
     @cached_property
     def _nests(self) -> list[Levels]:
-        return list(map(Levels, self._tops)) if self._options.tile else []
+        bias = self._nearby.recall(self._step, in_nests=True)
+        return [Levels(top, bias) for top in self._tops] if self._options.tile else []
 
     def _cheapest(self, limit_bytes: int) -> Found | None:
+        if (found := self._searched(limit_bytes)) and found.bias:
+            self._nearby.note(self._step, found.bias, in_nests=bool(found.layout.limit_bytes))
+        return found
+
+    def _searched(self, limit_bytes: int) -> Found | None:
         """Nests take longer to plan, so they come second unless the model sees no other hope."""
 
         @cache
@@ -132,7 +151,7 @@ class Planner:
         top = self._tops[0]
         if top.least_bytes <= HOPELESS * limit_bytes and (found := best(*self._tops)):
             if found.cost > top.forward_cost and (plain := top.by_hand()).measurement.fits(limit_bytes):
-                found = plain
+                found = min(plain, found, key=lambda each: each.cost)
             # Only nests keep each device to its own rows, and only they skip what a mask hides.
             if top.block.reduces_on_each_trip(found.layout.steps):
                 return best(*self._nests) or found
@@ -144,20 +163,24 @@ class Planner:
         found = best(*self._nests) or best(*self._tops)
         return found or (self._floor if self._floor.measurement.fits(limit_bytes) else None)
 
+    def _rivals(self, limit_bytes: int) -> dict[Layout, Found]:
+        """The best that fits of each family of plans, since the model errs most between families."""
+        top = self._tops[0]
+        searches: list[Level | Levels] = [*self._tops, replace(top, tile=False), *self._nests[:1]]
+        found = [self._cheapest(limit_bytes), top.by_hand(), *(s.within(limit_bytes) for s in searches)]
+        return {each.layout: each for each in found if each and each.measurement.fits(limit_bytes)}
+
+    def _timed(self, layouts: Sequence[Layout | None]) -> list[float]:
+        self._say(f"timing {len(layouts)} candidates")
+        forms = [self._step.planned(layout) if layout else self._program.unplanned for layout in layouts]
+        return step_seconds(self._step, forms)
+
     def _fastest(self, limit_bytes: int, budget_bytes: int) -> Record | None:
-        """Times the best of each family of plans, since the model errs most between families."""
-        step, top = self._step, self._tops[0]
-        untiled = replace(top, tile=False)
-        searches: list[Level | Levels] = [*self._tops, untiled, *self._nests[:1]]
-        rivals = [self._cheapest(limit_bytes), top.by_hand(), *(s.within(limit_bytes) for s in searches)]
-        fitting: dict[Layout | None, Found | None] = {None: None} if self.unplanned.fits(limit_bytes) else {}
-        fitting |= {each.layout: each for each in rivals if each and each.measurement.fits(limit_bytes)}
+        fitting = [*[None] * self.unplanned.fits(limit_bytes), *self._rivals(limit_bytes).values()]
         if not fitting:
             return None
-        self._say(f"timing {len(fitting)} candidates")
-        forms = [step.planned(layout) if layout else self._program.unplanned for layout in fitting]
-        seconds = step_seconds(step, forms)
-        fastest = [*fitting.values()][seconds.index(min(seconds))]
+        seconds = self._timed([each.layout if each else None for each in fitting])
+        fastest = fitting[seconds.index(min(seconds))]
         return replace(self._record(fastest, budget_bytes), tuned_seconds=tuple(sorted(seconds)))
 
     @cached_property

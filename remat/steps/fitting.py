@@ -243,9 +243,13 @@ class Fitted:
     def _fit(self, step: WholeStep, flattened: Flattened | None) -> _Fit:
         limits = self._request.limits(step)
         with progress(f"Fitting {step.name}") as say:
-            search, hint = StepSearch(step, limits, say), self._hints.recall(step, limits)
-            remedies = hint if hint and search.fits(hint) else search.cheapest
-            if remedies is None:
+            search, hint = StepSearch(step, limits, say, self._hints.nearby), self._hints.recall(step, limits)
+            if hint and search.fits(hint):
+                remedies = hint
+            # What other shapes have taught must never turn a fit into a refusal.
+            elif cheapest := search.cheapest or search.afresh().cheapest:
+                remedies = search.tuned(cheapest)
+            else:
                 raise refusal(step, search.floor, limits)
         self._hints.note(step, limits, remedies)
         step.keep_only(remedies)

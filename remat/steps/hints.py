@@ -18,6 +18,7 @@ from remat._latest import Latest
 from remat.graph.digests import outline, type_text
 from remat.graph.sources import warn
 from remat.placement.hosts import several
+from remat.planner.search.nearby import Nearby
 from remat.planner.storage import files
 from remat.steps.whole import Limits, Remedies, WholeStep
 
@@ -25,6 +26,7 @@ from remat.steps.whole import Limits, Remedies, WholeStep
 @dataclass
 class Hints:
     folder: Path | None
+    nearby: Nearby = field(default_factory=Nearby)
     _known: Latest[str, Remedies] = field(default_factory=Latest)
 
     def recall(self, step: WholeStep, limits: Limits) -> Remedies | None:

@@ -22,6 +22,7 @@ from functools import cached_property
 
 from remat.display.progress import Show
 from remat.planner.planning import Planner
+from remat.planner.search.nearby import Nearby
 from remat.planner.solver.steps import Layout
 from remat.steps.state import largest_value_bytes
 from remat.steps.whole import Limits, Remedies, WholeStep
@@ -39,8 +40,8 @@ _WIDELY_MAPPED = 8  # times a loss's own values, from which a loop over its copi
 class StepSearch:
     """The remedies for one call. Its last resorts do not depend on the limit, so the floor always fits."""
 
-    def __init__(self, step: WholeStep, limits: Limits, say: Show) -> None:
-        self.step, self.limits, self._say = step, limits, say
+    def __init__(self, step: WholeStep, limits: Limits, say: Show, nearby: Nearby | None = None) -> None:
+        self.step, self.limits, self._say, self._nearby = step, limits, say, nearby
         self._compiles = itertools.count(1)
         self._misses: set[Remedies] = set()
 
@@ -57,7 +58,7 @@ class StepSearch:
         return not self._is_hopeless(remedies) and self.size(remedies) <= self.limits.memory_bytes
 
     def afresh(self) -> StepSearch:
-        """One that will take just the course that a call's does. It compiles nothing twice."""
+        """One that takes just the course of a first call's. It compiles nothing twice."""
         return StepSearch(self.step, self.limits, self._say)
 
     @cached_property
@@ -75,6 +76,16 @@ class StepSearch:
             if found := next(filter(None, (way(start) for way in ways)), None):
                 return found
         return self.floor if self.size(self.floor) <= self.limits.memory_bytes else None
+
+    def tuned(self, remedies: Remedies) -> Remedies:
+        """`remedies`, which fit, with the plan that runs fastest for each loss that asks for that."""
+        for key, layout in remedies.layouts:
+            if self.step.losses[key].options.tune:
+                planner = self._planner(key, self._judge(remedies, key), tune=True)
+                remedies = remedies.planning(
+                    key, planner.fastest_layout(max(self._room(remedies), 0), layout)
+                )
+        return remedies
 
     @cached_property
     def floor(self) -> Remedies:
@@ -153,7 +164,7 @@ class StepSearch:
         if not losses or room <= 0:
             return None
         found = self._at_least(start, -1) if len(losses) > 1 else start
-        for key in sorted(losses, key=lambda key: -losses[key].made_bytes):
+        for key in sorted(losses, key=lambda key: -losses[key].step.program.made_bytes):
             if layout := self._planner(key, self._judge(found, key)).layout_within(room):
                 found = found.planning(key, layout)
         return found if self.fits(found) else None
@@ -172,10 +183,10 @@ class StepSearch:
 
         return judge
 
-    def _planner(self, key: str, judge: Callable[[Layout], Measurement]) -> Planner:
+    def _planner(self, key: str, judge: Callable[[Layout], Measurement], tune: bool = False) -> Planner:
         loss = self.step.losses[key]
         offload = self.step.has_host and (self.limits.offload or loss.options.offload)
-        return Planner(loss.step, replace(loss.options, offload=offload), judge)
+        return Planner(loss.step, replace(loss.options, offload=offload, tune=tune), judge, self._nearby)
 
     @cached_property
     def _last_layouts(self) -> dict[str, list[Layout]]:

@@ -29,6 +29,7 @@ class Hardware:
     # What tiles add to an op, as a share of its forward time: slices are copied, and fill a device less.
     tile_slowdown: float = 0.25
     convolution_tile_slowdown: float = 0.25
+    fence_slowdown: float = 0.0  # the same for fences, which only a CPU's plans have
 
     def slowdown(self, number_format: str) -> float:
         """The time of a matmul FLOP in one of `NUMBER_FORMATS`, relative to "half" (bfloat16 or float16).

@@ -66,9 +66,27 @@ def test_what_cannot_safely_be_run_is_refused(fun, message):
         remat.plan(fun, jax.ShapeDtypeStruct((4, 4), "f"), budget="1MiB", tune=True)
 
 
-def test_it_needs_a_budget():
-    with pytest.raises(ValueError, match="needs a budget"):
-        remat.auto(loss, tune=True)
+@pytest.mark.slow
+def test_fit_keeps_the_fastest_that_fits_the_whole_step(monkeypatch, tmp_path):
+    whole = remat.fit(jax.grad(loss), memory="1GiB").plan_for(*ARGS).total_bytes
+    memory, counts = int(0.8 * whole), []
+
+    def fitted(**options):
+        return remat.fit(jax.grad(remat.auto(loss, tune=True)), memory=memory, **options)
+
+    def clock(step, forms):
+        counts.append(len(forms))
+        return [2.0 - (n == 1) for n in range(len(forms))]
+
+    assert_trees_close(fitted()(*ARGS), jax.grad(loss)(*ARGS))
+    monkeypatch.setattr(planning, "step_seconds", clock)
+    second = fitted(cache_dir=tmp_path)
+    default = remat.fit(jax.grad(remat.auto(loss)), memory=memory)
+    assert second.lower(*ARGS).as_text() != default.lower(*ARGS).as_text()
+    assert second.plan_for(*ARGS).total_bytes <= memory
+    assert_trees_close(second(*ARGS), jax.grad(loss)(*ARGS))
+    assert fitted(cache_dir=tmp_path).lower(*ARGS).as_text() == second.lower(*ARGS).as_text()
+    assert len(counts) == 1 < counts[0]
 
 
 def test_plans_estimate_their_time():

@@ -31,7 +31,7 @@ _MOST_LOSS = 0.16  # of a candidate's cost
 _MOST_STRICTER = 8
 _WORTH_A_SEARCH = 0.85  # of the best cost so far
 _HOPEFUL = 1.03
-_MARGINS = (0.96, 0.98)  # of the limit
+_MARGINS = (0.9, 0.93, 0.96, 0.98)  # of the limit
 _NUDGE = 1.005
 _RETREAT = 0.25  # of the model's peak, from a candidate that the device cannot hold
 
@@ -54,12 +54,24 @@ C = TypeVar("C", bound=Candidate)
 
 @dataclass(frozen=True)
 class Proposals(Generic[C]):
-    """A family of candidates. `cheapest` gives one for any limit from `lowest_bytes` to `highest_bytes`."""
+    """A family of candidates. `cheapest` gives one for any limit from `lowest_bytes` to `highest_bytes`.
+
+    `variant_cost` is what any variant but the first adds.
+    """
 
     cheapest: Callable[[int], C]
     lowest_bytes: int
     highest_bytes: int
     negligible_cost: float = 0
+    variant_cost: float = 0
+
+
+@dataclass(frozen=True)
+class Bias:
+    """A measured peak over the model's, under this variant."""
+
+    error: float = 1.0
+    variant: int = 0
 
 
 @dataclass(frozen=True)
@@ -67,6 +79,10 @@ class Trial(Generic[C]):
     candidate: C
     variant: int
     measurement: Measurement
+
+    @property
+    def bias(self) -> Bias:
+        return Bias(max(self.measurement.temp_bytes, 1) / max(self.candidate.peak_bytes, 1), self.variant)
 
 
 @dataclass(eq=False)
@@ -79,6 +95,7 @@ class Search(Generic[C]):
         near_the_floor: Candidates for a budget that the floor meets and none of `proposals` did.
         variants: How many each candidate has. `measure` takes a candidate and the number of one.
         improvements: How many more candidates to try once one has fitted.
+        bias: What to expect of the first. It changes where the search starts, and never makes it fail.
     """
 
     measure: Callable[[C, int], Measurement]
@@ -88,11 +105,15 @@ class Search(Generic[C]):
     near_the_floor: Callable[[], Proposals[C]] | None = None
     variants: int = 1
     improvements: int = _MOST_PROBES
+    bias: Bias = field(default_factory=Bias)
     _measured: dict[tuple[Hashable, int], Measurement] = field(default_factory=dict, init=False)
 
     def within(self, budget_bytes: int) -> Trial[C] | None:
         """The cheapest candidate found to fit. There is one for any budget that the floor fits."""
-        bracket = self._probed(_Bracket(self.proposals(), budget_bytes))
+        for bias in dict.fromkeys((self.bias, Bias())):
+            bracket = self._probed(_Bracket(self.proposals(), budget_bytes, error=bias.error), bias.variant)
+            if bracket.best:
+                break
         if self.second_opinion and bracket.missed_a_bargain:
             bracket = self._probed(_Bracket(self.second_opinion(), budget_bytes, bracket.best))
         if bracket.best is None and self.floor.measurement.fits(budget_bytes):
@@ -120,13 +141,15 @@ class Search(Generic[C]):
             self._measured[key] = self.measure(candidate, variant)
         return Trial(candidate, variant, self._measured[key])
 
-    def _probed(self, bracket: _Bracket[C]) -> _Bracket[C]:
-        variant, left = 0, self.improvements
+    def _probed(self, bracket: _Bracket[C], variant: int = 0) -> _Bracket[C]:
+        left = self.improvements
         for _ in range(_MOST_PROBES):
             left -= bracket.best is not None
             if left < 0 or (candidate := bracket.next_candidate()) is None:
                 break
-            bracket.record(trial := self.measured(candidate, variant))
+            if bracket.is_error_costly(trial := self._trial(candidate, variant)):
+                trial = self.measured(candidate, variant)
+            bracket.record(trial)
             variant = trial.variant
         return bracket
 
@@ -134,11 +157,13 @@ class Search(Generic[C]):
 class _Bracket(Generic[C]):
     """The limits on the model's peak that are still worth trying for a budget."""
 
-    def __init__(self, proposals: Proposals[C], budget: int, best: Trial[C] | None = None) -> None:
+    def __init__(
+        self, proposals: Proposals[C], budget: int, best: Trial[C] | None = None, error: float = 1.0
+    ) -> None:
         self.best = best
         self._proposals, self._budget = proposals, budget
         self._low, self._high = proposals.lowest_bytes, proposals.highest_bytes
-        self._limit = min(max(budget, self._low), self._high)
+        self._limit = min(max(int(budget / error), self._low), self._high)
         self._misses: list[C] = []
         self._has_fitted = False
 
@@ -149,14 +174,24 @@ class _Bracket(Generic[C]):
             return False
         return self._misses[-1].cost < _WORTH_A_SEARCH * self.best.candidate.cost
 
+    def is_error_costly(self, trial: Trial[C]) -> bool:
+        """Whether allowing for the model's error in this trial would cost more than another variant does."""
+        proposals, limit = self._proposals, int(self._budget / trial.bias.error)
+        if trial.measurement.refusal or limit < proposals.lowest_bytes:
+            return True
+        if limit >= min(self._budget, proposals.highest_bytes):
+            return False
+        exact = proposals.cheapest(min(self._budget, proposals.highest_bytes))
+        return proposals.cheapest(limit).cost - exact.cost > proposals.variant_cost
+
     def next_candidate(self) -> C | None:
         while self._low <= self._high:
             candidate = self._proposals.cheapest(self._limit)
             if any(candidate.steps == miss.steps for miss in self._misses):  # the solver rounds
                 lower = max(self._low, math.floor(self._limit / _NUDGE))
                 self._high = self._limit = min(lower, self._limit - 1)
-            elif self._is_worth_a_compile(candidate):
-                return candidate if self.best else self._with_margin(candidate)
+            elif self._is_worth_a_compile(safer := self._with_margin(candidate)):
+                return safer
             else:
                 self._low = self._limit + 1
                 self._limit = min(self._high, math.ceil(_NUDGE * self._low))
@@ -165,7 +200,7 @@ class _Bracket(Generic[C]):
     def _with_margin(self, candidate: C) -> C:
         """A smaller one, which is likelier to fit at once, if it costs next to nothing more."""
         for share in _MARGINS:
-            other = self._proposals.cheapest(max(self._low, int(share * self._limit)))
+            other = self._proposals.cheapest(max(self._proposals.lowest_bytes, int(share * self._limit)))
             if other.cost - candidate.cost <= self._negligible(candidate):
                 return other
         return candidate
@@ -173,8 +208,9 @@ class _Bracket(Generic[C]):
     def _is_worth_a_compile(self, candidate: C) -> bool:
         if self.best is None:
             return True
+        # The one that fitted may have given that much away for its margin, and so may this one.
         cost = self.best.candidate.cost
-        return cost - candidate.cost > max(_LEAST_GAIN * cost, self._negligible(candidate))
+        return cost - candidate.cost > max(_LEAST_GAIN * cost, 2 * self._negligible(candidate))
 
     def _negligible(self, candidate: C) -> float:
         """What may be added to its cost. One that recomputes almost nothing should stay so."""

@@ -16,7 +16,7 @@ from remat.planner.options.chains import ChainBuilder
 from remat.planner.options.masks import hidden_cost
 from remat.planner.options.replays import with_traffic
 from remat.planner.options.tiled import TiledBlock
-from remat.planner.search.budgets import Proposals, Search, Trial
+from remat.planner.search.budgets import Bias, Proposals, Search, Trial
 from remat.planner.search.proposals import as_by_hand, chain_search, lowest, proposals_of
 from remat.planner.solver.chain import Chain, Solution
 from remat.planner.solver.steps import Layout
@@ -35,6 +35,7 @@ class Found:
     layout: Layout
     measurement: Measurement
     cost: int
+    bias: Bias | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +46,7 @@ class Level:
     judge: Callable[[Layout], Measurement]
     tile: bool
     offload: bool
+    bias: Bias
     limit_bytes: int | None = None
 
     @property
@@ -95,11 +97,16 @@ class Level:
             return Search(
                 measure, lambda: proposals_of(chain), lambda: [lowest(chain)], variants=self.variants
             )
-        return chain_search(self.block, self._chains, measure, self.variants)
+        return chain_search(self.block, self._chains, measure, self.variants, self.fence_cost, self.bias)
 
     @property
     def variants(self) -> int:
         return len(self.step.layouts((), self.tile))
+
+    @property
+    def fence_cost(self) -> int:
+        """What any variant but the first adds."""
+        return round(self.step.target.hardware.fence_slowdown * self.forward_cost)
 
     @functools.cached_property
     def skippable_cost(self) -> int:
@@ -112,7 +119,8 @@ class Level:
     def by_hand(self) -> Found:
         """A checkpoint round each segment, as a user would write it."""
         steps = as_by_hand(self.block, self.chain.unplanned().steps)
-        return self.found(self.search.measured(Solution(steps, self.forward_cost, 0, self.least_bytes, 0)))
+        trial = self.search.measured(Solution(steps, self.forward_cost, 0, self.least_bytes, 0))
+        return dataclasses.replace(self.found(trial), bias=None)  # The model has no figure for it.
 
     @property
     def floor(self) -> Found:
@@ -123,7 +131,8 @@ class Level:
 
     def found(self, trial: Trial[Solution]) -> Found:
         layout = self._layouts(trial.candidate)[trial.variant]
-        return Found(layout, trial.measurement, trial.candidate.cost + self.surcharge)
+        cost = trial.candidate.cost + self.surcharge + bool(trial.variant) * self.fence_cost
+        return Found(layout, trial.measurement, cost, trial.bias)
 
 
 @dataclass(frozen=True)
@@ -149,8 +158,8 @@ class _Offer:
 class Levels:
     """The levels below `top`, each made when it is first asked for."""
 
-    def __init__(self, top: Level) -> None:
-        self._top = top
+    def __init__(self, top: Level, bias: Bias) -> None:
+        self._top, self._bias = top, bias
         self._at = functools.cache(lambda power: dataclasses.replace(top, limit_bytes=2**power))
 
     def within(self, budget_bytes: int, most_cost: float = math.inf) -> Found | None:
@@ -168,14 +177,15 @@ class Levels:
         if cheapest(max(budget_bytes, least.least_bytes)).cost > most_cost:
             return None
         highest = max(level.proposals.highest_bytes for level in levels)
-        # Nests cost a forward pass or more, so a small part of one is not worth a compilation.
-        proposals = Proposals(cheapest, least.least_bytes, highest, least.chain.forward_cost / 8)
+        negligible_cost = least.proposals.negligible_cost
+        proposals = Proposals(cheapest, least.least_bytes, highest, negligible_cost, self._top.fence_cost)
         trial = Search(
             lambda offer, variant: offer.level.search.measure(offer.solution, variant),
             lambda: proposals,
             lambda: [_Offer(least, least.search.floor.candidate)],
             variants=least.variants,
             improvements=1 if math.isinf(most_cost) else 3,
+            bias=self._bias,
         ).within(budget_bytes)
         if trial is None or trial.candidate.cost > most_cost:
             return None

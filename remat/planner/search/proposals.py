@@ -9,7 +9,7 @@ from collections.abc import Callable
 from remat.graph.toolkit import REBUILDABLE
 from remat.planner.options.cuts import segment_bounds, stands_alone
 from remat.planner.options.tiled import TiledBlock
-from remat.planner.search.budgets import Proposals, Search
+from remat.planner.search.budgets import Bias, Proposals, Search
 from remat.planner.solver.chain import Chain, Solution, Solver
 from remat.planner.solver.steps import Choice, Nest, Span, Steps, spans_of
 from remat.planner.trace.normalise import inner_musts
@@ -24,6 +24,8 @@ def chain_search(
     built: Callable[..., Chain],
     measure: Callable[[Solution, int], Measurement],
     variants: int,
+    variant_cost: int,
+    bias: Bias,
 ) -> Search[Solution]:
     """`built` gives the block's chain for any options of `ChainBuilder`, and makes each only once."""
     chain = built()
@@ -40,13 +42,15 @@ def chain_search(
         *_, finest = squeezed()
         return [*squeezed(), dataclasses.replace(finest, steps=as_by_hand(block, finest.steps))]
 
+    proposals = functools.partial(proposals_of, variant_cost=variant_cost)
     search: Search[Solution] = Search(
         measure,
-        lambda: proposals_of(chain),
+        lambda: proposals(chain),
         last_resorts,
-        second_opinion=lambda: proposals_of(built(keep_fused=False)),
-        near_the_floor=lambda: proposals_of(squeezed().get(search.floor.candidate) or _levelled(chain)),
+        second_opinion=lambda: proposals(built(keep_fused=False)),
+        near_the_floor=lambda: proposals(squeezed().get(search.floor.candidate) or _levelled(chain)),
         variants=variants,
+        bias=bias,
     )
     return search
 
@@ -78,7 +82,7 @@ def as_by_hand(block: TiledBlock, steps: Steps) -> Steps:
     return tuple(map(changed, spans_of(*steps)))
 
 
-def proposals_of(chain: Chain) -> Proposals[Solution]:
+def proposals_of(chain: Chain, variant_cost: int = 0) -> Proposals[Solution]:
     highest = chain.unplanned().peak_bytes
     solver: Solver | None = None
 
@@ -90,7 +94,7 @@ def proposals_of(chain: Chain) -> Proposals[Solution]:
         assert solution is not None, "a limit at or above the floor has a solution"
         return solution
 
-    return Proposals(cheapest, chain.floor_bytes(), highest, _NEGLIGIBLE * chain.forward_cost)
+    return Proposals(cheapest, chain.floor_bytes(), highest, _NEGLIGIBLE * chain.forward_cost, variant_cost)
 
 
 def lowest(chain: Chain) -> Solution:

@@ -20,13 +20,15 @@ from remat.planner.verify.measuring import GradientStep
 from remat.targets.measuring import executable
 
 _ROUNDS = 3
-_WITH_ARRAYS = "Call .plan_for(*args) or remat.plan with real arrays first, or leave out tune."
+_WITH_ARRAYS = "Give it a budget= and call .plan_for(*args) with real arrays first, or leave out tune."
 
 
 def check_tunable(step: GradientStep) -> None:
     program, target = step.program, step.target
     if not target.devices or not set(target.devices) <= set(jax.devices(target.devices[0].platform)):
         raise ValueError(f"tune=True runs the step, but this process has no {target.kind}. Leave it out.")
+    if program.is_one_shard:
+        raise ValueError(f"tune=True runs {program.name} alone, but it is one shard of a map. Leave it out.")
     if any(op.has_side_effects for op in program.normal_form[0].ops):
         raise ValueError(f"tune=True would repeat the side effects of {program.name}. Leave it out.")
     is_made_up = not all(map(_is_concrete, program.operands))

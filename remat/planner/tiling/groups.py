@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -75,6 +76,7 @@ class Tilings:
     refusals: Mapping[Value, str]
 
 
+@functools.lru_cache(maxsize=256)
 def tile_counts(length: int) -> tuple[int, ...]:
     """Near each power of two, the count whose equal tiles cover `length` rows with the least to spare.
 

@@ -116,6 +116,12 @@ class Program:
     def normal_form(self) -> tuple[Graph, dict[Value, Must]]:
         return normalised(self.bare_jaxpr)
 
+    @property
+    def made_bytes(self) -> int:
+        """The size of all that its forward pass makes, by which programs can be compared."""
+        graph = self.normal_form[0]
+        return sum(map(graph.size_bytes, graph.producers))
+
     def values_of(self, positions: Iterable[int]) -> list[Value]:
         """These operands as values of the normal form, which holds closed-over tracers as constants."""
         graph = self.normal_form[0]

@@ -292,7 +292,7 @@ def state_space():
 
     step, into, out = dense(32, 32)[0], *jnp.split(dense(32, 32)[0] / 4, 2, 1)
     params = {"step": step, "in": into, "out": out, "rate": gaussian(32, 16)}
-    return loss, accumulated(loss, 1), (params, gaussian(32, 256, 32))
+    return loss, accumulated(loss, 1), (params, gaussian(64, 256, 32))
 
 
 @kind

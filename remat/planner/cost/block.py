@@ -92,7 +92,7 @@ class Block:
         held = {*self.boundary.free, *self.graph.constants}
         views = reached(self.graph.ops, held, lambda op: op.is_a(Kind.VIEW), alone=True)
         # A loop stacks whatever it makes anew on each trip, even a view.
-        return views if self.boundary.trips == 1 else held | views & self._invariant
+        return views if self.boundary.trips == 1 else held | views & self.invariant
 
     @cached_property
     def active(self) -> frozenset[Value]:
@@ -111,7 +111,8 @@ class Block:
         return varied_values(self.graph, self.boundary.varied)
 
     @cached_property
-    def _invariant(self) -> set[Value]:
+    def invariant(self) -> set[Value]:
+        """The values that are the same on every trip."""
         return reached(self.graph.ops, {*self.boundary.invariant, *self.graph.constants}, alone=True)
 
     def inputs_of(self, start: int, stop: int) -> list[Value]:
@@ -132,7 +133,7 @@ class Block:
         """What keeping the value adds on each trip."""
         if value in self.free:
             return 0
-        return self.size_bytes(value) // (self.boundary.trips if value in self._invariant else 1)
+        return self.size_bytes(value) // (self.boundary.trips if value in self.invariant else 1)
 
     def gradient_bytes(self, value: Value) -> int:
         return self.size_bytes(value) if value in self.active and value not in self.free else 0

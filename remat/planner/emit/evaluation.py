@@ -19,17 +19,16 @@ from dataclasses import dataclass, field, replace
 import jax
 from jax.ad_checkpoint import checkpoint_name
 
-from remat._types import Array, FlatFunction, Function, PyTree
-from remat.compat.bodies import Body, body_of, scan_arity
-from remat.compat.traces import zeros_like
+from remat._types import Array, FlatFunction, Function
+from remat.compat.bodies import Body, scan_arity
 from remat.graph.cpu import Workarounds
 from remat.graph.ir import Env, Op, Value, run
 from remat.graph.replays import edited_op, keeping_jvp_rules, loops_keeping_jvp_rules, printing_once
 from remat.graph.toolkit import bodies_of, with_bodies
-from remat.loops import scan
 from remat.planner.emit.accumulating import accumulating
 from remat.planner.emit.detaching import body_ancestors, detached, loss_ancestors, reattached
 from remat.planner.emit.likeness import likeness
+from remat.planner.emit.scans import hoistable, nested_scan, read_last, unhoisted_scan
 from remat.planner.options.tiled import TiledBlock
 from remat.planner.options.totals import total_of
 from remat.planner.solver.steps import Choice, Nest, Span, Steps
@@ -166,10 +165,12 @@ class _Emitter:
             bodies = [_from_the_host(bodies[0], choice.offloaded_inputs)]
         if choice.with_gradient and (total := total_of(self.block, index)) is not None:
             results = accumulating(op, bodies[0], operands, total)
-        elif choice.checkpoints is None:
-            results = with_bodies(op, bodies, operands)
+        elif choice.checkpoints is not None:
+            results = nested_scan(op, bodies[0], operands, choice.checkpoints, read_last(self.block, op))
+        elif not choice.offloaded_inputs and (ports := hoistable(self.block, index)):
+            results = unhoisted_scan(op, bodies[0], operands, ports)
         else:
-            results = _nested_scan(op, bodies[0], operands, choice.checkpoints, _read_last(self.block, op))
+            results = with_bodies(op, bodies, operands)
         env.update(zip(op.outputs, results, strict=True))
 
 
@@ -183,35 +184,3 @@ def _from_the_host(body: FlatFunction, ports: Sequence[int]) -> FlatFunction:
         return body(*(checkpoint_name(x, _CARRY) if port in ports else x for port, x in enumerate(operands)))
 
     return jax.checkpoint(named, policy=_OFFLOADING_CARRIES, prevent_cse=False)
-
-
-def _read_last(block: TiledBlock, scan_op: Op) -> list[int]:
-    """The positions of a scan's `ys` of which only the last step's row is read, as in `ys[-1]`."""
-    graph, ys = block.graph, scan_op.outputs[scan_arity(scan_op.eqn)[1] :]
-    row = 0 if scan_op.params["reverse"] else scan_op.params["length"] - 1
-
-    def takes_row(op: Op) -> bool:
-        return op.name == "slice" and (op.params["start_indices"][0], op.shapes[-1][0]) == (row, 1)
-
-    wanted_whole = {*graph.outputs, *(value for op in graph.ops if not takes_row(op) for value in op.inputs)}
-    return [position for position, y in enumerate(ys) if y not in wanted_whole and y in block.last_use]
-
-
-def _nested_scan(
-    op: Op, body: FlatFunction, operands: list[Array], checkpoints: int, last_only: Sequence[int]
-) -> list[Array]:
-    """The `ys` in `last_only` ride in the carry, so that neither they nor their cotangents are stacked."""
-    (consts, carries), length = scan_arity(op.eqn), op.params["length"]
-
-    def step(state: PyTree, x: list[Array]) -> PyTree:
-        results = body(*operands[:consts], *state[0], *x)
-        ys = dict(enumerate(results[carries:]))
-        return (results[:carries], {position: ys.pop(position) for position in last_only}), ys
-
-    init, xs = operands[consts : consts + carries], operands[consts + carries :]
-    types = body_of(op.eqn).out_avals[carries:]
-    with op.context():
-        start = init, {position: zeros_like(types[position]) for position in last_only}
-        (carry, last), ys = scan(step, start, xs, length, op.params["reverse"], checkpoints=checkpoints)
-        ys |= {position: jax.lax.broadcast(row, (length,)) for position, row in last.items()}
-    return [*carry, *(ys[position] for position in sorted(ys))]

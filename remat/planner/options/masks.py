@@ -6,7 +6,7 @@ from remat.graph.ir import Graph, Value
 from remat.graph.toolkit import REBUILDABLE, free_values, makers
 from remat.planner.cost.times import op_cost
 from remat.planner.options.tiled import TiledBlock
-from remat.planner.tiling.nests import LEAST_SKIPPED_LENGTH, masks_in
+from remat.planner.tiling.nests import LEAST_SKIPPED_LENGTH, ORDERINGS, masks_in
 from remat.targets.chips import Hardware
 
 _HIDDEN_SHARE = 7 / 16  # of a triangle's 8 by 8 tiles
@@ -33,7 +33,7 @@ def _is_banded(graph: Graph, flags: Value) -> bool:
         return set(graph.inputs).isdisjoint([value, *free_values(makers(graph.ops, [value]))])
 
     return any(
-        op.name in ("lt", "le", "gt", "ge")
+        op.name in ORDERINGS
         and sum(length >= LEAST_SKIPPED_LENGTH for length in op.shapes[-1]) > 1
         and all(map(is_index, op.inputs))
         for op in makers(graph.ops, [flags])

@@ -114,3 +114,25 @@ def test_a_causal_mask_is_skipped_even_where_one_loop_would_fit():
     assert " conditional(" in ours.as_text()
     assert ours.memory_analysis().temp_size_in_bytes <= 0.4 * temp_bytes(loss, qkv)
     assert_trees_close(ours(qkv), jax.jit(jax.value_and_grad(loss))(qkv), 1e-4)
+
+
+def test_tiles_that_are_the_same_on_each_trip_are_not_made_once_and_kept():
+    def loss(x, y):
+        costs = jnp.sqrt(((x[:, None] - y) ** 2).sum(-1) + 0.01)
+
+        def step(_, g):
+            return -jax.nn.logsumexp(-jax.nn.logsumexp(g - costs, 1, keepdims=True) - costs, 0)
+
+        return (lax.fori_loop(0, 4, step, jnp.zeros(len(y))) ** 2).mean()
+
+    args = normal(512, 2), jnp.cos(normal(768, 2))
+    plan = remat.plan(loss, *args, budget="1MiB")  # The costs alone take 1.5 MiB.
+    (outer,) = (span.choice for span in spans_of(*plan.layout.steps) if span.choice.bodies)
+    assert outer.checkpoints is None
+    ours = compiled_gradient(plan.apply(loss), *args)
+    assert ours.memory_analysis().temp_size_in_bytes <= 2**20
+    assert_trees_close(ours(*args), jax.jit(jax.value_and_grad(loss))(*args), 1e-4)
+    along = (
+        jax.jit(lambda x, f=f: jax.jvp(jax.grad(f), (x, args[1]), args)) for f in (plan.apply(loss), loss)
+    )
+    assert_trees_close(*(each(args[0]) for each in along), 1e-3)

@@ -194,6 +194,22 @@ def test_hidden_tiles_keep_the_plain_results(mask, fill, spoiled):
     assert_trees_close(step(ours, *args)(*args), step(loss, *args)(*args), 1e-4)
 
 
+@pytest.mark.parametrize("order", [jnp.less, jnp.greater_equal])
+@pytest.mark.parametrize("is_sorted", [True, False])
+@pytest.mark.slow
+def test_an_order_of_integers_is_tested_at_its_corners(order, is_sorted):
+    def mask(q):
+        times = (100 * q[:, 0]).astype(int)
+        times = jnp.sort(times) if is_sorted else times
+        return order(times[:, None] - 3, times)
+
+    args = normal(256, 4), normal(4, 256).T.copy(), normal(256, 6)
+    ours = in_nests(loss := attention(mask, -1e9), *args)
+    tests = [eqn for eqn in all_eqns(jax.make_jaxpr(ours)(*args)) if eqn.primitive.name == "reduce_and"]
+    assert (2, 2) in {eqn.invars[0].aval.shape for eqn in tests}
+    assert_trees_close(step(ours, *args)(*args), step(loss, *args)(*args), 1e-4)
+
+
 def test_a_hidden_tile_runs_no_matmul_of_its_size():
     args = normal(256, 4), normal(256, 4), normal(256, 6)
     eqns = all_eqns(jax.make_jaxpr(in_nests(attention(causal, -1e9), *args))(*args))

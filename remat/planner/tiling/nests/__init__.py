@@ -14,6 +14,15 @@ from remat.planner.tiling.nests.choosing.sizes import LEAST_SKIPPED_LENGTH
 from remat.planner.tiling.nests.choosing.survey import Surroundings
 from remat.planner.tiling.nests.nesting import Nesting, nested
 from remat.planner.tiling.nests.notes import TiledLine, why_whole
-from remat.planner.tiling.nests.tiles.skipping import masks_in
+from remat.planner.tiling.nests.tiles.skipping import ORDERINGS, masks_in
 
-__all__ = ["LEAST_SKIPPED_LENGTH", "Nesting", "Surroundings", "TiledLine", "masks_in", "nested", "why_whole"]
+__all__ = [
+    "LEAST_SKIPPED_LENGTH",
+    "ORDERINGS",
+    "Nesting",
+    "Surroundings",
+    "TiledLine",
+    "masks_in",
+    "nested",
+    "why_whole",
+]

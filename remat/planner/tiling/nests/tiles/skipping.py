@@ -24,6 +24,7 @@ from remat.graph.toolkit import free_values, makers, pruned
 from remat.planner.tiling.loop import wide_type
 from remat.planner.tiling.ways import has_backward_rule
 
+ORDERINGS = ("lt", "le", "gt", "ge")
 _MOST_MASKS = 4
 
 
@@ -62,8 +63,7 @@ def skipping(graph: Graph) -> FlatFunction:
 
     def function(*operands: Array) -> list[Array]:
         env = graph.environment(operands)
-        flags = _compactly(makers(graph.ops, mask.op.inputs[:1]), env)[mask.op.inputs[0]]
-        is_hidden = jnp.all(flags == bool(mask.fill))
+        is_hidden = jnp.all(_distinct_flags(graph, mask.op.inputs[0], env) == bool(mask.fill))
         # The backward pass multiplies these by zero, which for a NaN or an infinity is not nothing.
         for value in free_values(makers(graph.ops, [mask.op.inputs[2 - mask.fill]])):
             if is_inexact(graph.avals[value]) and value not in graph.constants:
@@ -71,6 +71,22 @@ def skipping(graph: Graph) -> FlatFunction:
         return list(lax.cond(is_hidden, lambda *xs: cuts[mask](*xs), lambda *xs: graph(*xs), *operands))
 
     return function
+
+
+def _distinct_flags(graph: Graph, flags: Value, env: Env) -> Array:
+    """A few of a mask's entries, among which is each of its values.
+
+    An order between rows' and columns' integers, such as `row >= column`, needs only the four corners.
+    """
+    env = _compactly(makers(graph.ops, [flags]), env)
+    while (op := graph.producers.get(flags)) and op.name == "broadcast_in_dim":
+        flags = op.inputs[0]
+    if op and op.name in ORDERINGS and jnp.issubdtype(op.avals[0].dtype, jnp.integer):
+        rows, columns = (jnp.asarray(env[value]) for value in op.inputs)
+        if 0 < rows.size * columns.size == jnp.size(env[flags]):  # Each row meets each column.
+            ends = [jnp.stack([x.min(), x.max()]) for x in (rows, columns)]
+            return op.bind(*jnp.meshgrid(*ends))[0]
+    return env[flags]
 
 
 def _hidden(graph: Graph, mask: Mask, *operands: Array) -> list[Array]:
@@ -88,6 +104,9 @@ def _compactly(ops: Sequence[Op], env: Env, mask: Mask | None = None) -> Env:
         if op.name == "broadcast_in_dim" and len(operands) == 1:
             lengths = dict(zip(op.params["broadcast_dimensions"], shapes[0], strict=True))
             return op.bind(*operands, shape=tuple(lengths.get(a, 1) for a in range(len(op.shapes[-1]))))
+        if op.name == "iota" and not operands:
+            along = op.params["dimension"]
+            return op.bind(shape=tuple(n if axis == along else 1 for axis, n in enumerate(op.shapes[-1])))
         if shapes == op.shapes[: len(shapes)] or op.name in (
             "transpose",
             "squeeze",

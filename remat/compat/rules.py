@@ -50,6 +50,12 @@ def with_changed_bodies(eqn: JaxprEqn, change: BodyChange) -> JaxprEqn:
     return with_op_params(eqn, changed, lost) if changed else eqn
 
 
+def rule_source(eqn: JaxprEqn) -> str:
+    """The name, file and line of a `custom_jvp_call`'s rule, or "" where JAX does not say."""
+    rule = op_params(eqn).get("jvp_jaxpr_fun")
+    return str(rule.debug_info.func_src_info) if isinstance(rule, linear_util.WrappedFun) else ""
+
+
 def with_changed_rules(eqn: JaxprEqn, change: BodyChange, context: Context) -> JaxprEqn:
     """`eqn`, whose custom rules run in `context`. What all but a backward rule trace to is changed."""
     if (forward := _FORWARD_RULES.get(op_name(eqn))) is None:

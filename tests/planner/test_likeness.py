@@ -1,5 +1,7 @@
 """Layers that are alike share one region, and those that only look alike do not."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,11 +17,12 @@ from tests.helpers import assert_trees_close
 
 WEIGHTS = list(jax.random.normal(jax.random.key(0), (6, 16, 16)) / 4)
 X = jax.random.normal(jax.random.key(1), (256, 16))
+SOFTMAX = functools.partial(jax.nn.softmax, axis=-1, where=None)
 
 
-def scaled_slope(scale):
-    function = jax.custom_jvp(lambda x: x)
-    function.defjvp(lambda primals, tangents: (primals[0], scale * tangents[0]))
+def scaled_slope(scale, plain=lambda x: x):
+    function = jax.custom_jvp(plain)
+    function.defjvp(lambda primals, tangents: (plain(*primals), scale * tangents[0]))
     return function
 
 
@@ -34,6 +37,8 @@ TWISTS = {
     "parameter": lambda n, x: x ** (n + 1),
     "axis": lambda n, x: jax.nn.softmax(x.reshape(16, 16, 16), n % 3).reshape(x.shape),
     "rule": lambda n, x: scaled_slope(1 + n / 8)(x),
+    "rule for softmax": lambda n, x: scaled_slope(1 + n / 8, SOFTMAX)(x),
+    "rule for relu": lambda n, x: scaled_slope(1 + n / 8, jax.nn.relu)(x),
     "backward rule": lambda n, x: scaled_gradient([1 + n / 8], x),
 }
 

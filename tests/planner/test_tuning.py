@@ -60,7 +60,25 @@ def looping(x):
     return x.sum() * jax.lax.while_loop(lambda y: y < 1, lambda y: 2 * y, jax.lax.stop_gradient(x[0, 0]))
 
 
-@pytest.mark.parametrize(("fun", "message"), [(printing, "side effects"), (looping, "real arrays")])
+def printing_backward(x):
+    logged = jax.custom_vjp(lambda x: x)
+    logged.defvjp(lambda x: (x, None), lambda _, g: (jax.debug.print("{}", g) or g,))
+    return logged(x).sum()
+
+
+def calling_back(x):
+    return (x * jax.pure_callback(abs, x, jax.lax.stop_gradient(x))).sum()
+
+
+@pytest.mark.parametrize(
+    ("fun", "message"),
+    [
+        (printing, "side effects"),
+        (printing_backward, "side effects"),
+        (looping, "real arrays"),
+        (calling_back, "real arrays"),
+    ],
+)
 def test_what_cannot_safely_be_run_is_refused(fun, message):
     with pytest.raises(ValueError, match=message):
         remat.plan(fun, jax.ShapeDtypeStruct((4, 4), "f"), budget="1MiB", tune=True)

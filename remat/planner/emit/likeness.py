@@ -13,6 +13,7 @@ import numpy as np
 
 from remat.compat.bodies import body_of
 from remat.compat.jaxprs import open_jaxpr
+from remat.compat.rules import rule_source
 from remat.graph.ir import Op, Value
 from remat.planner.options.tiled import TiledBlock
 from remat.planner.solver.steps import Nest, Span, spans_of
@@ -52,9 +53,11 @@ def likeness(block: TiledBlock, step: Span | Nest) -> Hashable:
 def _function(op: Op) -> Hashable:
     if op.name == "custom_jvp_call":
         body, _, consts = open_jaxpr(body_of(op.eqn))
-        # Each call has a rule of its own, but those of `jax.nn` follow from the function that they are for.
-        if not consts and _NN_FILE in (place := body.debug_info.func_src_info):
-            return place, str(body)
+        # Each call has a rule of its own, but those of `jax.nn` close over nothing. A user's rule may wrap
+        # one of its functions, so both must be JAX's.
+        places = body.debug_info.func_src_info, rule_source(op.eqn)
+        if not consts and all(_NN_FILE in place for place in places):
+            return places, str(body)
     return op.eqn.primitive, *((name, _parameter(param)) for name, param in op.eqn.params.items())
 
 

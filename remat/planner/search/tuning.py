@@ -14,7 +14,7 @@ from remat._types import Array, FlatFunction
 from remat.compat.compiler import out_of_memory
 from remat.compat.jaxprs import all_eqns, op_name
 from remat.compat.traces import innermost
-from remat.graph.ir import is_inexact
+from remat.graph.ir import flatten, is_inexact
 from remat.placement.hosts import all_gathered
 from remat.planner.verify.measuring import GradientStep
 from remat.targets.measuring import executable
@@ -29,11 +29,15 @@ def check_tunable(step: GradientStep) -> None:
         raise ValueError(f"tune=True runs the step, but this process has no {target.kind}. Leave it out.")
     if program.is_one_shard:
         raise ValueError(f"tune=True runs {program.name} alone, but it is one shard of a map. Leave it out.")
-    if any(op.has_side_effects for op in program.normal_form[0].ops):
+    gradient = step.traced(program.unplanned).jaxpr  # which shows the backward rules too
+    if any(op.has_side_effects for op in flatten(gradient).ops):
         raise ValueError(f"tune=True would repeat the side effects of {program.name}. Leave it out.")
-    is_made_up = not all(map(_is_concrete, program.operands))
-    if is_made_up and "while" in map(op_name, all_eqns(program.jaxpr)):
-        raise ValueError(f"{program.name} has a while loop that may not end on made-up data. {_WITH_ARRAYS}")
+    for eqn in () if all(map(_is_concrete, program.operands)) else all_eqns(gradient):
+        if op_name(eqn) == "while" or "callback" in op_name(eqn):
+            raise ValueError(
+                f"tune=True would run {program.name} on made-up values, on which its {op_name(eqn)} may "
+                f"fail or never end. {_WITH_ARRAYS}"
+            )
 
 
 def step_seconds(step: GradientStep, forms: Sequence[FlatFunction]) -> list[float]:

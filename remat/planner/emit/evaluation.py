@@ -21,7 +21,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from remat._types import Array, FlatFunction, Function
 from remat.compat.bodies import Body, scan_arity
-from remat.graph.cpu import Workarounds
+from remat.graph.cpu import Workarounds, fenced
 from remat.graph.ir import Env, Op, Value, run
 from remat.graph.replays import edited_op, keeping_jvp_rules, loops_keeping_jvp_rules, printing_once
 from remat.graph.toolkit import bodies_of, with_bodies
@@ -169,6 +169,9 @@ class _Emitter:
             results = nested_scan(op, bodies[0], operands, choice.checkpoints, read_last(self.block, op))
         elif not choice.offloaded_inputs and (ports := hoistable(self.block, index)):
             results = unhoisted_scan(op, bodies[0], operands, ports)
+        elif self.cpu.fence and self.block.lines and _is_map(op):
+            # A region would replay it, but its accumulators need the fence all the same.
+            results = fenced(lambda *xs: with_bodies(op, bodies, xs))(*operands)
         else:
             results = with_bodies(op, bodies, operands)
         env.update(zip(op.outputs, results, strict=True))
@@ -176,7 +179,11 @@ class _Emitter:
 
 def _keeps_only_operands(op: Op, choice: Choice) -> bool:
     """Whether it is a scan that replays each trip and carries nothing, so that a region round it is free."""
-    return op.name == "scan" and choice.checkpoints == op.params["length"] and not scan_arity(op.eqn)[1]
+    return _is_map(op) and choice.checkpoints == op.params["length"]
+
+
+def _is_map(op: Op) -> bool:
+    return op.name == "scan" and not scan_arity(op.eqn)[1] and not op.has_side_effects
 
 
 def _from_the_host(body: FlatFunction, ports: Sequence[int]) -> FlatFunction:

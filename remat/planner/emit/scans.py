@@ -11,23 +11,34 @@ from remat._types import Array, FlatFunction, PyTree
 from remat.compat.bodies import body_of, scan_arity
 from remat.compat.traces import zeros_like
 from remat.graph.ir import Op, Value, is_inexact
-from remat.graph.toolkit import free_values, makers
+from remat.graph.toolkit import free_values, makers, reached
 from remat.loops import scan
 from remat.planner.options.tiled import TiledBlock
 
 
 def hoistable(block: TiledBlock, index: int) -> list[int]:
-    """The small constants of a scan of which a nest in its body takes the same tiles on every trip."""
+    """The small constants of a scan from which a nest in its body makes the same tiles on every trip."""
     if (op := block.graph.ops[index]).name != "scan" or op.has_side_effects or not block.lines:
         return []
     body, found = block.bodies(index)[0], set[Value]()
-    for loop in (each for each in body.graph.ops if each.name == "scan"):
-        rows = body.invariant.intersection(loop.inputs[sum(scan_arity(loop.eqn)) :])
+    for number in (number for number, each in enumerate(body.graph.ops) if each.name == "scan"):
+        rows = _repeated_rows(body, number)
         found.update(rows, free_values(makers(body.graph.ops, rows)))
     most_bytes = block.limit_bytes // body.boundary.trips  # since each trip will keep a copy
     consts = enumerate(body.graph.inputs[: scan_arity(op.eqn)[0]])
     small = (port for port, value in consts if value in found and body.size_bytes(value) <= most_bytes)
     return [port for port in small if is_inexact(op.avals[port])]
+
+
+def _repeated_rows(body: TiledBlock, index: int) -> list[Value]:
+    """A scan's `xs` that never change in the loop round it, if larger tiles follow from such values alone."""
+    op, inner = body.graph.ops[index], body.bodies(index)[0].graph
+    consts, carries = scan_arity(op.eqn)
+    ports = [p for p, v in enumerate(op.inputs) if v in body.invariant and not consts <= p < consts + carries]
+    given = {inner.inputs[port] for port in ports}
+    made = reached(inner.ops, {*given, *inner.constants}, alone=True) - given
+    grows = max(map(inner.size_bytes, made), default=0) > sum(map(inner.size_bytes, given))
+    return [op.inputs[port] for port in ports if port >= consts and grows]
 
 
 def unhoisted_scan(op: Op, body: FlatFunction, operands: list[Array], ports: Sequence[int]) -> list[Array]:

@@ -149,6 +149,8 @@ class Search(Generic[C]):
                 break
             if bracket.is_error_costly(trial := self._trial(candidate, variant)):
                 trial = self.measured(candidate, variant)
+            if trial.variant != variant:
+                bracket.forget_misses()
             bracket.record(trial)
             variant = trial.variant
         return bracket
@@ -216,6 +218,10 @@ class _Bracket(Generic[C]):
         """What may be added to its cost. One that recomputes almost nothing should stay so."""
         least = self._proposals.negligible_cost / _MOST_STRICTER
         return min(self._proposals.negligible_cost, max(least, _MOST_LOSS * abs(candidate.cost)))
+
+    def forget_misses(self) -> None:
+        """They say nothing of another variant."""
+        self._high, self._misses = self._proposals.highest_bytes, []
 
     def record(self, trial: Trial[C]) -> None:
         estimate, peak = trial.candidate.peak_bytes, trial.measurement.temp_bytes

@@ -10,9 +10,10 @@ from jax import P, lax
 from jax.sharding import AxisType
 
 import remat
+from remat.planner.emit.scans import hoistable
 from remat.planner.options.chains import ChainBuilder
 from remat.planner.search.proposals import lowest
-from remat.planner.solver.steps import Layout, spans_of
+from remat.planner.solver.steps import Choice, Layout, spans_of
 from remat.planner.trace.program import Program
 from remat.planner.verify.hints import proved
 from remat.planner.verify.measuring import GradientStep
@@ -136,3 +137,31 @@ def test_tiles_that_are_the_same_on_each_trip_are_not_made_once_and_kept():
         jax.jit(lambda x, f=f: jax.jvp(jax.grad(f), (x, args[1]), args)) for f in (plan.apply(loss), loss)
     )
     assert_trees_close(*(each(args[0]) for each in along), 1e-3)
+
+
+def test_strips_that_are_not_replayed_hold_their_keys_once_and_gain_from_the_fence():
+    def loss(ws, x):
+        for w in ws:
+            scores = jnp.where(jnp.tri(len(x), dtype=bool), (x @ w) @ jnp.sin(x).T, -1e9)
+            x = x + jax.nn.softmax(scores) @ jnp.cos(x)
+        return jnp.cumsum(x, 0).std()
+
+    def lean(step, outermost=True):
+        if not (bodies := step.choice.bodies):
+            return step
+        inner = tuple(tuple(lean(each, False) for each in spans_of(*body)) for body in bodies)
+        is_replayed = not outermost and len(bodies) == 1  # a scan, and no cond
+        return dataclasses.replace(step, choice=Choice(bodies=inner, checkpoints=8 if is_replayed else None))
+
+    ws, x = [normal(8, 8) / 8] * 4, normal(1024, 8)
+    step, limit = GradientStep.of(Program(loss, (ws, x), None), 0), 2**19
+    block = step.block(True, limit)
+    plain = ChainBuilder(hardware_of("cpu")).chain(block).unplanned().steps
+    loops = [n for n, op in enumerate(block.graph.ops) if op.name == "scan"]
+    assert not any(hoistable(block, n) for n in loops)
+    unfenced, fenced = (
+        proved(step, Layout(tuple(map(lean, plain)), each, True, limit)) for each in (False, True)
+    )
+    assert step.measure(fenced).temp_bytes < step.measure(unfenced).temp_bytes
+    gradient = jax.jit(jax.grad(lambda ws: fenced(*ws, x)[0]))(ws)
+    assert_trees_close(gradient, jax.jit(jax.grad(loss))(ws, x), 1e-4)

@@ -144,7 +144,7 @@ def forces():
         slopes = jax.grad(energy)(over_blocks(add_density, 512, jnp.zeros((len(atoms), 8)), *ends))
         return (over_blocks(add_force, 512, measured, *ends) ** 2).mean()
 
-    return loss, by_hand, (dense(32, 64, 64, 8), gaussian(1024, 3), graph(1024, 65536), gaussian(3, 1024).T)
+    return loss, by_hand, (dense(32, 64, 64, 8), gaussian(1024, 3), graph(1024, 98304), gaussian(3, 1024).T)
 
 
 @kind
@@ -188,7 +188,7 @@ def solves():
     def loss(scales, times, values):
         return jax.vmap(surprise, (None, 0, 0))(scales, times, values).mean()
 
-    return loss, accumulated(loss, 16), (gaussian(2), gaussian(1024, 48, 2), gaussian(1024, 48))
+    return loss, accumulated(loss, 16), (gaussian(2), gaussian(2048, 48, 2), gaussian(2048, 48))
 
 
 def settle(step, start):
@@ -249,7 +249,7 @@ def trajectory():
 
         return over_blocks(leg, 32, (u, 0.0), seen)[1] / len(seen)
 
-    return loss, by_hand, (gaussian(16384), gaussian(2, 8192).ravel(), gaussian(2048, 16))
+    return loss, by_hand, (gaussian(16384), gaussian(2, 8192).ravel(), gaussian(3072, 16))
 
 
 @kind
@@ -274,7 +274,7 @@ def contrastive():
         return normalisers(a, b) + normalisers(b, a) - 2 * (a * b).sum(1).mean()
 
     params = dense(24, 32), dense(16, 32), jnp.float32(2)
-    return loss, by_hand, (params, gaussian(4096, 24), gaussian(4096, 16))
+    return loss, by_hand, (params, gaussian(6144, 24), gaussian(6144, 16))
 
 
 @kind

@@ -34,7 +34,7 @@ def inference() -> None:
     for name, parts in {"a fifth": 5, "a tenth": 10}.items():
         fitted = remat.fit(logits, memory=held + temp_bytes(plain) // parts)
         steps[f"`remat.fit`, {name} of the temporaries"] = fitted.lower(*args).compile()
-    ratios, want = time_ratios(steps, "`jax.jit`", args, rounds=5), plain(*args)
+    ratios, want = time_ratios(steps, "`jax.jit`", args, rounds=15), plain(*args)
     print("| Method | Temporaries, MiB | Time | Largest difference |\n|---|--:|--:|--:|")
     for name, step in steps.items():
         difference = jnp.abs(step(*args) - want).max() / jnp.abs(want).max()

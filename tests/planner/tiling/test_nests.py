@@ -194,14 +194,16 @@ def test_hidden_tiles_keep_the_plain_results(mask, fill, spoiled):
     assert_trees_close(step(ours, *args)(*args), step(loss, *args)(*args), 1e-4)
 
 
-@pytest.mark.parametrize("order", [jnp.less, jnp.greater_equal])
+@pytest.mark.parametrize("order", [jnp.less, lambda a, b: ~(a < b) & True])
 @pytest.mark.parametrize("is_sorted", [True, False])
 @pytest.mark.slow
 def test_an_order_of_integers_is_tested_at_its_corners(order, is_sorted):
     def mask(q):
         times = (100 * q[:, 0]).astype(int)
         times = jnp.sort(times) if is_sorted else times
-        return order(times[:, None] - 3, times)
+        return lax.select(
+            flags := order(times[:, None] - 3, times), jnp.ones_like(flags), jnp.zeros_like(flags)
+        )
 
     args = normal(256, 4), normal(4, 256).T.copy(), normal(256, 6)
     ours = in_nests(loss := attention(mask, -1e9), *args)

@@ -63,7 +63,8 @@ def skipping(graph: Graph) -> FlatFunction:
 
     def function(*operands: Array) -> list[Array]:
         env = graph.environment(operands)
-        is_hidden = jnp.all(_distinct_flags(graph, mask.op.inputs[0], env) == bool(mask.fill))
+        compact = _compactly(makers(graph.ops, mask.op.inputs[:1]), env)
+        is_hidden = jnp.all(_samples(graph, mask.op.inputs[0], compact) == bool(mask.fill))
         # The backward pass multiplies these by zero, which for a NaN or an infinity is not nothing.
         for value in free_values(makers(graph.ops, [mask.op.inputs[2 - mask.fill]])):
             if is_inexact(graph.avals[value]) and value not in graph.constants:
@@ -73,20 +74,25 @@ def skipping(graph: Graph) -> FlatFunction:
     return function
 
 
-def _distinct_flags(graph: Graph, flags: Value, env: Env) -> Array:
-    """A few of a mask's entries, among which is each of its values.
+def _samples(graph: Graph, value: Value, env: Env) -> Array:
+    """A few of a mask's entries, among which is each of its values. `env` has its makers' compact forms.
 
     An order between rows' and columns' integers, such as `row >= column`, needs only the four corners.
     """
-    env = _compactly(makers(graph.ops, [flags]), env)
-    while (op := graph.producers.get(flags)) and op.name == "broadcast_in_dim":
-        flags = op.inputs[0]
-    if op and op.name in ORDERINGS and jnp.issubdtype(op.avals[0].dtype, jnp.integer):
-        rows, columns = (jnp.asarray(env[value]) for value in op.inputs)
-        if 0 < rows.size * columns.size == jnp.size(env[flags]):  # Each row meets each column.
-            ends = [jnp.stack([x.min(), x.max()]) for x in (rows, columns)]
-            return op.bind(*jnp.meshgrid(*ends))[0]
-    return env[flags]
+    if (op := graph.producers.get(value)) is None or not jnp.size(env[value]):
+        return env[value]
+    varying = [each for each in op.inputs if jnp.size(env[each]) > 1]
+    if op.name in ORDERINGS and jnp.issubdtype(op.avals[0].dtype, jnp.integer):
+        rows, columns = (jnp.asarray(env[each]) for each in op.inputs)
+        if rows.size * columns.size == jnp.size(env[value]):  # Each row meets each column.
+            return op.bind(*jnp.meshgrid(*(jnp.stack([x.min(), x.max()]) for x in (rows, columns))))[0]
+    elif op.name == "broadcast_in_dim":
+        return _samples(graph, op.inputs[0], env)
+    elif op.name in ("select_n", "not", "and", "or") and len(varying) == 1:  # as in `tril(ones(...))`
+        some = _samples(graph, varying[0], env)
+        parts = (some if each in varying else jnp.reshape(env[each], ()) for each in op.inputs)
+        return op.bind(*jnp.broadcast_arrays(*parts))[0]
+    return env[value]
 
 
 def _hidden(graph: Graph, mask: Mask, *operands: Array) -> list[Array]:

@@ -25,10 +25,9 @@ from remat.graph.cpu import Workarounds, fenced
 from remat.graph.ir import Env, Op, Value, run
 from remat.graph.replays import edited_op, keeping_jvp_rules, loops_keeping_jvp_rules, printing_once
 from remat.graph.toolkit import bodies_of, with_bodies
-from remat.planner.emit.accumulating import accumulating
 from remat.planner.emit.detaching import body_ancestors, detached, loss_ancestors, reattached
 from remat.planner.emit.likeness import likeness
-from remat.planner.emit.scans import hoistable, nested_scan, read_last, unhoisted_scan
+from remat.planner.emit.scans import accumulating, hoistable, nested_scan, read_last, unhoisted_scan
 from remat.planner.options.tiled import TiledBlock
 from remat.planner.options.totals import total_of
 from remat.planner.solver.steps import Choice, Nest, Span, Steps

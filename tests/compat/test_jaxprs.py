@@ -109,6 +109,8 @@ def test_each_parameter_that_the_source_reads_exists():
     present = {key for eqn in eqns for key in (*eqn.params, *op_params(eqn))}
     if jax.config.values.get("jax_custom_vjp3"):
         present |= {"fwd_jaxpr_thunk", "num_consts"}
+    if jax.config.values.get("jax_custom_jvp3"):
+        present.add("jvp_jaxpr_fun")
     if jax.config.values.get("jax_remat3"):
         present.add("differentiated")
     assert len(read) > 60

@@ -83,7 +83,7 @@ class Nesting:
         survey = Survey(pruned(separable_form(graph, self.limit_bytes)), self.limit_bytes, around)
         if len(self.notes.loops) > _DEEPEST or not any(map(survey.is_large, survey.graph.ops)):
             return graph
-        for respell in (respelling.opened, respelling.sunk):
+        for respell in (respelling.opened, respelling.sunk, respelling.aligned):
             if (new := respell(survey)).ops != survey.graph.ops:
                 survey = Survey(new, self.limit_bytes, around)
         builder = Builder.extending(replace(survey.graph, ops=()))

@@ -2,6 +2,7 @@
 
 opened      JAX's own softmax and logsumexp show their maximum and their sum, so that passes can make those
 sunk        a large value that a scan or a cond only reads is made inside it, where its tiles are needed
+aligned     a large batched matmul's small operands are transposed once, and not on every trip
 """
 
 from __future__ import annotations
@@ -60,6 +61,37 @@ def sunk(survey: Survey) -> Graph:
         return Replacement(functools.partial(_remaking, op, recipe, inputs), inputs)
 
     return pruned(rewritten(graph, replacement))
+
+
+def aligned(survey: Survey) -> Graph:
+    """To the order (batch, free, summed), which is also the one in which their gradients are made."""
+
+    def replacement(op: Op) -> Replacement | None:
+        if op.name != "dot_general" or not survey.is_large(op):
+            return None
+        summed, batch = op.params["dimension_numbers"]
+        if all(op.shapes[0][axis] == 1 for axis in batch[0]):
+            return None
+        orders = [list(range(len(shape))) for shape in op.shapes[:2]]
+        for side, value in enumerate(op.inputs):
+            if survey.size(value) <= survey.limit:
+                free = (axis for axis in orders[side] if axis not in (*batch[side], *summed[side]))
+                orders[side] = [*batch[side], *free, *summed[side]]
+        if all(order == sorted(order) for order in orders):
+            return None
+        numbers = tuple(
+            tuple(tuple(map(order.index, axes)) for order, axes in zip(orders, pair, strict=True))
+            for pair in (summed, batch)
+        )
+
+        def function(*operands: Array) -> list[Array]:
+            with op.context():
+                moved = list(map(lax.transpose, operands, orders))
+            return op.bind(*moved, dimension_numbers=numbers)
+
+        return Replacement(function, op.inputs)
+
+    return rewritten(survey.graph, replacement)
 
 
 def _remaking(op: Op, recipe: Sequence[Op], inputs: Sequence[Value], *operands: Array) -> list[Array]:

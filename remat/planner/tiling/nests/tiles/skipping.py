@@ -66,9 +66,10 @@ def skipping(graph: Graph) -> FlatFunction:
         compact = _compactly(makers(graph.ops, mask.op.inputs[:1]), env)
         is_hidden = jnp.all(_samples(graph, mask.op.inputs[0], compact) == bool(mask.fill))
         # The backward pass multiplies these by zero, which for a NaN or an infinity is not nothing.
+        # Their sum shows either, and is quicker than a test of each entry.
         for value in free_values(makers(graph.ops, [mask.op.inputs[2 - mask.fill]])):
             if is_inexact(graph.avals[value]) and value not in graph.constants:
-                is_hidden &= jnp.isfinite(env[value]).all()
+                is_hidden &= jnp.isfinite(jnp.sum(env[value], dtype=wide_type(graph.avals[value].dtype)))
         return list(lax.cond(is_hidden, lambda *xs: cuts[mask](*xs), lambda *xs: graph(*xs), *operands))
 
     return function

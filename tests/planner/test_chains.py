@@ -56,6 +56,38 @@ def test_a_trip_replays_only_what_its_residuals_need():
     assert (total in replay.reads, x in replay.reads) == (False, True)
 
 
+@jax.custom_jvp
+def lending(x, twin):
+    return x
+
+
+lending.defjvp(lambda primals, tangents: (primals[0], tangents[1]))
+
+
+@pytest.mark.parametrize(
+    ("trip", "stacks"),
+    [
+        (lambda c, x: (c + x, jnp.exp(c)), 1),
+        (lambda c, x: (c, jnp.exp(2 * x)), 1),
+        (lambda c, x: (c + 1, jnp.exp(lending(c, x))), 1),
+        (lambda c, x: (c + x, c * x), 2),
+    ],
+)
+def test_a_scan_is_charged_only_for_the_xs_that_its_backward_pass_reads(trip, stacks):
+    def loss(w):
+        return sum(each.sum() for each in lax.scan(trip, 3 * w[0], 2 * w)[::-1])
+
+    w = jnp.ones((16, 1024))
+    block = GradientStep.of(Program(loss, (w,), None), 0).block(tile=False)
+    index, builder = (
+        [op.name for op in block.graph.ops].index("scan"),
+        chains.ChainBuilder(hardware_of("cpu")),
+    )
+    options = builder._body_options(block, index, shared=())
+    kept = {o.choice.checkpoints: o.kept_bytes / w.nbytes for o in reversed(list(options))}
+    assert kept[None] == kept[16] == stacks
+
+
 @pytest.mark.parametrize(
     ("mask", "hides"),
     [

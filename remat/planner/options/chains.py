@@ -20,7 +20,7 @@ from remat.graph.toolkit import REBUILDABLE
 from remat.loops.arithmetic import loop_options
 from remat.planner.cost.times import op_cost
 from remat.planner.options.cuts import segment_bounds, stands_alone
-from remat.planner.options.replays import replay_of, with_traffic
+from remat.planner.options.replays import replay_of, unreplayed_reads, with_traffic
 from remat.planner.options.segments import Translation
 from remat.planner.options.tiled import TiledBlock
 from remat.planner.options.totals import total_of
@@ -123,8 +123,6 @@ class ChainBuilder:
 
         (body,), (sweep,), trips = bodies, sweeps, bodies[0].boundary.trips
         consts, carries = scan_arity(op.eqn)
-        read = {*op.inputs[:consts], *op.inputs[consts + carries :]}.difference(shared)
-        held = sum(map(block.price_bytes, read))
         carry = sum(map(body.size_bytes, body.graph.inputs[consts : consts + carries]))
         ports = range(consts, consts + carries)
         carried = tuple(port for port in ports if 32 * body.size_bytes(body.graph.inputs[port]) > carry)
@@ -135,11 +133,19 @@ class ChainBuilder:
         price = with_traffic if block.tilings else op_cost
         replay = replay_of(body, functools.partial(price, hardware=self._hardware))
         read_again = sum(map(body.size_bytes, replay.reads & {body.graph.inputs[port] for port in ports}))
+
+        def held(reads: Collection[Value]) -> int:
+            """The constants and `xs` that stand behind these values of the body."""
+            found = {op.inputs[p] for p, v in enumerate(body.graph.inputs) if v in reads and p not in ports}
+            return sum(map(block.price_bytes, found.difference(shared)))
+
+        everything, replayed = held(body.graph.inputs), held(replay.reads)
         for solution in sweep:
+            direct = held(replay.reads & (body.invariant | unreplayed_reads(body, solution.steps)))
             cost, choice = trips * solution.cost, Choice(bodies=(solution.steps,))
             # Each backward trip starts by copying its slice out of what was kept.
             one_trip = solution.kept_bytes // trips
-            yield option(held + solution.kept_bytes, one_trip + solution.working_bytes, cost, choice)
+            yield option(direct + solution.kept_bytes, one_trip + solution.working_bytes, cost, choice)
             if is_total:
                 gradients = sum(map(block.gradient_bytes, set(op.inputs)))
                 working = one_trip + solution.working_bytes + cotangents - gradients + summed
@@ -149,7 +155,7 @@ class ChainBuilder:
             if self._offload_price and carried and not once:
                 sent = trips * sum(body.size_bytes(body.graph.inputs[port]) for port in carried)
                 yield Option(
-                    held + trips * carry - sent,
+                    replayed + trips * carry - sent,
                     one_trip + solution.working_bytes + carry + cotangents,
                     cost + forward + round(self._offload_price * sent),
                     None,
@@ -161,8 +167,9 @@ class ChainBuilder:
                     inside = (
                         loop.bodies_held * one_trip + solution.working_bytes + (loop.replays - 1) * summed
                     )
+                    whole, each = (everything, carry) if loop.replays > 1 else (replayed, read_again)
                     yield option(
-                        held + loop.carries_kept * (carry if loop.replays > 1 else read_again),
+                        whole + loop.carries_kept * each,
                         (loop.carries_held - loop.carries_kept) * carry + inside,
                         cost + (loop.replays - 1) * forward + trips * replay.cost,
                         dataclasses.replace(choice, checkpoints=loop.checkpoints),

@@ -6,14 +6,15 @@ its own derivative, so a scan that replays each trip need not keep it.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from remat.graph.ir import Op, Value
+from remat.graph.ir import Op, Value, flatten
 from remat.graph.primitives import Kind
-from remat.graph.toolkit import bodies_of, links
+from remat.graph.toolkit import bodies_of, free_values, links
 from remat.planner.cost.times import op_cost
 from remat.planner.options.tiled import TiledBlock
+from remat.planner.solver.steps import Choice, Span, Steps
 from remat.targets.chips import Hardware
 
 Price: TypeAlias = Callable[[TiledBlock, Op], int]
@@ -53,5 +54,25 @@ def replay_of(block: TiledBlock, price: Price, results: Iterable[Value] = ()) ->
         wanted.update(block.read_backward(op))
         if block.residuals(op).private_bytes or not wanted.isdisjoint(op.outputs):
             cost += price(block, op)
-            wanted.update(op.inputs)
+            wanted.update(_read_forward(op))
     return Replay(cost, wanted)
+
+
+def unreplayed_reads(block: TiledBlock, steps: Steps) -> set[Value]:
+    """What the backward pass may read of a block under these steps, if no checkpoint is round it all."""
+    reads = set[Value]()
+    for step in steps:
+        is_plain = isinstance(step, Span) and step.choice == Choice()
+        for op in block.graph.ops[step.start : step.stop]:
+            reads.update(block.read_backward(op) if is_plain else op.inputs)
+    return reads
+
+
+def _read_forward(op: Op) -> Sequence[Value]:
+    """A call with a custom rule may take an operand for the sake of its tangent alone."""
+    if not op.is_a(Kind.CUSTOM_RULE):
+        return op.inputs
+    (body,) = bodies_of(op)
+    graph = flatten(body.jaxpr)
+    read = {*graph.outputs, *free_values(graph.ops)}
+    return [op.inputs[port] for port, value in zip(body.inputs, graph.inputs, strict=True) if value in read]

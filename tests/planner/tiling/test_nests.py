@@ -220,6 +220,20 @@ def test_a_hidden_tile_runs_no_matmul_of_its_size():
     assert shown > 100 * hidden
 
 
+def test_a_batched_matmul_has_its_operands_in_order_before_its_loop():
+    def loss(q, k):
+        return jnp.sin(jnp.einsum("thd,dsh->hts", q, k)).sum()
+
+    args = normal(64, 2, 4), normal(4, 96, 2)
+    ours = in_nests(loss, *args)
+    (loop,) = (eqn for eqn in jax.make_jaxpr(ours)(*args).eqns if eqn.primitive.name == "scan")
+    eqns = list(all_eqns(loop.params["jaxpr"]))
+    (numbers,) = {eqn.params["dimension_numbers"] for eqn in eqns if eqn.primitive.name == "dot_general"}
+    assert numbers == (((2,), (2,)), ((0,), (0,)))
+    assert temp(step(ours, *args)) < temp(step(loss, *args)) / 2
+    assert_trees_close(step(ours, *args)(*args), step(loss, *args)(*args), 1e-4)
+
+
 @pytest.mark.slow
 def test_narrow_gradients_are_added_in_float32():
     w, x = jnp.ones((1, 64), jnp.bfloat16), jnp.ones((4096, 1), jnp.bfloat16)
